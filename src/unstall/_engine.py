@@ -1,0 +1,132 @@
+"""All of a loader's running state: it opens a pass for each epoch, and chooses the feed that serves it."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from unstall._events import Events
+from unstall._feeds.base import Feed
+from unstall._feeds.delivery import Delivery
+from unstall._feeds.inline import InlineFeed, freeze_if_small
+from unstall._feeds.round_robin import RoundRobinFeed
+from unstall._feeds.shared import SharedFeed
+from unstall._feeds.staff import Staff
+from unstall._plan.forecast import Origin
+from unstall._plan.order import Order
+from unstall._plan.seeds import Laps
+from unstall._settings import Settings
+from unstall._watch.kinds import Unwatched
+
+Pin = Callable[[Any], Any] | None
+
+
+class Engine(Unwatched):
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.lock = threading.RLock()
+        self.events = Events()
+        self.laps = Laps()
+        self.staff = Staff(self.events)
+        self.generation = 0  # advances when what was loaded ahead must be dropped
+
+    def refresh(self) -> None:
+        with self.lock:
+            self.generation += 1
+            self.staff.dismiss("refresh() was called", spare_streams=True)
+
+    def close(self) -> None:
+        with self.lock:
+            self.generation += 1
+            self.staff.close()
+
+
+class Pass:
+    """One lap, from the draws that begin it to its last batch. It outlives any of its feeds."""
+
+    def __init__(self, engine: Engine, settings: Settings, pin: Pin, steps: int | None = None) -> None:
+        self._engine, self._settings, self._pin, self._steps = engine, settings, pin, steps
+        self.order = Order(settings, engine.laps)
+        self.holds_stateful_workers = False
+        self._origin: Origin | None = None
+        self._feed: Feed | None = self._new_feed()
+        self.order.start()
+        self._begin(self._feed)
+
+    def follow_set_epoch(self) -> None:
+        if self._feed is not None and self.order.follow_set_epoch():
+            if self._origin is not None:
+                self._origin.settled = False
+            if not self._feed.closed:
+                self._begin(self._feed)
+
+    def take(self) -> Any:
+        feed = self._feed
+        if feed is None:
+            raise StopIteration
+        if self._generation != self._engine.generation and not self._settings.iterable:
+            feed.close()
+        if feed.closed:
+            feed = self._replace_feed()
+        if self._steps is not None:
+            self._steps -= 1
+        try:
+            return feed.take()
+        except StopIteration:
+            self._feed = None
+            feed.close()
+            raise
+
+    def is_over(self) -> bool:
+        """True if no batch can come: all were delivered, or a stream has lost its workers."""
+        return self._feed is None or self.order.finished or (self._settings.iterable and self._feed.closed)
+
+    def begin_epoch(self, settings: Settings, pin: Pin, steps: int) -> None:
+        """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
+        self._steps = steps
+        if not settings.iterable:
+            self._settings, self._pin = settings, pin
+        if self._feed is not None and not self._feed.closed:
+            self._feed.begin_epoch(self._settings)
+            self._feed.limit(steps)
+            if self._feed.closed:
+                self._replace_feed()
+
+    def _replace_feed(self) -> Feed:
+        if self._settings.iterable:
+            raise RuntimeError(
+                "This pass over an IterableDataset cannot go on: its workers have stopped, and their place in the "
+                "stream is lost. Iterate over the loader again to begin a new pass."
+            )
+        if self.order.finished:
+            self._feed = None
+            raise StopIteration
+        feed = self._new_feed()
+        self._begin(feed)
+        self._feed = feed
+        return feed
+
+    def _new_feed(self) -> Feed:
+        settings, order, staff = self._settings, self.order, self._engine.staff
+        self._generation = self._engine.generation
+        if not settings.workers:
+            return InlineFeed(settings, order, self._pin)
+        if (frozen := freeze_if_small(settings)) is not None:
+            return InlineFeed(settings, order, self._pin, frozen)
+        snapshot = staff.snapshot(settings)
+        if not snapshot.inspection.shared:
+            self.holds_stateful_workers = snapshot.keeps
+            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._pin))
+        self._origin = self._origin or Origin(order, self._engine.laps)
+        return SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._pin))
+
+    def _begin(self, feed: Feed) -> None:
+        if self._origin is not None and not self._origin.settled:
+            self._origin.settle(self.order)
+        if self._steps is not None:
+            feed.limit(self._steps)
+        try:
+            feed.begin()
+        except BaseException:
+            self._engine.staff.dismiss("the workers were stopped after an error")
+            raise

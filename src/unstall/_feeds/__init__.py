@@ -1,0 +1,1 @@
+"""The ways to turn the order of a lap into batches. All have the interface in ``base``."""

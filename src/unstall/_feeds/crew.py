@@ -1,0 +1,191 @@
+"""Workers that share the loading, with the schedule and the forecast that keep them busy from lap to lap."""
+
+from time import perf_counter
+
+from unstall._feeds.snapshot import Snapshot
+from unstall._messages import Collate, Done, Retry
+from unstall._plan.forecast import Forecast, Origin
+from unstall._plan.order import Order, Request
+from unstall._schedule.pace import Pace
+from unstall._schedule.schedule import Batch, Limits, Schedule
+
+# A stock serves no batch until nearly all of it is loaded, and in longer epochs the boundary hardly counts.
+_LONGEST_STOCKED_LAP = 16
+_SPARE_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
+
+
+class Crew:
+    def __init__(self, snapshot: Snapshot, pace: Pace, order: Order, reason: str) -> None:
+        self.snapshot, self.order = snapshot, order
+        self.team = snapshot.hire(order.base_seed, None, reason)
+        self.stuck = False  # a timeout was raised: these workers should not serve another lap
+        settings = snapshot.inspection.settings
+        self._pace = pace
+        self._live = snapshot.inspection.survey.live
+        limits = Limits(
+            settings.workers,
+            snapshot.splittable,
+            snapshot.most_bytes,
+            settings.max_buffer_bytes is not None,
+            settings.lead if settings.prefetch_factor else None,
+        )
+        self.schedule = Schedule(pace, limits, snapshot.arena.take)
+        self._forecast: Forecast | None = None
+        self._trusted = True  # the latest forecast of a lap was right, or would have been
+        self._used = False
+
+    def begin(self, order: Order, origin: Origin, horizon: int | None) -> None:
+        """Serve this order from now on."""
+        schedule, forecast, lap = self.schedule, self._forecast, origin.lap
+        self.order, self._origin = order, origin
+        if not order.window:
+            order.advance()
+        schedule.horizon = horizon
+        schedule.abandon(lap)
+        hit = forecast is not None and bool(order.window) and schedule.is_guessed(order.window[0], lap)
+        if forecast is not None and (schedule.guesses or forecast.between_laps):
+            self._trusted = hit or (not schedule.guesses and forecast.expects(origin))
+        if not hit:
+            self._miss()
+        if self._used and self.snapshot.spoils:
+            self._rehire("loading changes the dataset, so each epoch starts with fresh workers")
+        self._used = True
+        schedule.least_depth = self._stocked_batches() + 1  # the stock is ordered as the lap before it begins
+        for request in order.window:
+            self._accept(request)
+        self._withdraw_needless()
+        self._hand_out()  # before the forecast, which has a whole shuffle to repeat
+        if not hit and origin.core is not None and not self._live:
+            self._forecast = Forecast(origin, skip=order.reader.count)
+        self.top_up()
+
+    def hear(self, deadline: float | None = None) -> None:
+        """Take in the workers' results, waiting for news if there is a deadline."""
+        team = self.team
+        replies = team.collect(deadline)
+        for reply in replies:
+            if self.team is not team:
+                break
+            if isinstance(reply, Done):
+                self.schedule.settle(reply)
+            else:
+                self._retry(reply)
+        if replies:
+            self._hand_out()
+
+    def deliver(self, batch: Batch) -> None:
+        """Count a batch as the user's, and read the real sampler one further."""
+        self.schedule.deliver(batch, perf_counter())
+        self.order.window.remove(batch.request)
+        if (request := self.order.advance()) is not None:
+            self._accept(request)
+
+    def top_up(self) -> None:
+        schedule = self.schedule
+        if schedule.room() >= (schedule.bundle if schedule.horizon is None else 1):
+            while schedule.room() > 0 and self._guess():
+                pass
+        self._hand_out()
+
+    def _accept(self, request: Request) -> None:
+        schedule, forecast, lap = self.schedule, self._forecast, self._origin.lap
+        if forecast is not None and not schedule.guesses and (guess := forecast.read()) is not None:
+            schedule.guess(guess, forecast.lap)
+        if schedule.is_guessed(request, lap):
+            schedule.confirm(request)
+            return
+        if forecast is not None or schedule.guesses:
+            self._miss()
+            self._withdraw_needless()
+        schedule.want(request, lap)
+
+    def _miss(self) -> None:
+        if self.schedule.guesses:
+            self.snapshot.events.decide("forecast-missed", "the sampler asked for other batches than were loaded ahead")
+        self.schedule.drop_guesses()
+        self._forecast = None
+
+    def _guess(self) -> bool:
+        forecast = self._forecast
+        if forecast is None:
+            return False
+        request = forecast.read()
+        if request is None:
+            if not self.snapshot.keeps or self.snapshot.spoils:
+                return False
+            if not self._trusted:
+                self._stock()
+                return False
+            forecast.next_lap()
+            if (request := forecast.read()) is None:
+                return False
+        self.schedule.guess(request, forecast.lap)
+        return True
+
+    def _stock(self) -> None:
+        """The order of the next lap is anyone's guess, but a stock shuffle's samples do not depend on it."""
+        if self._stocked_batches():
+            self._hand_out()
+            origin, laps = self._origin, 1
+            assert origin.indices is not None
+            while self.schedule.stock(origin.lap_after(laps), origin.indices, origin.lap):
+                laps += 1
+
+    def _stocked_batches(self) -> int:
+        """The length of a lap, if its samples are to be stocked; otherwise 0."""
+        origin, size = self._origin, self.order.settings.batch_size or 1
+        if self._trusted or origin.indices is None or not origin.fresh or not self.schedule.can_stock():
+            return 0
+        batches = -(-len(origin.indices) // size)
+        return batches if batches <= _LONGEST_STOCKED_LAP else 0
+
+    def _hand_out(self) -> None:
+        schedule = self.schedule
+        schedule.dispatch()
+        if schedule.outbox:
+            tasks, schedule.outbox = schedule.outbox, []
+            for task in tasks:
+                self.team.pool.submit(task, urgent=type(task) is Collate)
+            most = self.snapshot.most_bytes // (self._pace.batch_bytes * schedule.bundle + 1)
+            self.snapshot.arena.spare = max(2, min(schedule.depth + _SPARE_SLOTS, most))
+
+    def _withdraw_needless(self) -> None:
+        if needless := self.schedule.needless():
+            self._hand_out()
+            tasks = self.team.pool.withdraw()
+            self.schedule.forget(task.id for task in tasks if task.id in needless)
+            for task in tasks:
+                if task.id not in needless:
+                    self.team.pool.submit(task)
+
+    def _retry(self, retry: Retry) -> None:
+        schedule, snapshot, current = self.schedule, self.snapshot, self._origin.lap
+        lap = schedule.lap_of(retry.id)
+        schedule.forget([retry.id])
+        if lap is None:
+            return
+        if retry.reason == "changed":
+            snapshot.spoils = True
+            schedule.drop_later_laps(current)
+            if self._forecast is not None and self._forecast.lap.number > current.number:
+                self._forecast.abandon_lap()
+            if lap.number <= current.number:
+                self._rehire("loading changed a worker's copy of the dataset")
+        else:
+            if retry.reason == "unseeded":
+                self._pace.seed_all = True
+                snapshot.events.decide("reloaded", "the dataset drew from a generator that it had not used before")
+            else:
+                self._pace.shippable = False
+                snapshot.events.decide("whole-batches", "samples cannot be copied from one worker to another")
+            if snapshot.verifies or snapshot.keeps_state:
+                schedule.reload()
+            else:
+                self._rehire("some samples must be loaded again, from a dataset that loading may have changed")
+        self._withdraw_needless()
+
+    def _rehire(self, reason: str) -> None:
+        self.team.close()
+        self.schedule.forget()
+        self.schedule.reload()
+        self.team = self.snapshot.hire(self.order.base_seed, None, reason)

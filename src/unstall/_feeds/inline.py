@@ -1,0 +1,82 @@
+"""Loading in the trainer itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+from unstall import _fetch, _torch
+from unstall._errors import UserCodeError
+from unstall._gather import Gatherer
+from unstall._plan.order import Order
+from unstall._settings import Settings
+
+# Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
+_LARGEST_BATCH = 512 << 10
+_LARGEST_DATASET = 32 << 20
+
+
+def freeze_if_small(settings: Settings) -> Gatherer | None:
+    """A copy of a small stock dataset, which stands in for the workers' copies."""
+    if settings.batch_size is None or settings.worker_init_fn is not None:
+        return None
+    gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
+    if gatherer is None:
+        return None
+    sample, total = gatherer.sizes()
+    return gatherer.frozen() if total <= _LARGEST_DATASET and sample * settings.batch_size <= _LARGEST_BATCH else None
+
+
+class InlineFeed:
+    def __init__(
+        self, settings: Settings, order: Order, pin: Callable[[Any], Any] | None, frozen: Gatherer | None = None
+    ) -> None:
+        self.closed = False
+        self._settings, self._order, self._pin, self._frozen = settings, order, pin, frozen
+        self._stream: _fetch.StreamBatches | None = None
+        self._may_gather = settings.batched
+        if frozen is None:
+            _torch.seed_pipe(settings.dataset, order.pipe_seed)
+            _torch.shard_pipe(settings.dataset, *_torch.world())
+        if settings.iterable:
+            self._stream = _fetch.StreamBatches(
+                settings.dataset, settings.collate_fn, settings.batch_size, settings.drop_last
+            )
+
+    def begin(self) -> None:
+        pass
+
+    def take(self) -> Any:
+        batch = self._load() if self._stream is None else next(self._stream)
+        return batch if self._pin is None else self._pin(batch)
+
+    def _load(self) -> Any:
+        order, settings = self._order, self._settings
+        order.advance()
+        if not order.window:
+            raise StopIteration
+        request = order.window.popleft()
+        if request.error is not None:
+            raise request.error
+        if self._may_gather:
+            gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
+            self._may_gather = gatherer is not None
+            if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
+                return batch
+        dataset = settings.dataset if self._frozen is None else self._frozen.dataset()
+        try:
+            samples = _fetch.load_batch(dataset, request.keys, settings.batched)
+            return _fetch.collate(settings.collate_fn, samples, request.keys)
+        except UserCodeError as caught:
+            error = caught.annotated()
+        try:
+            raise error  # outside the handler, so that its context is the user's own
+        finally:
+            del error
+
+    def begin_epoch(self, settings: Settings) -> None:
+        self.close()
+
+    def limit(self, steps: int) -> None:
+        pass
+
+    def close(self) -> None:
+        self.closed = self._stream is None  # a stream holds no worker, and its place could not be found again

@@ -1,0 +1,171 @@
+"""torch's mode: each worker in turn makes a whole batch, with the random state that it was started with."""
+
+import itertools
+from collections import deque
+from typing import Any
+
+from unstall._errors import Failure, name_indices
+from unstall._feeds.delivery import Delivery
+from unstall._feeds.snapshot import Snapshot
+from unstall._feeds.staff import Staff
+from unstall._feeds.team import Team, TimedOutError, deadline_after, timed_out
+from unstall._messages import Done, LoadBatches, Pull, Task, Wanted
+from unstall._plan.order import Order, Request
+from unstall._plan.seeds import mix
+from unstall._settings import Settings
+from unstall._transport.parcel import Parcel
+
+_task_numbers = itertools.count()  # persistent workers may still answer tasks of an abandoned lap
+_SPARE_SLOTS = 4
+
+
+class _Ticket:
+    __slots__ = ("outcome", "request", "slot", "worker")
+
+    def __init__(self, request: Request | None, worker: int) -> None:
+        self.request, self.worker = request, worker
+        self.outcome: Parcel | Failure | Exception | None = None if request is None else request.error
+        self.slot: Any = None
+
+
+class RoundRobinFeed:
+    def __init__(self, settings: Settings, order: Order, staff: Staff, snapshot: Snapshot, delivery: Delivery) -> None:
+        self._settings, self._order, self._staff = settings, order, staff
+        self._snapshot, self._delivery = snapshot, delivery
+        # Workers that start in mid-lap must not repeat the draws of those that began it.
+        delivered = order.delivered
+        self._team: Team | None = staff.team(
+            snapshot, order, mix(order.base_seed, delivered) >> 2 if delivered else order.base_seed
+        )
+        self._steps: int | None = None
+        self._tickets: deque[_Ticket] = deque()
+        self._awaited: dict[int, _Ticket] = {}
+        self._turns: deque[int] = deque()
+
+    @property
+    def closed(self) -> bool:
+        return self._team is None or self._team.closed
+
+    def begin(self) -> None:
+        assert self._team is not None
+        if self._tickets:  # the order began anew, and the workers have drawn for the old one
+            self._team.close()
+            self._team = self._staff.team(self._snapshot, self._order, self._order.base_seed)
+        self._tickets, self._awaited, self._turns = deque(), {}, deque(range(self._team.workers))
+        self._delivery.reset()
+        if not self._settings.iterable and not self._order.window:
+            self._order.advance()
+        self._hand_out(self._team)
+
+    def take(self) -> Any:
+        team = self._team
+        assert team is not None
+        try:
+            ticket = self._wait(team)
+            if ticket is not None:
+                self._tickets.remove(ticket)
+                if ticket.request is not None:
+                    self._order.window.remove(ticket.request)
+                    self._order.advance()
+                if self._steps is not None:
+                    self._steps -= 1
+                self._hand_out(team)
+        except TimedOutError:
+            raise timed_out(self._settings.timeout, self._waiting_for()) from None
+        except BaseException:
+            team.close()
+            raise
+        if ticket is None:
+            raise StopIteration
+        opened = self._delivery.open(ticket.outcome, ticket.slot)
+        if self._delivery.pins and (upcoming := self._ready()):
+            self._delivery.prepare(upcoming.outcome, upcoming.slot)
+        return opened
+
+    def _wait(self, team: Team) -> _Ticket | None:
+        deadline = None
+        while True:
+            for reply in team.collect(deadline):
+                assert isinstance(reply, Done)
+                self._settle(team, reply)
+            self._hand_out(team)
+            if (ticket := self._ready()) is not None or not (self._tickets or team.starting):
+                return ticket
+            deadline = deadline or deadline_after(self._settings.timeout)
+
+    def _ready(self) -> _Ticket | None:
+        candidates = itertools.islice(self._tickets, 1 if self._settings.in_order else None)
+        return next((ticket for ticket in candidates if ticket.outcome is not None), None)
+
+    def _settle(self, team: Team, done: Done) -> None:
+        del team.slots[done.id]
+        self._staff.pace.observe_batches(done.cost)
+        ticket = self._awaited.pop(done.id, None)
+        if ticket is None:
+            return
+        if done.outcomes:
+            ticket.outcome = done.outcomes[0]
+            return
+        self._tickets.remove(ticket)
+        if ticket.worker in self._turns:
+            self._turns.remove(ticket.worker)
+
+    def _depth(self) -> int:
+        settings, size = self._settings, self._staff.pace.batch_bytes
+        depth = settings.lead if self._steps is None else min(settings.lead, self._steps)
+        if settings.max_buffer_bytes is not None and not size:
+            return min(depth, 1)
+        # What persistent workers load and never deliver moves their generators, so it must be what torch's load.
+        if size and (settings.max_buffer_bytes is not None or not settings.persistent):
+            return min(depth, max(1, self._snapshot.most_bytes // size))
+        return depth
+
+    def _hand_out(self, team: Team) -> None:
+        order, pace, arena, depth = self._order, self._staff.pace, self._snapshot.arena, self._depth()
+        arena.spare = depth + _SPARE_SLOTS
+        while self._turns and len(self._tickets) < depth:
+            if self._settings.iterable:
+                request = None
+            elif len(self._tickets) < len(order.window):
+                request = order.window[len(self._tickets)]
+            else:
+                return
+            self._tickets.append(ticket := _Ticket(request, self._next_worker()))
+            if ticket.outcome is not None:
+                continue
+            number = next(_task_numbers)
+            ticket.slot = team.slots[number] = arena.take(pace.room_for_batches(1), bool(pace.batch_bytes))
+            self._awaited[number] = ticket
+            task: Task = Pull(number, ticket.slot.block, order.number, order.pipe_seed)
+            if request is not None:
+                task = LoadBatches(number, task.block, None, [Wanted(request.number, request.offset, request.keys)])
+            team.pool.submit(task, ticket.worker)
+
+    def _next_worker(self) -> int:
+        worker = self._turns[0]
+        if not self._settings.in_order:  # a slow worker must not gather all the work
+            busy = [ticket.worker for ticket in self._tickets]
+            worker = min(self._turns, key=busy.count)
+        self._turns.remove(worker)
+        self._turns.append(worker)
+        return worker
+
+    def _waiting_for(self) -> str:
+        if not self._tickets:
+            return "the workers to start"
+        ticket = self._tickets[0]
+        return f"worker {ticket.worker}" + (f" to load {name_indices(ticket.request.keys)}" if ticket.request else "")
+
+    def begin_epoch(self, settings: Settings) -> None:
+        if settings.iterable:
+            return
+        if not settings.workers or not self._snapshot.keeps or self._staff.snapshot(settings) is not self._snapshot:
+            self.close()
+
+    def limit(self, steps: int) -> None:
+        self._steps = steps
+
+    def close(self) -> None:
+        self._team = None
+        self._tickets.clear()
+        self._awaited.clear()

@@ -1,0 +1,105 @@
+"""The default mode: a crew shares the samples of each batch, and loads on into the next epoch."""
+
+from typing import Any
+
+from unstall._errors import name_indices
+from unstall._feeds.crew import Crew
+from unstall._feeds.delivery import Delivery
+from unstall._feeds.snapshot import Snapshot
+from unstall._feeds.staff import Staff
+from unstall._feeds.team import TimedOutError, deadline_after, timed_out
+from unstall._plan.forecast import Origin
+from unstall._plan.order import Order
+from unstall._schedule.schedule import Batch
+from unstall._settings import Settings
+
+
+class SharedFeed:
+    def __init__(
+        self, settings: Settings, order: Order, origin: Origin, staff: Staff, snapshot: Snapshot, delivery: Delivery
+    ) -> None:
+        self._settings, self._order, self._origin = settings, order, origin
+        self._staff, self._delivery = staff, delivery
+        self._crew: Crew | None = staff.crew(snapshot, order)
+        self._steps: int | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._crew is None or (self._crew.snapshot.closed if self._displaced() else self._crew.team.closed)
+
+    def _displaced(self) -> bool:
+        return self._crew is not None and self._crew.order is not self._order
+
+    def begin(self) -> None:
+        assert self._crew is not None
+        self._delivery.reset()
+        self._crew.begin(self._order, self._origin, self._horizon())
+
+    def take(self) -> Any:
+        crew = self._crew
+        assert crew is not None
+        if crew.order is not self._order:
+            if self._order.finished:
+                raise StopIteration
+            crew = self._crew = Crew(crew.snapshot, self._staff.pace, self._order, "two iterators are in use at once")
+            self.begin()
+        try:
+            batch = self._wait(crew)
+            if batch is not None:
+                crew.deliver(batch)
+                crew.top_up()
+        except TimedOutError:
+            crew.stuck = True
+            window = self._order.window
+            waiting_for = name_indices(window[0].keys) if window else "the workers to start"
+            raise timed_out(self._settings.timeout, waiting_for) from None
+        except BaseException:  # a death, or an interruption that may have cost a message
+            crew.team.close()
+            raise
+        if batch is None:
+            raise StopIteration
+        if self._steps is not None:
+            self._steps -= 1
+        opened = self._delivery.open(batch.outcome, batch.slot)
+        if self._delivery.pins and (upcoming := crew.schedule.ready(self._settings.in_order)):
+            self._delivery.prepare(upcoming.outcome, upcoming.slot)
+        return opened
+
+    def _wait(self, crew: Crew) -> Batch | None:
+        in_order, deadline = self._settings.in_order, None
+        crew.hear()
+        while (batch := crew.schedule.ready(in_order)) is None:
+            # As in torch, every worker has run worker_init_fn by the end of the epoch.
+            if not crew.schedule.wanted and not crew.team.starting:
+                break
+            deadline = deadline or deadline_after(self._settings.timeout)
+            crew.top_up()
+            crew.hear(deadline)
+        return batch
+
+    def begin_epoch(self, settings: Settings) -> None:
+        crew = self._crew
+        if (
+            crew is None
+            or self.closed
+            or not settings.workers
+            or not crew.snapshot.keeps
+            or crew.stuck
+            or self._staff.snapshot(settings) is not crew.snapshot
+        ):
+            self.close()
+        self._settings = settings
+
+    def limit(self, steps: int) -> None:
+        self._steps = steps
+        if self._crew is not None and not self._displaced():
+            self._crew.schedule.horizon = self._horizon()
+
+    def _horizon(self) -> int | None:
+        """Nothing is loaded beyond the epoch for workers that will not stay, or from live data."""
+        assert self._crew is not None
+        snapshot = self._crew.snapshot
+        return self._steps if snapshot.inspection.survey.live or not snapshot.keeps else None
+
+    def close(self) -> None:
+        self._crew = None

@@ -1,0 +1,117 @@
+"""The dataset at one moment, what the watch made of it, and the means to start workers on it."""
+
+import multiprocessing
+import weakref
+from typing import Any
+
+from unstall import _fetch, _torch
+from unstall._events import Events
+from unstall._feeds.team import Team
+from unstall._messages import Brief, Job
+from unstall._plan import samplers
+from unstall._pool.base import Launcher
+from unstall._settings import Settings
+from unstall._system import default_buffer_bytes
+from unstall._transport.arena import Arena
+from unstall._transport.pickling import register_classes
+from unstall._watch.survey import Survey, survey_trainer
+
+# A check may cost about as much as the restart that it saves.
+_FORK_SURVEY_SECONDS = 0.1
+_SPAWN_SURVEY_SECONDS = 1.5
+
+
+def _context(settings: Settings) -> Any:
+    if settings.context is not None:
+        return settings.context
+    # Asking for the default context would fix it, and a later set_start_method would fail.
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_context(method)
+
+
+class Inspection:
+    """What workers would be given now, and what may be done with it."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.context = settings, _context(settings)
+        self.job = Job(settings.dataset, settings.collate_fn, settings.worker_init_fn)
+        self.forks = self.context.get_start_method() == "fork"
+        self.budget = _FORK_SURVEY_SECONDS if self.forks else _SPAWN_SURVEY_SECONDS
+        self.watched = not (settings.torch_mode or settings.iterable)
+        self.survey = Survey()
+        if self.watched:
+            self.survey = survey_trainer(list(self.job), self.budget, hashing=settings.persistent is not False)
+        # Such a generator gives fixed validation noise, which a seed for each lap would change.
+        self.fixed_noise = bool(self.survey.generators) and samplers.is_unshuffled(settings.index_sampler)
+        self.shared = self.watched and not self.fixed_noise
+
+    def why_not_keep(self) -> str | None:
+        """Why workers cannot serve a second epoch."""
+        if self.settings.persistent is not None:
+            return None if self.settings.persistent else "persistent_workers is False"
+        return self.survey.doubt if self.shared else "workers start anew in torch's mode"
+
+    def differs_from(self, earlier: "Inspection") -> str | None:
+        if reason := earlier.why_not_keep() or self.why_not_keep():
+            return reason
+        if self._arrangement() != earlier._arrangement():
+            return "the loader's arguments changed"
+        return "the dataset changed" if self.survey.digest != earlier.survey.digest else None
+
+    def _arrangement(self) -> tuple[Any, ...]:
+        settings = self.settings
+        buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
+        return settings.workers, self.context.get_start_method(), self.shared, buffer
+
+
+class Snapshot:
+    def __init__(self, inspection: Inspection, arena: Arena, events: Events) -> None:
+        self.inspection, self.arena, self.events = inspection, arena, events
+        settings, survey = inspection.settings, inspection.survey
+        self.keeps = inspection.why_not_keep() is None
+        self.keeps_state = bool(settings.persistent)
+        self.verifies = self.keeps and not self.keeps_state
+        self.spoils = False  # loading changes a worker's copy, so each lap needs new workers
+        self.splittable = inspection.shared and settings.batched and _fetch.can_split(settings.dataset)
+        self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
+        self.teams: weakref.WeakSet[Team] = weakref.WeakSet()
+        # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
+        thorough = self.verifies or survey.generators or survey.doubt is None
+        self._brief = Brief(
+            *(settings.workers, settings.iterable, settings.batched, settings.batch_size, settings.drop_last),
+            *(inspection.shared, self.verifies, 2 * inspection.budget if thorough else 0.0, *_torch.world()),
+        )
+        if inspection.forks:
+            register_classes((id(kind), kind) for kind in survey.classes if "<locals>" in kind.__qualname__)
+        launcher = _launcher(inspection, arena)
+        self._launcher: Launcher | None = launcher
+        self.imports = None if inspection.forks else launcher.lasting_part()
+
+    @property
+    def closed(self) -> bool:
+        return self._launcher is None
+
+    def is_usable(self) -> bool:
+        return self._launcher is not None and self._launcher.is_alive()
+
+    def hire(self, base_seed: int, pipe_seed: int | None, reason: str) -> Team:
+        assert self._launcher is not None
+        self.events.decide("workers-started", reason)
+        brief = self._brief._replace(base_seed=base_seed, pipe_seed=pipe_seed)
+        self.teams.add(team := Team(self._launcher.start(brief), brief.workers, self.inspection.forks))
+        return team
+
+    def close(self) -> None:
+        for team in list(self.teams):
+            team.close()
+        self._launcher = self.imports = None
+
+
+def _launcher(inspection: Inspection, arena: Arena) -> Launcher:
+    if arena.store.memfd is not None:
+        from unstall._pool.linux import LinuxLauncher
+
+        return LinuxLauncher(inspection.job, inspection.context, arena.store.memfd)
+    from unstall._pool.portable import PortableLauncher
+
+    return PortableLauncher(inspection.job, inspection.context)

@@ -1,0 +1,84 @@
+"""Decides, at each epoch, whether the workers that a loader has can serve it."""
+
+import weakref
+
+from unstall._events import Events
+from unstall._feeds.crew import Crew
+from unstall._feeds.snapshot import Inspection, Snapshot
+from unstall._feeds.team import Team
+from unstall._plan.order import Order
+from unstall._schedule.pace import Pace
+from unstall._settings import Settings
+from unstall._transport.arena import Arena
+
+
+class Staff:
+    """Owns the shared memory and the workers that stay. Others belong to their feed, and end with it."""
+
+    def __init__(self, events: Events) -> None:
+        self.pace = Pace()
+        self._events = events
+        self._arena: Arena | None = None
+        self._snapshot: Snapshot | None = None
+        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self._imports: object = None
+        self._crew: Crew | None = None
+        self._team: Team | None = None
+        self._reason = "the first epoch"
+
+    def snapshot(self, settings: Settings) -> Snapshot:
+        """The snapshot in use, if it still holds; or else a new one."""
+        inspection = Inspection(settings)
+        if self._snapshot is not None:
+            reason = inspection.differs_from(self._snapshot.inspection)
+            if reason is None and self._snapshot.is_usable():
+                return self._snapshot
+            self._reason = reason or "the workers were lost"
+        self._snapshot = self._crew = self._team = None
+        if inspection.fixed_noise:
+            self._events.decide("torch-mode", "the loader does not shuffle, and its dataset stores a generator")
+        self._arena = self._arena or Arena()
+        snapshot = Snapshot(inspection, self._arena, self._events)
+        self._snapshots.add(snapshot)
+        self._imports = snapshot.imports
+        if snapshot.keeps:
+            self._snapshot = snapshot
+        else:
+            self._reason = inspection.why_not_keep() or self._reason
+        return snapshot
+
+    def crew(self, snapshot: Snapshot, order: Order) -> Crew:
+        crew = self._crew
+        if crew is None or crew.snapshot is not snapshot or crew.team.closed or crew.stuck:
+            self._crew = crew = None
+            crew = Crew(snapshot, self.pace, order, self._take_reason())
+            if snapshot is self._snapshot:
+                self._crew = crew
+        return crew
+
+    def team(self, snapshot: Snapshot, order: Order, base_seed: int) -> Team:
+        team = self._team
+        if team is None or snapshot is not self._snapshot or team.closed:
+            team = snapshot.hire(base_seed, order.pipe_seed, self._take_reason())
+            if snapshot is self._snapshot:
+                self._team = team
+        return team
+
+    def _take_reason(self) -> str:
+        reason, self._reason = self._reason, "the workers were stopped after an error"
+        return reason
+
+    def dismiss(self, reason: str, spare_streams: bool = False) -> None:
+        """Stop the workers. An iterable dataset's cannot be replaced in mid-pass, so its iterator may keep them."""
+        for snapshot in list(self._snapshots):
+            if not (spare_streams and snapshot.inspection.settings.iterable):
+                snapshot.close()
+        self._snapshot = self._crew = self._team = None
+        self._reason = reason
+
+    def close(self) -> None:
+        self.dismiss("the loader was closed")
+        self._imports = None
+        if self._arena is not None:
+            self._arena.close()
+            self._arena = None

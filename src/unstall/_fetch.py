@@ -1,0 +1,88 @@
+"""Calls the dataset and ``collate_fn`` as torch does, and says which sample an exception came from."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import Subset
+
+from unstall._errors import UserCodeError, name_index, name_indices
+
+
+def _beneath_subsets(dataset: Any) -> Any:
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+def takes_batches(dataset: Any) -> bool:
+    """Whether the dataset has a ``__getitems__`` of its own. A stock Subset's only passes the call on."""
+    return bool(getattr(_beneath_subsets(dataset), "__getitems__", None))
+
+
+def can_split(dataset: Any) -> bool:
+    """Whether the samples of a batch can be loaded apart with the same result."""
+    if not takes_batches(dataset):
+        return True
+    dataset = _beneath_subsets(dataset)
+    is_arrow = type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
+    return is_arrow and dataset.format["type"] in (None, "torch", "numpy")
+
+
+def load_sample(dataset: Any, key: Any) -> Any:
+    try:
+        return dataset[key]
+    except Exception as error:
+        raise UserCodeError(error, f"loading {name_index(key)}") from None
+
+
+def load_samples(dataset: Any, keys: Any) -> list[Any]:
+    samples, key = [], None
+    try:
+        for key in keys:
+            samples.append(dataset[key])
+    except Exception as error:
+        raise UserCodeError(error, f"loading {name_index(key)}") from None
+    return samples
+
+
+def load_at_once(dataset: Any, keys: Any) -> Any:
+    try:
+        return dataset.__getitems__(keys)
+    except Exception as error:
+        raise UserCodeError(error, f"loading {name_indices(keys)}") from None
+
+
+def collate(collate_fn: Callable[[Any], Any], samples: Any, keys: Any) -> Any:
+    try:
+        return collate_fn(samples)
+    except Exception as error:
+        raise UserCodeError(error, f"collating {name_indices(keys)}") from None
+
+
+def load_batch(dataset: Any, keys: Any, batched: bool) -> Any:
+    """What ``collate_fn`` is to be given."""
+    if not batched:
+        return load_sample(dataset, keys)
+    return load_at_once(dataset, keys) if takes_batches(dataset) else load_samples(dataset, keys)
+
+
+class StreamBatches:
+    """The batches of one pass over an iterable dataset. Not a generator, since it goes on after an exception."""
+
+    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
+        self._items: Iterator[Any] = iter(dataset)
+        self._collate_fn, self._batch_size, self._drop_last = collate_fn, batch_size, drop_last
+
+    def __next__(self) -> Any:
+        size = self._batch_size or 1
+        items = list(itertools.islice(self._items, size))
+        if len(items) < size:
+            self._items = iter(())  # an iterator that rewinds by itself must not be asked again
+            if not items or self._drop_last:
+                raise StopIteration
+        try:
+            return self._collate_fn(items if self._batch_size else items[0])
+        except StopIteration as error:
+            raise UserCodeError(error, "collating").error from error

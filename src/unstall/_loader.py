@@ -1,0 +1,190 @@
+"""torch's surface: the arguments, and the methods that users call."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+
+from unstall import _torch
+from unstall._epochs import Epochs
+from unstall._settings import TORCH_PREFETCH_FACTOR, Settings
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Loader = TypeVar("_Loader", bound="DataLoader[Any]")
+_STATE = "_unstall_epochs"
+
+
+class _DefaultFactor(int):
+    """Reads as torch's default, and is still known to be no cap after a trainer has rebuilt the loader from it."""
+
+
+class DataLoader(data.DataLoader[_T_co]):
+    """A ``torch.utils.data.DataLoader`` whose workers stay, share each batch, and load on into the next epoch.
+
+    It takes all of torch's arguments, and gives torch's batches in torch's order.
+
+    >>> loader = DataLoader(range(6), batch_size=4, num_workers=2)
+    >>> list(loader)
+    [tensor([0, 1, 2, 3]), tensor([4, 5])]
+
+    Args:
+        persistent_workers: ``None`` keeps the workers for as long as the dataset is verified unchanged.
+            ``True`` keeps them with their own state. ``False`` starts new ones for each epoch.
+        prefetch_factor: If given, no more than this many batches for each worker are loaded ahead.
+        steps_per_epoch: Makes an epoch the next so many batches of an endless, reshuffled stream.
+        mode: ``"shared"`` seeds each sample by itself, so that batches are the same for any number of workers.
+            ``"torch"`` gives torch's stream of random augmentations, bit for bit, at torch's pace.
+        max_buffer_bytes: A bound on the batches that are loaded but not yet delivered; one is always admitted.
+            ``None`` picks an eighth of the free memory.
+    """
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        steps_per_epoch: int | None = None,
+        mode: Literal["shared", "torch"] = "shared",
+        max_buffer_bytes: int | None = None,
+    ) -> None:
+        self.steps_per_epoch = steps_per_epoch
+        self.mode = mode
+        self.max_buffer_bytes = max_buffer_bytes
+        self._check_additions()
+        _check_whole("num_workers", num_workers)
+        super().__init__(
+            dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=_DefaultFactor(TORCH_PREFETCH_FACTOR)
+            if prefetch_factor is None and num_workers > 0
+            else prefetch_factor,
+            persistent_workers=persistent_workers,  # type: ignore[arg-type]
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+
+    def refresh(self) -> None:
+        """Drop what was loaded ahead, and give the workers the dataset as it is now.
+
+        Call it after a change that the loader cannot see, such as a rewritten file.
+        """
+        self._epochs().engine.refresh()
+
+    def close(self) -> None:
+        """Stop the workers and free the buffers. Batches stay valid, and iterating again restarts the loader."""
+        self._epochs().engine.close()
+
+    def __enter__(self: _Loader) -> _Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __len__(self) -> int:
+        return super().__len__() if self.steps_per_epoch is None else self.steps_per_epoch
+
+    def __iter__(self) -> Any:
+        return self._get_iterator()
+
+    def _get_iterator(self) -> Any:
+        """Libraries such as torch_geometric wrap what this returns."""
+        settings = self._settings()
+        pin = _torch.pinner(self.pin_memory_device) if self.pin_memory else None
+        return self._epochs().begin(settings, pin, self.steps_per_epoch, _torch.reported_length(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Trainers release a loader's workers by clearing this attribute.
+        if name == "_iterator" and value is None and _STATE in vars(self):
+            self.close()
+            self._epochs().engine.laps.kept_seed = None
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != _STATE}
+
+    def _epochs(self) -> Epochs:
+        """Made on first use, and stored past ``__setattr__``, whose writes trainers replay on their copies."""
+        epochs: Epochs | None = vars(self).get(_STATE)
+        if epochs is None or epochs.engine.owner != os.getpid():
+            epochs = vars(self)[_STATE] = Epochs()
+        return epochs
+
+    def _check_additions(self) -> None:
+        if self.mode not in ("shared", "torch"):
+            raise ValueError(f"mode should be 'shared' or 'torch', but got mode={self.mode!r}")
+        if self.steps_per_epoch is not None:
+            _check_whole("steps_per_epoch", self.steps_per_epoch, least=1)
+        if self.max_buffer_bytes is not None:
+            _check_whole("max_buffer_bytes", self.max_buffer_bytes, least=1, floats=True)
+
+    def _settings(self) -> Settings:
+        """Most attributes can be assigned at any time, so they are read and checked for each epoch."""
+        self._check_additions()
+        workers, factor = self.num_workers, self.prefetch_factor
+        _check_whole("num_workers", workers, least=0)
+        if type(factor) is _DefaultFactor or not workers:
+            factor = None
+        elif factor is not None:
+            _check_whole("prefetch_factor", factor, least=1)
+        if self.timeout < 0 or (self.timeout and not workers):
+            raise ValueError(f"timeout={self.timeout!r} should be 0, or positive with num_workers > 0")
+        batched = self.batch_sampler is not None
+        return Settings(
+            dataset=self.dataset,
+            iterable=isinstance(self.dataset, data.IterableDataset),
+            index_sampler=self._index_sampler,
+            batched=batched,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+            collate_fn=self.collate_fn,
+            workers=int(workers),
+            prefetch_factor=factor,
+            persistent=None if self.persistent_workers is None else bool(self.persistent_workers),
+            torch_mode=self.mode == "torch",
+            in_order=self.in_order,
+            timeout=self.timeout,
+            worker_init_fn=self.worker_init_fn,
+            context=self.multiprocessing_context,
+            generator=self.generator,
+            max_buffer_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
+        )
+
+
+def _check_whole(name: str, value: Any, least: int | None = None, floats: bool = False) -> None:
+    is_whole = type(value) is int or (
+        isinstance(value, numbers.Integral) and (name == "num_workers" or value is not True)
+    )
+    if floats and isinstance(value, float):  # people write 2e9
+        is_whole = value.is_integer()
+    if not is_whole or (least is not None and value < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise ValueError(f"{name} should be a whole number{bound}, but got {name}={value!r}")

@@ -1,0 +1,137 @@
+"""What the trainer and its workers tell each other."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from unstall._errors import Failure
+from unstall._plan.seeds import Lap
+from unstall._transport.memory import Block
+from unstall._transport.parcel import Parcel
+
+
+class Job(NamedTuple):
+    """The user's objects, which a worker inherits or unpickles."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], None] | None
+
+
+class Brief(NamedTuple):
+    """How one set of workers is to behave."""
+
+    workers: int
+    iterable: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    shared: bool  # each sample gets its own seed
+    verify: bool  # refuse a new lap once the worker's copy of the dataset has changed
+    survey_budget: float
+    rank: int
+    ranks: int
+    base_seed: int = 0
+    pipe_seed: int | None = None
+
+
+class Stamp(NamedTuple):
+    lap: Lap
+    attempt: int  # differs whenever a sample may be about to be loaded a second time
+    seed_all: bool  # leave no generator unseeded, however idle it seems
+
+
+class Wanted(NamedTuple):
+    number: int
+    offset: int
+    keys: Any
+
+
+class LoadBatches(NamedTuple):
+    """Load and collate whole batches. No stamp means torch's seeding."""
+
+    id: int
+    block: Block
+    stamp: Stamp | None
+    batches: list[Wanted]
+
+
+class Rows(NamedTuple):
+    """Where a sample's large tensors go so that the batch needs no stacking: a column of rows for each."""
+
+    columns: tuple[tuple[int, int], ...]  # the offset in the block and the size of a row
+    first: int  # the row of the task's first sample
+
+
+class LoadSamples(NamedTuple):
+    """Load a part of a batch, writing between `start` and `stop` whatever does not go in `rows`."""
+
+    id: int
+    block: Block
+    stamp: Stamp
+    keys: list[Any]
+    offset: int
+    rows: Rows
+    start: int
+    stop: int
+
+
+class Collate(NamedTuple):
+    """Collate samples that are loaded already, writing from `start` on."""
+
+    id: int
+    block: Block
+    stamp: Stamp
+    batch: Wanted
+    blocks: list[Block]
+    samples: list[Parcel]
+    start: int
+
+
+class Pull(NamedTuple):
+    """Take the next batch from this worker's copy of an iterable dataset."""
+
+    id: int
+    block: Block
+    lap: int
+    pipe_seed: int | None
+
+
+Task = LoadBatches | LoadSamples | Collate | Pull
+
+
+class Cost(NamedTuple):
+    samples: int = 0
+    loading: float = 0.0  # seconds in the user's code
+    shipping: float = 0.0  # seconds that sharing the batch added
+    total: float = 0.0
+    largest: int = 0  # bytes of the largest outcome
+    outside_rows: int = 0  # bytes of the largest sample, less what went in its rows
+    row_sizes: tuple[int, ...] = ()
+    warm: bool = True  # False for a worker's first task, which pays for lazy imports
+
+
+class Done(NamedTuple):
+    id: int
+    outcomes: list[Parcel | Failure]  # one for each batch or sample; none once an iterable dataset has ended
+    cost: Cost
+
+
+class Retry(NamedTuple):
+    """The worker could not be sure of an exact result."""
+
+    id: int
+    reason: Literal["changed", "unseeded", "unshippable"]
+
+
+class Started(NamedTuple):
+    worker: int
+    failure: Failure | None
+
+
+class Exited(NamedTuple):
+    worker: int
+    pid: int | None
+    code: int | None
+
+
+Reply = Done | Retry | Started | Exited

@@ -1,0 +1,113 @@
+"""Guesses at the order, from copies of the sampler and its generator. The real ones are never touched."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+
+from unstall import _torch
+from unstall._plan import samplers
+from unstall._plan.order import Order, Reader, Request
+from unstall._plan.seeds import Lap, Laps
+
+
+class Origin:
+    """What decides the order and the seeds of a lap. Take it before the order starts."""
+
+    def __init__(self, order: Order, laps: Laps) -> None:
+        self._laps = laps
+        settings = self.settings = order.settings
+        self.core = copy.copy(samplers.known_core(settings.index_sampler, settings.batched))
+        self.indices = samplers.shuffled_indices(self.core)
+        self._ranks = _torch.world()[0], samplers.rank_of(settings.index_sampler)
+        self.settled = False
+        self.state: torch.Tensor | None = None
+        self.shares_generator = False  # whether each lap's base seed is drawn from the sampler's generator
+        if type(self.core) in samplers.DRAWING:
+            generator = self.core.generator or torch.default_generator
+            if generator.device.type != "cpu" or torch.get_default_device().type != "cpu":
+                self.core = None
+                return
+            self.state = generator.get_state()
+            self.shares_generator = not settings.persistent and generator is (
+                settings.generator or torch.default_generator
+            )
+
+    def settle(self, order: Order) -> None:
+        """Find the lap itself, once the order has started."""
+        self.settled, self.number, self.epochs = True, order.number, order.epochs
+        first_keys = order.window[0].keys if order.window else None
+        self.lap = self._laps.settle(self.lap_after(0), order.epochs, order.drawn_seed, first_keys)
+        self.fresh = self.lap == self.lap_after(0)  # not a repeat of an earlier lap
+
+    def epochs_after(self, laps: int) -> tuple[int, ...]:
+        return tuple(epoch + laps * self._laps.epoch_step for epoch in self.epochs)
+
+    def lap_after(self, laps: int) -> Lap:
+        return self._laps.predict(self.number + laps, self.epochs_after(laps), self._ranks, self.indices is not None)
+
+
+class Forecast:
+    """The batches of one lap from number `skip` on, and then those of the laps after it."""
+
+    def __init__(self, origin: Origin, skip: int) -> None:
+        self._origin, self._skip = origin, skip
+        self._generator = None
+        if origin.state is not None:
+            self._generator = torch.Generator()
+            self._generator.set_state(origin.state)
+        self._laps_on = 0
+        self._reader: Reader | None = None
+        self.lap = origin.lap
+        self.between_laps = False
+
+    def read(self) -> Request | None:
+        """The next batch of `lap`, or None at its end."""
+        if self._reader is None:
+            self._reader = Reader(self._run(), self._origin.settings.batched)
+        while not self.between_laps:
+            try:
+                request = self._reader.read()
+            except Exception:  # the real sampler will raise it too, at the right moment
+                request = None
+            if request is None:
+                self._finish_lap()
+            elif request.number >= self._skip:
+                return request
+        return None
+
+    def next_lap(self) -> None:
+        self._laps_on += 1
+        self.lap = self._origin.lap_after(self._laps_on)
+        self._reader, self._skip, self.between_laps = None, 0, False
+
+    def abandon_lap(self) -> None:
+        self._reader, self.between_laps = Reader(iter(()), False), True
+
+    def expects(self, origin: Origin) -> bool:
+        """Between laps: would the next have been right, going by its seed and its generator alone?"""
+        if not self.between_laps or self._origin.lap_after(self._laps_on + 1) != origin.lap:
+            return False
+        if self._generator is None or origin.state is None:
+            return True
+        return torch.equal(self._generator.get_state(), origin.state)
+
+    def _finish_lap(self) -> None:
+        self.between_laps = True
+        if self._origin.shares_generator:
+            _torch.draw_seed(self._generator)
+
+    def _run(self) -> Iterator[Any]:
+        core = copy.copy(self._origin.core)
+        if type(core) is DistributedSampler:
+            (core.epoch,) = self._origin.epochs_after(self._laps_on)
+        elif type(core) is RandomSampler and core.generator is None:
+            core.generator = torch.Generator().manual_seed(_torch.draw_seed(self._generator))
+        elif self._generator is not None:
+            core.generator = self._generator
+        batching: Any = self._origin.settings.index_sampler
+        yield from (
+            BatchSampler(core, batching.batch_size, batching.drop_last) if self._origin.settings.batched else core
+        )

@@ -1,0 +1,78 @@
+"""The seed of each lap, and from it the seed of each sample and each collation.
+
+A lap is one pass over the sampler.
+"""
+
+from typing import Any, NamedTuple
+
+import xxhash
+
+_MASK = (1 << 64) - 1
+_REMEMBERED_LAPS = 4096
+
+
+def mix(*values: Any) -> int:
+    """64 bits that depend on every value."""
+    return xxhash.xxh3_64_intdigest(repr(values).encode(errors="backslashreplace"))
+
+
+class Lap(NamedTuple):
+    """All that a worker must know of a lap to seed its part of it."""
+
+    number: int
+    seed: int
+    by_index: bool  # seeds follow the dataset index, not the place in the lap
+    worker_seed: int  # get_worker_info().seed, less the worker's id
+
+
+class Series:
+    """The seeds of one generator in one lap.
+
+    torch and NumPy keep only 32 bits of a seed. An odd step makes those distinct for 2**32 places,
+    where hashing each place would give some samples of a large dataset the same draws.
+    """
+
+    def __init__(self, lap_seed: int, generator: int, purpose: str) -> None:
+        self._step = mix(lap_seed, generator, purpose, "step") | 1
+        self._start = mix(lap_seed, generator, purpose)
+
+    def at(self, place: int) -> int:
+        return (self._start + self._step * place) & _MASK
+
+
+class Laps:
+    """What a loader remembers from lap to lap."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.kept_seed: int | None = None  # persistent_workers=True draws one base seed for all laps
+        self.epoch_step = 1  # by how much set_epoch is expected to advance
+        self._first_seed: int | None = None
+        self._last_epochs: tuple[int, ...] = ()
+        self._seen: dict[int, Lap] = {}
+
+    def begin(self, base_seed: int) -> int:
+        if self._first_seed is None:
+            self._first_seed = base_seed
+        self.count += 1
+        return self.count - 1
+
+    def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> Lap:
+        """The lap with this number, unless the user reseeds for it."""
+        assert self._first_seed is not None
+        seed = mix(self._first_seed, number, epochs, ranks)
+        return Lap(number, seed, by_index, seed >> 2 if number else self._first_seed)
+
+    def settle(self, lap: Lap, epochs: tuple[int, ...], drawn_seed: int | None, first_keys: Any) -> Lap:
+        """The predicted lap; or an earlier one again, if its base seed and the start of its order have come again."""
+        if epochs and self._last_epochs:
+            self.epoch_step = int(epochs != self._last_epochs)
+        self._last_epochs = epochs
+        if drawn_seed is None:
+            return lap
+        mark = mix(drawn_seed, first_keys)
+        earlier = self._seen.pop(mark, lap)
+        earlier = self._seen[mark] = lap if earlier.number == lap.number else earlier
+        if len(self._seen) > _REMEMBERED_LAPS:
+            del self._seen[next(iter(self._seen))]
+        return earlier._replace(number=lap.number)

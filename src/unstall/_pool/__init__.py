@@ -1,0 +1,1 @@
+"""Where work runs: starting, supervising and stopping workers. Knows nothing of samplers."""

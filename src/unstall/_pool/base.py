@@ -1,0 +1,62 @@
+"""The one interface between the engine and wherever its work runs."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any, Protocol
+
+from unstall._messages import Brief, Reply, Task
+
+# How long a worker may go on with its sample, once told to stop, before it is killed.
+GRACE_SECONDS = 1.0
+# How often to check on a process whose end would not wake us.
+PATROL_SECONDS = 1.0
+GUARD_HINT = (
+    " Its own error is printed above. Workers that are not forked import the main script again,"
+    ' so the script must start its work under `if __name__ == "__main__":`.'
+)
+
+
+class Pool(Protocol):
+    """A set of workers. Each says `Started`, and then answers each task once, or is reported as `Exited`."""
+
+    def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
+        """Queue a task for one worker, or for the first that is free. Never blocks."""
+
+    def withdraw(self) -> list[Task]:
+        """Take back the ordinary tasks that no worker has begun."""
+
+    def collect(self, timeout: float) -> list[Reply]:
+        """The replies so far, after waiting up to `timeout` seconds for the first. May return early with none."""
+
+    def close(self) -> None:
+        """Stop the workers. When it returns, none will write to shared memory again."""
+
+
+class Launcher(Protocol):
+    """Starts pools on the dataset as it was when the launcher was made."""
+
+    def start(self, brief: Brief) -> Pool: ...
+
+    def is_alive(self) -> bool: ...
+
+    def lasting_part(self) -> object:
+        """Whatever makes the next launcher quicker to start, for as long as something refers to it."""
+
+
+def start_process(context: Any, name: str, target: Callable[..., None], *args: Any) -> BaseProcess:
+    """Start a daemon, even from a daemon, and even if the main script cannot be read again."""
+    process: BaseProcess = context.Process(target=target, args=args, name=name, daemon=True)
+    current, main = multiprocessing.current_process(), sys.modules.get("__main__")
+    with contextlib.ExitStack() as undo:
+        if current.daemon:
+            current.daemon = False
+            undo.callback(setattr, current, "daemon", True)
+        if (file := getattr(main, "__file__", None)) is not None and not os.path.exists(file):
+            delattr(main, "__file__")
+            undo.callback(setattr, main, "__file__", file)
+        process.start()
+    return process

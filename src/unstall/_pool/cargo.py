@@ -1,0 +1,162 @@
+"""The dataset, pickled once into a file that every worker maps, for workers that cannot inherit it."""
+
+import ast
+import functools
+import mmap
+import pickle
+import socket
+import struct
+import sys
+import types
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from unstall import _torch
+from unstall._messages import Job
+from unstall._transport.memory import PAGE, round_up, view_of
+from unstall._transport.parcel import ALIGNMENT
+from unstall._transport.pickling import register_classes
+from unstall._watch import kinds
+
+_FOOTER = struct.Struct("Q")
+_inherited: list[Any] = []
+
+
+class Cargo:
+    def __init__(self, job: Job, file: IO[bytes]) -> None:
+        """Write `job` to an empty file: large buffers, then the pickle, then an index."""
+        spans: list[tuple[int, int]] = []
+
+        def write_buffer(buffer: pickle.PickleBuffer) -> bool:
+            with buffer.raw() as data:
+                if data.nbytes < PAGE:
+                    return True
+                spans.append((file.seek(round_up(file.tell(), ALIGNMENT)), data.nbytes))
+                file.write(data)
+            return False
+
+        stream = _Chunks()
+        pickler = _Pickler(stream, 5, write_buffer)
+        try:
+            pickler.dump(job)
+        except Exception as error:
+            raise TypeError(
+                "Workers that are not forked need a pickled copy of the dataset, collate_fn and worker_init_fn, "
+                f"but pickling failed: {error}. Open such things lazily, in __getitem__ or worker_init_fn."
+            ) from error
+        classes = [(id(kind), kind) for kind in pickler.local_classes]
+        pickler.dump(classes)
+        register_classes(classes)
+        start = file.tell()
+        file.writelines(stream.chunks)
+        index = file.tell()
+        pickle.dump((start, spans), file)
+        file.write(_FOOTER.pack(index))
+        file.flush()
+        self.modules = list(pickler.modules)
+        self.inherited = pickler.inherited  # things that only multiprocessing can pass on, as a process starts
+
+
+def unload(descriptor: int, inherited: list[Any]) -> Job:
+    """Arrays and tensors stay in the file's pages, which the workers share until one writes to them."""
+    _inherited[:] = inherited
+    file = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    view = memoryview(file)
+    (index,) = _FOOTER.unpack(view[-_FOOTER.size :])
+    start, spans = pickle.loads(view[index:])
+    file.seek(start)
+    unpickler = pickle.Unpickler(file, buffers=[view[offset : offset + size] for offset, size in spans])
+    job: Job = unpickler.load()
+    register_classes(unpickler.load())
+    return job
+
+
+class _Chunks:
+    def __init__(self) -> None:
+        self.chunks: list[bytes] = []
+
+    def write(self, data: Any) -> None:
+        self.chunks.append(data if type(data) is bytes else bytes(data))
+
+
+def _take_inherited(number: int) -> Any:
+    return _inherited[number]
+
+
+def _storage(buffer: Any) -> torch.UntypedStorage:
+    tensor = torch.from_numpy(np.frombuffer(buffer, np.uint8))
+    return (tensor if len(tensor) >= PAGE else tensor.clone()).untyped_storage()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.modules: dict[str, None] = {}
+        self.local_classes: list[type] = []
+        self.inherited: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, type | types.FunctionType):
+            return self._reduce_definition(value)
+        if kind is types.ModuleType:
+            self.modules[value.__name__] = None
+        elif _must_be_inherited(value):
+            self.inherited.append(value)
+            return _take_inherited, (len(self.inherited) - 1,)
+        elif kind is torch.TypedStorage and _torch.is_on_cpu(value):
+            return _torch.reduce_typed_storage(value)
+        elif kind is torch.UntypedStorage and value.device.type == "cpu":
+            return _storage, (pickle.PickleBuffer(view_of(value.data_ptr(), value.nbytes())),)
+        return super().reducer_override(value)
+
+    def _reduce_definition(self, value: Any) -> Any:
+        if value.__module__ == "__main__" and _workers_can_find(value):
+            return NotImplemented  # by name, as torch's workers get it
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            self.modules[value.__module__] = None
+        elif isinstance(value, type):
+            self.local_classes.append(value)
+        return reduced
+
+
+def _must_be_inherited(value: Any) -> bool:
+    if issubclass(type(value), torch.Tensor):
+        return bool(value.is_cuda or (value.is_cpu and value.layout is torch.strided and value.is_shared()))
+    return kinds.kind_of(type(value)) is kinds.Kind.LIVE or kinds.is_shared_ctype(value) or type(value) is socket.socket
+
+
+def _workers_can_find(definition: Any) -> bool:
+    """Whether importing the main script again defines this. Not so in a notebook, or under the ``__main__`` guard."""
+    main = found = sys.modules["__main__"]
+    if getattr(getattr(main, "__spec__", None), "name", "").rpartition(".")[2] == "__main__":
+        return False
+    path = definition.__qualname__.split(".")
+    for name in path:
+        found = getattr(found, name, None)  # type: ignore[assignment]
+    return found is definition and path[0] in _unguarded_names(getattr(main, "__file__", None))
+
+
+@functools.cache
+def _unguarded_names(file: str | None) -> frozenset[str]:
+    try:
+        pending: list[ast.AST] = list(ast.parse(Path(file or "").read_bytes()).body)
+    except (OSError, SyntaxError, ValueError):
+        return frozenset()
+    names, guarded = set(), set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.If) and "__name__" in ast.unparse(node.test):
+            guarded |= {child.name for child in node.body if isinstance(child, ast.FunctionDef | ast.ClassDef)}
+        else:
+            pending += ast.iter_child_nodes(node)
+    return frozenset(names - guarded)

@@ -1,0 +1,73 @@
+"""Whole messages over Linux packet sockets.
+
+Many processes can read or write one such socket with no lock, and one that is killed never leaves half a message.
+"""
+
+import array
+import contextlib
+import errno
+import os
+import socket
+from collections.abc import Sequence
+
+_LONGEST = 32 << 10  # a longer message travels in a memfd of its own
+_IN_FILE = b"\0"  # no pickle begins like this
+_ANCILLARY = socket.CMSG_SPACE(4 * 253)  # Linux passes no more descriptors at once
+# Plain integers: combining the enum's members takes longer than the system call.
+_RECEIVE = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
+_SEND = int(socket.MSG_NOSIGNAL)
+_SEND_NOW = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+_TRUNCATED = int(socket.MSG_CTRUNC)
+
+
+def pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    for end in ends:
+        end.setblocking(True)  # whatever socket.setdefaulttimeout says
+        with contextlib.suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+    return ends
+
+
+def send(end: socket.socket, payload: bytes, wait: bool = True, descriptors: Sequence[int] = ()) -> bool:
+    """Returns False if the socket is full and `wait` is not set."""
+    flags = _SEND if wait else _SEND_NOW
+    try:
+        if len(payload) > _LONGEST:
+            with open(os.memfd_create("unstall-message"), "wb") as file:
+                file.write(payload)
+                file.flush()
+                _send_with(end, _IN_FILE, [*descriptors, file.fileno()], flags)
+        elif descriptors:
+            _send_with(end, payload, descriptors, flags)
+        else:
+            end.send(payload, flags)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _send_with(end: socket.socket, payload: bytes, descriptors: Sequence[int], flags: int) -> None:
+    packed = array.array("i", descriptors)
+    end.sendmsg([payload], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, packed)], flags)
+
+
+def receive(end: socket.socket, descriptors: list[int] | None = None) -> bytes | None:
+    """The next message, None if there is none yet, or no bytes if none will come. Never waits."""
+    try:
+        payload, ancillary, flags, _ = end.recvmsg(_LONGEST, _ANCILLARY, _RECEIVE)
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:
+        return b""
+    if flags & _TRUNCATED:
+        raise OSError(errno.EMFILE, "Too many open files to talk to the DataLoader's workers; raise `ulimit -n`")
+    if ancillary:
+        received = list(memoryview(ancillary[0][2]).cast("i"))
+        if payload == _IN_FILE:
+            with open(received.pop(), "rb") as file:
+                file.seek(0)
+                payload = file.read()
+        if descriptors is not None:
+            descriptors += received
+    return payload

@@ -1,0 +1,140 @@
+"""Measured costs in; the size of parts, bundles, slots and the buffer out."""
+
+import math
+
+from unstall._messages import Cost
+from unstall._transport.memory import round_up
+from unstall._transport.parcel import ALIGNMENT
+
+# Parts this long make the flow even, while the messages about them stay a small cost.
+_PART_SECONDS = 3e-3
+_MOST_PARTS = 16  # or one for each worker, if that is more
+# Sharing a batch costs each sample a pickle and an unpickle, which must stay small beside loading it.
+_CHEAPEST_SHARED_SAMPLE = 200e-6
+_MOST_SHIPPING_SHARE = 0.25
+# Cheap batches are bundled into tasks of this size, so that they share one message.
+_BUNDLE_SECONDS = 2e-3
+_BUNDLE_BYTES = 2 << 20
+_LARGEST_BUNDLE = 16
+# Before anything is measured: this many batches, shared unless they are huge, in slots of this size.
+_FIRST_DEPTH = 4
+_LARGEST_UNMEASURED_SHARED = 256
+_FIRST_SLOT_BYTES = 64 << 20
+# Without stragglers, large batches are not queued beyond this.
+_CALM_BYTES = 512 << 20
+# A task that overruns by less than this was only waiting for a core.
+_SHORTEST_STRAGGLE = 0.02
+# Stragglers come in clusters, and after one the buffer takes a while to fill again.
+_STRAGGLE_COVER = 3.0
+_STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
+_MOST_STRAGGLE_DEPTH = 256
+_SIZE_FADE = 0.95
+_SMOOTHING = 0.2
+
+
+def _smooth(average: float | None, value: float) -> float:
+    """A running mean that one outlier cannot move far."""
+    if average is None:
+        return value
+    return average + _SMOOTHING * (min(value, 4 * average + 1e-5) - average)
+
+
+def _peak(peak: int, value: int) -> int:
+    return max(value, int(peak * _SIZE_FADE)) if value else peak
+
+
+def _room_for(size: int) -> int:
+    """Twice the size, in steps so coarse that offsets seldom move. Pages that are never written cost nothing."""
+    return max(ALIGNMENT, 2 << size.bit_length())
+
+
+class Pace:
+    """One for each loader, so that what it has learned outlasts the workers."""
+
+    def __init__(self) -> None:
+        self.shippable = True
+        self.seed_all = False
+        self.batch_bytes = 0
+        self.sample_bytes = 0
+        self.row_sizes: tuple[int, ...] = ()
+        self._outside_rows = 0
+        self._loading: float | None = None  # seconds for each sample, as are the next two
+        self._shipping: float | None = None
+        self._whole: float | None = None
+        self._straggle = 0.0
+        self._interval: float | None = None
+        self._last_delivery: float | None = None
+
+    def observe_batches(self, cost: Cost) -> None:
+        self.batch_bytes = _peak(self.batch_bytes, cost.largest)
+        if cost.samples:
+            self._observe_loading(cost)
+            self._whole = _smooth(self._whole, cost.total / cost.samples)
+
+    def observe_samples(self, cost: Cost) -> None:
+        self._observe_loading(cost)
+        if cost.largest:
+            self._shipping = _smooth(self._shipping, cost.shipping / cost.samples)
+            self.sample_bytes = _peak(self.sample_bytes, cost.largest)
+            self._outside_rows = _peak(self._outside_rows, cost.outside_rows)
+            self.row_sizes = cost.row_sizes
+
+    def observe_delivery(self, now: float) -> None:
+        if self._last_delivery is not None:
+            self._interval = _smooth(self._interval, now - self._last_delivery)
+        self._last_delivery = now
+        self._straggle *= _STRAGGLE_FADE
+
+    def _observe_loading(self, cost: Cost) -> None:
+        if cost.warm and self._loading is not None:
+            overrun = cost.loading - 2 * self._loading * cost.samples
+            if overrun > max(self._straggle, _SHORTEST_STRAGGLE):
+                self._straggle = overrun
+        self._loading = _smooth(self._loading, cost.loading / cost.samples)
+
+    def is_worth_sharing(self, size: int) -> bool:
+        """Whether the samples of a batch of this size are worth shipping one by one."""
+        if self._loading is None:
+            return self.shippable and size <= _LARGEST_UNMEASURED_SHARED
+        return (
+            self.shippable
+            and self._loading >= _CHEAPEST_SHARED_SAMPLE
+            and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
+        )
+
+    def parts(self, size: int, workers: int) -> int:
+        """Into how many parts to cut a batch that is worth sharing."""
+        wanted = workers if self._loading is None else int(size * self._loading / _PART_SECONDS)
+        return max(1, min(wanted, size, max(workers, _MOST_PARTS)))
+
+    def bundle(self, size: int) -> int:
+        """How many whole batches to put in one task."""
+        if self._whole is None or self._straggle > _SHORTEST_STRAGGLE / 2:
+            return 1
+        by_time = _BUNDLE_SECONDS / (self._whole * size + 1e-9)
+        return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))
+
+    def footprint(self, size: int, shared: bool) -> int:
+        """The bytes that an undelivered batch holds, or 0 if that is not known yet."""
+        batch = self.batch_bytes or size * self.sample_bytes
+        return batch + size * self._outside_rows if shared else batch
+
+    def depth(self, size: int, workers: int, shared: bool) -> int:
+        """How many batches to load ahead, if memory allows."""
+        footprint = self.footprint(size, shared)
+        if not footprint:
+            return _FIRST_DEPTH if shared else max(_FIRST_DEPTH, workers)
+        least = _FIRST_DEPTH + (0 if shared else workers) if workers > 1 else _FIRST_DEPTH
+        depth = max(least, min(2 * workers + 2, _CALM_BYTES // footprint)) * self.bundle(size)
+        if self._interval and self._straggle > _SHORTEST_STRAGGLE / 2:
+            depth += min(_MOST_STRAGGLE_DEPTH, math.ceil(_STRAGGLE_COVER * self._straggle / self._interval))
+        return depth
+
+    def room_for_batches(self, count: int) -> int:
+        return _room_for(self.batch_bytes * count) if self.batch_bytes else _FIRST_SLOT_BYTES
+
+    def room_for_sample(self, size: int) -> int:
+        """For each sample of a batch of this size."""
+        if self.sample_bytes:
+            return _room_for(self.sample_bytes)
+        return round_up(self.room_for_batches(1) // size + 1, ALIGNMENT)

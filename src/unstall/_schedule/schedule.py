@@ -1,0 +1,367 @@
+"""Follows each batch from the moment it is planned until it is delivered.
+
+    guessed --the real sampler asks for it--> wanted --> delivered
+
+Meanwhile it is loaded: whole, or in parts that are then collated, or from a stock of samples loaded ahead.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from unstall._errors import Failure
+from unstall._messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
+from unstall._plan.order import Request
+from unstall._plan.seeds import Lap
+from unstall._schedule.pace import Pace
+from unstall._transport.memory import PAGE, round_up
+from unstall._transport.parcel import Parcel
+
+_NO_ROWS = Rows((), 0)
+
+
+class Limits(NamedTuple):
+    workers: int
+    splittable: bool  # the dataset allows a batch's samples to be loaded apart
+    most_bytes: int
+    strict_bytes: bool  # the user chose `most_bytes`, so even the first batches must respect it
+    most_batches: int | None
+
+
+class _Part:
+    """Samples that one task loads."""
+
+    __slots__ = ("outcomes", "slot", "task")
+
+    def __init__(self, task: int, slot: Any) -> None:
+        self.task, self.slot = task, slot
+        self.outcomes: list[Parcel | Failure] | None = None
+
+
+class Batch:
+    __slots__ = ("dropped", "lap", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
+
+    def __init__(self, request: Request, lap: Lap) -> None:
+        self.request, self.lap = request, lap
+        self.outcome: Parcel | Failure | Exception | None = request.error
+        self.slot: Any = None
+        self.start = 0  # where in the slot collation may write
+        self.pieces: list[tuple[_Part, int]] = []  # for each sample, its part and its place there
+        self.missing = 0
+        self.sent = self.dropped = False
+
+
+class _Flight(NamedTuple):
+    """A task that has no reply yet."""
+
+    lap: Lap
+    batches: list[Batch]
+    part: _Part | None
+    slots: list[Any]  # what the task reads and writes may not be reused before it ends
+
+
+class _Stock(NamedTuple):
+    """Samples of a lap whose order is not known yet."""
+
+    lap: Lap
+    batches: int
+    pieces: dict[int, tuple[_Part, int]]
+
+
+class Schedule:
+    def __init__(self, pace: Pace, limits: Limits, take_slot: Callable[[int, bool], Any]) -> None:
+        self.wanted: deque[Batch] = deque()
+        self.guesses: deque[Batch] = deque()
+        self.outbox: list[Task] = []
+        self.horizon: int | None = None  # load no more than this many of the batches to come
+        self.least_depth = 0
+        self.depth = self.bundle = 1
+        self._pace, self._limits, self._take_slot = pace, limits, take_slot
+        self._unsent: deque[Batch] = deque()
+        self._flights: dict[int, _Flight] = {}
+        self._stocks: dict[int, _Stock] = {}
+        self._attempts: dict[int, int] = {}
+        self._numbers = itertools.count()
+        self._size = 1  # samples in a full batch
+
+    # Planning
+
+    def is_guessed(self, request: Request, lap: Lap) -> bool:
+        if not self.guesses:
+            return False
+        guess = self.guesses[0]
+        return guess.request.number == request.number and guess.lap == lap and _same(guess.request.keys, request.keys)
+
+    def confirm(self, request: Request) -> None:
+        """The real sampler asked for the first guess."""
+        self.wanted.append(batch := self.guesses.popleft())
+        batch.request = request
+
+    def want(self, request: Request, lap: Lap) -> None:
+        """The real sampler asked for a batch that was not guessed."""
+        assert not self.guesses
+        self.wanted.append(self._plan(request, lap))
+
+    def guess(self, request: Request, lap: Lap) -> None:
+        self.guesses.append(self._plan(request, lap))
+
+    def _plan(self, request: Request, lap: Lap) -> Batch:
+        self._unsent.append(batch := Batch(request, lap))
+        if request.number == 0 or request.size > self._size:
+            self._size = max(1, request.size)
+            self._resize()
+        return batch
+
+    def room(self) -> int:
+        """How many more batches are worth planning now."""
+        depth = self.depth if self.horizon is None else min(self.depth, self.horizon)
+        return depth - len(self.wanted) - len(self.guesses)
+
+    def can_stock(self) -> bool:
+        return self._limits.splittable and self._pace.is_worth_sharing(self._size)
+
+    def stock(self, lap: Lap, indices: Sequence[int], current: Lap) -> bool:
+        """Load a later lap's samples in any order. Returns whether that lap is stocked."""
+        if lap.number in self._stocks:
+            return True
+        batches = -(-len(indices) // self._size)
+        ahead = sum(stock.batches for stock in self._stocks.values() if stock.lap != current)
+        if self.room() <= ahead or len(self.wanted) + len(self.guesses) + ahead + batches > self._most_batches():
+            return False
+        pieces: dict[int, tuple[_Part, int]] = {}
+        for first in range(0, len(indices), self._size):
+            keys = [int(index) for index in indices[first : first + self._size]]
+            room = self._pace.room_for_sample(len(keys))
+            slot = self._take_slot(room * len(keys), bool(self._pace.sample_bytes))
+            pieces.update(zip(keys, self._send_parts(keys, 0, lap, slot, (), 0, room, []), strict=True))
+        self._stocks[lap.number] = _Stock(lap, batches, pieces)
+        return True
+
+    # Dropping
+
+    def abandon(self, new: Lap) -> None:
+        """Keep only what may serve the lap that begins, or later ones."""
+        self._drop([*self.wanted, *(batch for batch in self.guesses if batch.lap.number < new.number)])
+        own = self._stocks.get(new.number)
+        if own is not None and own.lap != new:
+            self._drop_stocks(new.number)
+        self._stocks = {number: stock for number, stock in self._stocks.items() if number >= new.number}
+        self._attempts = {number: attempt for number, attempt in self._attempts.items() if number >= new.number}
+
+    def drop_guesses(self) -> None:
+        self._drop(list(self.guesses))
+
+    def drop_later_laps(self, current: Lap) -> None:
+        self._drop([batch for batch in self.guesses if batch.lap.number > current.number])
+        self._drop_stocks(current.number + 1)
+
+    def reload(self) -> None:
+        """Start again on every batch that is not finished."""
+        unfinished = [batch for batch in (*self.wanted, *self.guesses) if batch.outcome is None]
+        fresh = {batch: Batch(batch.request, batch.lap) for batch in unfinished}
+        wanted, guesses = ([fresh.get(batch, batch) for batch in queue] for queue in (self.wanted, self.guesses))
+        self._drop(unfinished)
+        self._drop_stocks(0)
+        self.wanted, self.guesses = deque(wanted), deque(guesses)
+        self._unsent = deque(batch for batch in (*wanted, *guesses) if not batch.sent)
+        self.outbox.clear()
+        self._resize()
+
+    def forget(self, tasks: Iterable[int] | None = None) -> None:
+        """These tasks, or all, will never be answered, and nothing is writing for them."""
+        for task in list(self._flights) if tasks is None else tasks:
+            del self._flights[task]
+
+    def lap_of(self, task: int) -> Lap | None:
+        """The lap that needs this task, if any still does."""
+        flight = self._flights[task]
+        if any(not batch.dropped for batch in flight.batches):
+            return flight.lap
+        stock = self._stocks.get(flight.lap.number)
+        in_stock = stock is not None and any(part is flight.part for part, _ in stock.pieces.values())
+        return flight.lap if in_stock else None
+
+    def needless(self) -> set[int]:
+        return {task for task in self._flights if self.lap_of(task) is None}
+
+    def _drop(self, batches: list[Batch]) -> None:
+        if not batches:
+            return
+        for batch in batches:
+            batch.dropped, batch.slot, batch.pieces = True, None, []
+            if batch.sent:
+                self._attempts.pop(batch.lap.number, None)
+        self.wanted, self.guesses, self._unsent = (
+            deque(batch for batch in queue if not batch.dropped) for queue in (self.wanted, self.guesses, self._unsent)
+        )
+
+    def _drop_stocks(self, first: int) -> None:
+        for number in [number for number in self._stocks if number >= first]:
+            del self._stocks[number]
+            self._attempts.pop(number, None)
+
+    # Handing out
+
+    def dispatch(self) -> None:
+        """Put in `outbox` the tasks that there is room for."""
+        unsent = self._unsent
+        while unsent:
+            ahead = len(self.wanted) + len(self.guesses) - len(unsent)
+            room = (self.depth if self.horizon is None else min(self.depth, self.horizon)) - ahead
+            # A batch that is due soon does not wait for others to be bundled with it.
+            count = min(self.bundle, max(1, ahead))
+            if room < (count if self.horizon is None else 1):
+                return
+            batch = unsent.popleft()
+            batch.sent = True
+            if batch.outcome is None and not self._send_from_stock(batch) and not self._send_in_parts(batch):
+                self._send_whole(batch, min(count, room))
+
+    def _send_whole(self, first: Batch, count: int) -> None:
+        batches, unsent = [first], self._unsent
+        while len(batches) < count and unsent and unsent[0].lap == first.lap and unsent[0].outcome is None:
+            batches.append(unsent.popleft())
+        pace = self._pace
+        slot = self._take_slot(pace.room_for_batches(max(self.bundle, len(batches))), bool(pace.batch_bytes))
+        slot.unopened = len(batches)
+        for batch in batches:
+            batch.sent, batch.slot = True, slot
+        task = LoadBatches(next(self._numbers), slot.block, self._stamp(first.lap), list(map(_wanted, batches)))
+        self._flights[task.id] = _Flight(first.lap, batches, None, [slot])
+        self.outbox.append(task)
+
+    def _shares(self, size: int) -> bool:
+        workers, pace = self._limits.workers, self._pace
+        return self._limits.splittable and workers > 1 and pace.is_worth_sharing(size) and pace.parts(size, workers) > 1
+
+    def _send_in_parts(self, batch: Batch) -> bool:
+        """The slot holds a column of rows for each large field, room for each sample, and room for the collation."""
+        request, pace = batch.request, self._pace
+        if not self._shares(request.size):
+            return False
+        columns, start = [], 0
+        for row_size in pace.row_sizes:
+            columns.append((start, row_size))
+            start += round_up(row_size * max(request.size, self._size), PAGE)
+        room = pace.room_for_sample(request.size)
+        batch.start = start + room * max(request.size, self._size)
+        measured = bool(pace.batch_bytes and pace.sample_bytes)
+        batch.slot = self._take_slot(batch.start + pace.room_for_batches(1), measured)
+        keys = list(request.keys)
+        batch.pieces = self._send_parts(keys, request.offset, batch.lap, batch.slot, columns, start, room, [batch])
+        batch.missing = len({part for part, _ in batch.pieces})
+        return True
+
+    def _send_parts(
+        self,
+        keys: list[Any],
+        offset: int,
+        lap: Lap,
+        slot: Any,
+        columns: Sequence[tuple[int, int]],
+        start: int,
+        room: int,
+        waiting: list[Batch],
+    ) -> list[tuple[_Part, int]]:
+        pieces = []
+        count, stamp = self._pace.parts(len(keys), self._limits.workers), self._stamp(lap)
+        for first, last in itertools.pairwise(len(keys) * cut // count for cut in range(count + 1)):
+            rows = Rows(tuple(columns), first) if columns else _NO_ROWS
+            part = _Part(next(self._numbers), slot)
+            span = start + first * room, start + last * room
+            self.outbox.append(LoadSamples(part.task, slot.block, stamp, keys[first:last], offset + first, rows, *span))
+            self._flights[part.task] = _Flight(lap, list(waiting), part, [slot])
+            pieces += [(part, place) for place in range(last - first)]
+        return pieces
+
+    def _send_from_stock(self, batch: Batch) -> bool:
+        stock = self._stocks.get(batch.lap.number)
+        if stock is None:
+            return False
+        if stock.lap != batch.lap or not all(int(key) in stock.pieces for key in batch.request.keys):
+            self._drop_stocks(batch.lap.number)
+            return False
+        batch.pieces = [stock.pieces.pop(int(key)) for key in batch.request.keys]
+        for part in {part for part, _ in batch.pieces if part.outcomes is None}:
+            self._flights[part.task].batches.append(batch)
+            batch.missing += 1
+        if not batch.missing:
+            self._send_collation(batch)
+        return True
+
+    def _send_collation(self, batch: Batch) -> None:
+        samples, slots = [], []
+        pieces, batch.pieces = batch.pieces, []
+        for part, place in pieces:
+            assert part.outcomes is not None
+            if isinstance(outcome := part.outcomes[place], Failure):
+                batch.outcome = outcome
+                return
+            samples.append(outcome)
+            slots.append(part.slot)
+        if batch.slot is None:
+            batch.slot = self._take_slot(self._pace.room_for_batches(1), bool(self._pace.batch_bytes))
+        blocks = [slot.block for slot in slots]
+        number, stamp = next(self._numbers), self._stamp(batch.lap)
+        self.outbox.append(Collate(number, batch.slot.block, stamp, _wanted(batch), blocks, samples, batch.start))
+        self._flights[number] = _Flight(batch.lap, [batch], None, [batch.slot, *slots])
+
+    def _stamp(self, lap: Lap) -> Stamp:
+        if lap.number not in self._attempts:
+            self._attempts[lap.number] = next(self._numbers)
+        return Stamp(lap, self._attempts[lap.number], self._pace.seed_all)
+
+    # Results
+
+    def settle(self, done: Done) -> None:
+        flight = self._flights.pop(done.id)
+        if flight.part is None:
+            self._pace.observe_batches(done.cost)
+            for batch, outcome in zip(flight.batches, done.outcomes, strict=True):
+                batch.outcome = outcome
+        else:
+            self._pace.observe_samples(done.cost)
+            flight.part.outcomes = done.outcomes
+            for batch in flight.batches:
+                batch.missing -= 1
+                if not batch.missing and not batch.dropped:
+                    self._send_collation(batch)
+        self._resize()
+
+    def ready(self, in_order: bool) -> Batch | None:
+        """The batch to deliver next, if it is finished."""
+        for batch in self.wanted:
+            if batch.outcome is not None and batch.sent:
+                return batch
+            if in_order:
+                break
+        return None
+
+    def deliver(self, batch: Batch, now: float) -> None:
+        self.wanted.remove(batch)
+        self._pace.observe_delivery(now)
+        if self.horizon is not None:
+            self.horizon -= 1
+
+    def _most_batches(self) -> int:
+        limits, footprint = self._limits, self._pace.footprint(self._size, self._shares(self._size))
+        most = max(1, limits.most_bytes // footprint) if footprint else 1 if limits.strict_bytes else 1 << 30
+        return min(most, limits.most_batches or most)
+
+    def _resize(self) -> None:
+        pace, workers = self._pace, self._limits.workers
+        wanted = max(self.least_depth, pace.depth(self._size, workers, self._shares(self._size)))
+        self.depth = min(wanted, self._most_batches())
+        self.bundle = max(1, min(pace.bundle(self._size), self.depth // (2 * workers)))
+
+
+def _wanted(batch: Batch) -> Wanted:
+    return Wanted(batch.request.number, batch.request.offset, batch.request.keys)
+
+
+def _same(guessed: Any, real: Any) -> bool:
+    try:
+        return bool(guessed == real)
+    except (ValueError, RuntimeError):  # keys that are arrays
+        return False

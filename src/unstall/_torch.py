@@ -1,0 +1,120 @@
+"""Every use of a private name of torch. ``tests/test_torch_internals.py`` pins each."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data._utils import collate, pin_memory, worker
+
+_COLLATORS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
+_STOCK_COLLATORS = dict(_COLLATORS)
+
+
+def publish_worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
+    worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
+    return list(worker._generate_state(base_seed, worker_id))
+
+
+def collation_is_stock() -> bool:
+    """False once the user has registered a collator of their own with ``default_collate``."""
+    return _COLLATORS == _STOCK_COLLATORS and _COLLATORS[torch.Tensor] is collate.collate_tensor_fn
+
+
+def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
+    """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm."""
+    stock = collate.collate_tensor_fn
+
+    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        if batch[0].is_nested or batch[0].layout is not torch.strided:
+            return stock(batch, collate_fn_map=collate_fn_map)
+        return stack(batch)
+
+    if _COLLATORS[torch.Tensor] is stock:
+        _COLLATORS[torch.Tensor] = collate_tensors
+
+
+def pinner(device: str) -> Callable[[Any], Any] | None:
+    """A function that pins a batch from any thread; or a warning and None, where torch would not pin."""
+    if not torch.accelerator.is_available():
+        warnings.warn("pin_memory is set, but no accelerator is found: batches are not pinned.", stacklevel=2)
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type == "mps":
+        warnings.warn("pin_memory is set, but MPS has no pinned memory: batches are not pinned.", stacklevel=2)
+        return None
+    if device and torch.device(device).type != accelerator.type:
+        warnings.warn(f"pin_memory_device={device!r} is ignored: batches are pinned for {accelerator}.", stacklevel=2)
+    index = torch.accelerator.current_device_index()
+
+    def pin(batch: Any) -> Any:
+        torch.accelerator.set_device_index(index)
+        return pin_memory.pin_memory(batch)
+
+    return pin
+
+
+def reported_length(loader: Any) -> int | None:
+    """The length that an iterable dataset gave when ``len(loader)`` was last called."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def tensor_version(tensor: torch.Tensor) -> int:
+    """How often torch has edited the tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_on_cpu(storage: torch.TypedStorage) -> bool:
+    return bool(storage._untyped_storage.device.type == "cpu")
+
+
+def reduce_typed_storage(storage: torch.TypedStorage) -> tuple[Any, ...]:
+    return _typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def _typed_storage(untyped: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
+    return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return 0, 1
+
+
+def draw_seed(generator: torch.Generator | None) -> int:
+    """One draw, which moves the generator as torch's loader and samplers move it for a seed."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
+    """The seed that all ranks shuffle a DataPipe with. None, and no draw, for any other dataset."""
+    if not isinstance(dataset, IterDataPipe):
+        return None
+    seed = torch.tensor(draw_seed(generator), device="cpu")
+    if world()[1] > 1:
+        group = dist.new_group(backend="gloo")
+        dist.broadcast(seed, src=0, group=group)
+        dist.destroy_process_group(group)
+    return int(seed)
+
+
+def seed_pipe(dataset: Any, seed: int | None) -> None:
+    if seed is not None:
+        graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
+
+
+def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
+    if isinstance(dataset, IterDataPipe | MapDataPipe):
+        graph_settings.apply_sharding(dataset, shards, shard)

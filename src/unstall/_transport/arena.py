@@ -1,0 +1,130 @@
+"""The trainer's side of shared memory: it hands out slots, and takes each back when nothing refers to it."""
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+import numpy.typing as npt
+
+from unstall._system import use_linux_features
+from unstall._transport import forks
+from unstall._transport.memory import Block, FileStore, Mapping, MemfdStore, open_block
+
+_SMALLEST_SLOT = 1 << 20
+# Smaller tensors are copied out: that is as fast as lending them, and a kept label then holds no slot.
+_SMALLEST_LOAN = 128 << 10
+# Beyond this many slots in the user's hands, batches are copied out. Linux allows 65,530 mappings in all;
+# elsewhere the unused part of a slot cannot be given back.
+_MOST_LENT = 8192
+_MOST_LENT_PORTABLE = 8
+# A training loop holds this batch and the one before. Whatever is older is being kept.
+_LENT_IN_PASSING = 2
+
+
+class _Loan:
+    """The owner of one tensor's bytes, as NumPy and torch see it."""
+
+    def __init__(self, slot: "Slot", start: int, size: int) -> None:
+        self.slot, self.start, self.stop = slot, start, start + size
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (slot.address + start, False)}
+
+
+class Slot:
+    """One use of a block. Tasks, undelivered batches and the user's tensors refer to it; the last one frees it."""
+
+    def __init__(self, arena: "Arena", block: Block, mapping: Mapping, reusable: bool) -> None:
+        self.block, self.address = block, mapping.address
+        self.witnesses: list[forks.Witness] = []
+        self._arena, self._mapping, self._reusable = arena, mapping, reusable
+        self._loans: list[weakref.ref[_Loan]] = []
+        self.unopened = 0  # batches in this slot that are still to be delivered
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self._arena.owner == getpid():
+            self._arena.take_back(self.block, self._mapping, self.witnesses, self._reusable)
+
+    def fetch(self, start: int, size: int) -> int | npt.NDArray[np.uint8]:
+        """Bytes for the user: an array that keeps this slot alive, or an address to copy from."""
+        if size < _SMALLEST_LOAN or not (self._loans or self._arena.lend(self)):
+            return self.address + start
+        loan = _Loan(self, start, size)
+        self._loans.append(weakref.ref(loan))
+        return np.asarray(loan)
+
+    def trim(self) -> None:
+        """Give back every page but those of the tensors that are alive."""
+        if self.unopened or not all(witness.child_is_gone() for witness in self.witnesses):
+            return
+        position = 0
+        for start, stop in sorted((loan.start, loan.stop) for ref in self._loans if (loan := ref())):
+            self._mapping.release(position, start)
+            position = stop
+        self._mapping.release(position, self.block.size)
+
+
+class Arena:
+    """Slots may die on any thread and inside the garbage collector, so their return uses only atomic steps."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.store = MemfdStore() if use_linux_features() else FileStore()
+        self.spare = 4  # how many unused blocks to keep
+        self._most_lent = _MOST_LENT if use_linux_features() else _MOST_LENT_PORTABLE
+        self._free: deque[tuple[Block, Mapping]] = deque()
+        self._forked: deque[tuple[Block, Mapping, list[forks.Witness], bool]] = deque()
+        self._lent: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self._untrimmed: deque[weakref.ref[Slot]] = deque()
+        self._closed = False
+
+    def take(self, size: int, reusable: bool = True) -> Slot:
+        """A slot of at least `size` bytes. The one freed last comes first: its pages are mapped and warm."""
+        self._recheck_forked()
+        while reusable and self._free:
+            block, mapping = self._free.pop()
+            if block.size >= size:
+                return Slot(self, block, mapping, reusable)
+            self._discard(block, mapping)
+        while len(self._untrimmed) > _LENT_IN_PASSING:
+            if slot := self._untrimmed.popleft()():
+                slot.trim()
+        block = self.store.create(max(_SMALLEST_SLOT, 1 << (size - 1).bit_length()))
+        return Slot(self, block, open_block(block, self.store.memfd), reusable)
+
+    def lend(self, slot: Slot) -> bool:
+        if len(self._lent) >= self._most_lent:
+            return False
+        while self._untrimmed and self._untrimmed[0]() is None:
+            self._untrimmed.popleft()
+        self._lent.add(slot)
+        self._untrimmed.append(weakref.ref(slot))
+        forks.exposed.add(slot)
+        return True
+
+    def take_back(self, block: Block, mapping: Mapping, witnesses: list[forks.Witness], reusable: bool) -> None:
+        if witnesses and not all(witness.child_is_gone() for witness in witnesses):
+            if not self._closed:
+                self._forked.append((block, mapping, witnesses, reusable))
+        elif reusable and not self._closed and len(self._free) < self.spare:
+            self._free.append((block, mapping))
+        else:
+            self._discard(block, mapping)
+
+    def close(self) -> None:
+        """Free all but what the user still holds, which stays valid."""
+        self._closed = True
+        self._recheck_forked()
+        while self._free:
+            self._discard(*self._free.pop())
+        for slot in list(self._lent):
+            slot.trim()
+        self.store.close()
+
+    def _recheck_forked(self) -> None:
+        for _ in range(len(self._forked)):
+            self.take_back(*self._forked.popleft())
+
+    def _discard(self, block: Block, mapping: Mapping) -> None:
+        mapping.release(0, block.size)
+        self.store.forget(block)

@@ -1,0 +1,76 @@
+"""Whose code a function or class is, and which globals it names."""
+
+import dis
+import functools
+import os
+import site
+import sys
+import sysconfig
+from types import CodeType
+from typing import NamedTuple
+
+_INSTALLED = tuple(
+    os.path.join(os.path.normcase(folder), "")
+    for folder in {sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), *site.getsitepackages()}
+    if folder != sys.prefix
+)
+# Their classes are taken as constant. Those of other libraries may have attributes that users set.
+_FOUNDATIONS = frozenset({"torch", "numpy", "unstall", "typing_extensions"}) | sys.stdlib_module_names
+
+
+def package_of(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def is_foundation(module: object) -> bool:
+    package = package_of(module)
+    return package in _FOUNDATIONS and not _shadows_standard_library(package)
+
+
+@functools.cache
+def _shadows_standard_library(package: str) -> bool:
+    """True for a user's own ``code.py`` or ``dataclasses.py``."""
+    if package not in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return isinstance(file, str) and not file.startswith((sys.base_prefix, sys.base_exec_prefix))
+
+
+def is_own(module: object) -> bool:
+    """Whether a module, by name, is the user's and not an installed library's."""
+    if module in ("__main__", "__mp_main__"):
+        return True
+    if not isinstance(module, str) or is_foundation(module):
+        return False
+    file = vars(sys.modules[module]).get("__file__") if hasattr(sys.modules.get(module), "__dict__") else None
+    return not (isinstance(file, str) and _is_installed(file))
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    file = os.path.normcase(file)
+    return file.startswith(_INSTALLED) or f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    all: tuple[str, ...]  # attributes too
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    """Read from the instructions: ``co_names`` alone would take ``self.labels`` for the global ``labels``."""
+    used, imports, every = set(), set(), set(code.co_names)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+            used.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            imports.add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            inner = names_in(constant)
+            used.update(inner.globals)
+            imports.update(inner.imports)
+            every.update(inner.all)
+    return Names(tuple(sorted(used)), tuple(sorted(imports)), tuple(sorted(every)))

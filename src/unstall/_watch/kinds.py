@@ -1,0 +1,181 @@
+"""Sorts the objects that a dataset holds by how they can be checked for change."""
+
+import collections
+import ctypes
+import enum
+import functools
+import io
+import logging
+import mmap
+import pathlib
+import random
+import threading
+import types
+import typing
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from unstall._watch.code import package_of
+
+PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes})
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_CONSTANT = (
+    logging.Logger,
+    logging.Handler,
+    enum.Enum,
+    random.SystemRandom,
+    torch.dtype,
+    types.CodeType,
+    type(threading.Lock()),
+    type(threading.RLock()),
+    type(...),
+    type(NotImplemented),
+)
+_CONSTANT_PACKAGES = frozenset({"pyarrow", "typing"})
+# These fill private caches as they are read, so their pickled state is the one to compare.
+_PICKLED_PACKAGES = frozenset({"pandas", "PIL", "scipy"})
+_HANDLE_PACKAGES = frozenset(
+    {"h5py", "lmdb", "sqlite3", "socket", "ssl", "zarr", "botocore", "boto3", "requests", "urllib3", "fsspec", "decord"}
+)
+
+
+class Unwatched:
+    """Mixed in to the engine, so that a dataset which refers to its own loader does not seem to change."""
+
+
+class Kind(enum.Enum):
+    CONSTANT = enum.auto()  # only its identity counts
+    LIVE = enum.auto()  # shared between processes: workers see changes as they happen
+    OPAQUE = enum.auto()
+    GENERATOR = enum.auto()
+    TEXT = enum.auto()  # its repr says it all
+    SEQUENCE = enum.auto()
+    MAPPING = enum.auto()
+    TENSOR = enum.auto()
+    ARRAY = enum.auto()
+    BUFFER = enum.auto()
+    FUNCTION = enum.auto()
+    WRAPPER = enum.auto()  # a method, a property and the like
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    PICKLED = enum.auto()  # has state outside its attributes, which it may reveal to pickle
+    ATTRIBUTES = enum.auto()
+
+
+_WRAPPERS = (
+    types.MethodType,
+    types.BuiltinFunctionType,
+    types.MethodWrapperType,
+    staticmethod,
+    classmethod,
+    property,
+    weakref.ref,
+    type(functools.lru_cache(len)),
+)
+_BY_BASE: tuple[tuple[Any, Kind], ...] = (
+    ((Unwatched, *_CONSTANT), Kind.CONSTANT),
+    (GENERATORS, Kind.GENERATOR),
+    (torch.Tensor, Kind.TENSOR),
+    (np.ndarray, Kind.ARRAY),
+    ((pathlib.PurePath, range, torch.device, np.number, np.bool_, np.character), Kind.TEXT),
+    ((list, tuple, set, frozenset, collections.deque), Kind.SEQUENCE),
+    ((dict, types.MappingProxyType), Kind.MAPPING),
+    ((bytearray, memoryview, mmap.mmap, ctypes.Array, ctypes.Structure, ctypes.c_int.__base__), Kind.BUFFER),
+    (types.FunctionType, Kind.FUNCTION),
+    (_WRAPPERS, Kind.WRAPPER),
+    (type, Kind.CLASS),
+    (types.ModuleType, Kind.MODULE),
+    ((io.BytesIO, io.StringIO), Kind.PICKLED),
+    (io.IOBase, Kind.CONSTANT),
+    (threading.local, Kind.ATTRIBUTES),
+    (weakref.ProxyTypes, Kind.OPAQUE),
+)
+
+
+def kind_of(cls: type) -> Kind:
+    return _kind_of(cls) if type(cls).__hash__ else _kind_of.__wrapped__(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(cls: type) -> Kind:
+    for bases, kind in _BY_BASE:
+        if issubclass(cls, bases):
+            return kind
+    if is_multiprocessing(cls):
+        return Kind.LIVE
+    package = package_of(cls.__module__)
+    if package in _CONSTANT_PACKAGES and not issubclass(cls, Iterator):
+        return Kind.CONSTANT
+    if package in _PICKLED_PACKAGES:
+        return Kind.PICKLED
+    if not any(map(_is_native, cls.__mro__)):
+        return Kind.ATTRIBUTES
+    if hasattr(cls, "__get__") and not issubclass(cls, functools.partial):
+        return Kind.CONSTANT
+    return Kind.OPAQUE if issubclass(cls, Iterator) else Kind.PICKLED
+
+
+def is_multiprocessing(cls: type) -> bool:
+    return any(package_of(base.__module__) in ("multiprocessing", "multiprocess") for base in cls.__mro__)
+
+
+def _is_native(cls: Any) -> bool:
+    if cls is object or cls is typing.Generic:
+        return False
+    compiled_new = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return compiled_new or not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def is_known_handle(value: Any) -> bool:
+    return package_of(type(value).__module__) in _HANDLE_PACKAGES
+
+
+def looks_like_handle(value: Any) -> bool:
+    """Whether a worker that has made this has only opened something, and changed no data."""
+    cls = type(value)
+    if issubclass(cls, np.ndarray):
+        return sharing_of(value) is not None
+    if issubclass(cls, io.BytesIO | io.StringIO | types.GeneratorType) or package_of(cls.__module__) == "PIL":
+        return False
+    return is_known_handle(value) or any(
+        callable(getattr(cls, name, None)) for name in ("close", "release", "__exit__")
+    )
+
+
+def sharing_of(value: Any) -> Kind | None:
+    """LIVE for memory that other processes can write, CONSTANT for a read-only file, None for private memory."""
+    while value is not None:
+        if isinstance(value, np.memmap) and value.mode is not None:
+            return {"r": Kind.CONSTANT, "c": None}.get(value.mode, Kind.LIVE)
+        if isinstance(value, mmap.mmap):
+            if value.closed or "ACCESS_READ" in repr(value):
+                return Kind.CONSTANT
+            return None if "ACCESS_COPY" in repr(value) else Kind.LIVE
+        if isinstance(value, torch.Tensor):
+            return Kind.LIVE if value.is_shared() else None
+        if isinstance(value, np.ndarray):
+            value = value.base
+        elif isinstance(value, memoryview):
+            value = value.obj
+        else:
+            return Kind.LIVE if is_shared_ctype(value) else None
+    return None
+
+
+def is_shared_ctype(value: Any) -> bool:
+    """True for a ``RawValue`` or a ``RawArray``."""
+    return kind_of(type(value)) is Kind.BUFFER and hasattr(value, "_wrapper")
+
+
+def is_global_generator(value: Any) -> bool:
+    return any(value is generator for generator in global_generators())
+
+
+def global_generators() -> list[Any]:
+    return [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""What runs inside a worker: tasks in, replies out. Knows nothing of how they travel."""

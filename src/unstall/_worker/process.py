@@ -1,0 +1,75 @@
+"""Makes a new process fit to load data: signals, thread counts, inherited files and the allocator."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import stat
+import sys
+
+import psutil
+import threadpoolctl
+import torch
+
+_BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_OPENMP_VARIABLE = "OMP_NUM_THREADS"
+_OPENCV_VARIABLE = "OPENCV_FOR_THREADS_NUM"
+_PR_SET_PDEATHSIG = 1
+
+
+def reset_signals() -> None:
+    """Drop the trainer's handlers. Ctrl-C is for the trainer alone, which then stops its workers."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def die_with_parent() -> None:
+    """Linux only. It works even if the worker is stuck in native code."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def limit_threads() -> None:
+    """One thread for each numerical library, loaded or not, unless the user chose a number for it."""
+    chose_openmp = _OPENMP_VARIABLE in os.environ
+    if not chose_openmp:
+        limits = {"openmp": 1}
+        if not any(name in os.environ for name in _BLAS_VARIABLES):
+            limits["blas"] = 1
+        os.environ[_OPENMP_VARIABLE] = "1"
+        for name in _BLAS_VARIABLES:
+            os.environ.setdefault(name, "1")
+        threadpoolctl.threadpool_limits(limits)
+    torch.set_num_threads(1)  # always, as in torch: its own pool does not survive a fork
+    if _OPENCV_VARIABLE not in os.environ:
+        os.environ[_OPENCV_VARIABLE] = "1"
+        cv2 = sys.modules.get("cv2")
+        if cv2 is not None and cv2.getNumThreads() == cv2.getNumberOfCPUs():
+            cv2.setNumThreads(0)  # with 1, it would wait for threads that the fork left behind
+
+
+def unshare_file_offsets() -> None:
+    """Reopen the files that are open for reading. Forked processes share an offset, and would read wrong rows."""
+    if sys.platform != "linux":
+        return
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+                    own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
+                    os.lseek(own, offset, os.SEEK_SET)
+                    os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                    os.close(own)

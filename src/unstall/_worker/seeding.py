@@ -1,0 +1,127 @@
+"""Seeds the generators for each sample and each collation.
+
+Seeding them all can take longer than a cheap sample does. So those that a dataset leaves alone during a trial are
+parked in a known state, and a task after which a parked one has moved is refused and done again.
+"""
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from unstall import _torch
+from unstall._plan.seeds import Series
+from unstall._watch.kinds import global_generators
+
+_TRIAL_CALLS = 128
+# Samples that take longer than this are always seeded in full: it adds 2% at most.
+_WORTH_PARKING_SECONDS = 400e-6
+_MASK32 = (1 << 32) - 1
+
+Purpose = Literal["sample", "batch", "collate"]
+
+
+def seed_as_torch(base_seed: int, worker_id: int) -> None:
+    random.seed(base_seed + worker_id)
+    torch.manual_seed(base_seed + worker_id)
+    np.random.seed(_torch.numpy_worker_seed(base_seed, worker_id))
+
+
+def _controls(generator: Any) -> tuple[Callable[[int], object], Callable[[], object]]:
+    """Functions that seed a generator and draw from it."""
+    if isinstance(generator, torch.Generator):
+        cell = torch.empty((), dtype=torch.int64, device=generator.device)
+        return generator.manual_seed, lambda: cell.random_(generator=generator).item()
+    if isinstance(generator, random.Random):
+        return generator.seed, generator.random
+    if isinstance(generator, np.random.RandomState) and generator.get_state(legacy=False)["bit_generator"] == "MT19937":
+        return lambda seed: generator.seed(seed & _MASK32), generator.random_sample
+    if isinstance(generator, np.random.RandomState):
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        return lambda seed: generator.set_state(kind(seed).state), generator.random_sample
+    bits = getattr(generator, "bit_generator", generator)
+
+    def seed_bits(seed: int) -> None:
+        bits.state = type(bits)(seed).state
+
+    return seed_bits, bits.random_raw
+
+
+class _Source:
+    """A generator, and a twin that shows what it would give next if nothing had drawn from it."""
+
+    def __init__(self, number: int, generator: Any) -> None:
+        self.number = number
+        self.used = False
+        self.seed, self._draw = _controls(generator)
+        is_torch = isinstance(generator, torch.Generator)
+        twin = torch.Generator(generator.device) if is_torch else copy.deepcopy(generator)
+        self.seed_twin, self._draw_twin = _controls(twin)
+
+    def moved(self) -> bool:
+        return self._draw() != self._draw_twin()
+
+
+class Seeder:
+    def __init__(self, stored: list[Any], always_torch: bool) -> None:
+        self._sources = [_Source(number, source) for number, source in enumerate([*global_generators(), *stored])]
+        self._sources[0].used = always_torch
+        self._seeded, self._parked = self._sources, list[_Source]()
+        self._on_trial = [source for source in self._sources if not source.used]
+        self._calls = 0
+        self._lap_seed: int | None = None
+        self._series: dict[Purpose, list[tuple[_Source, Series]]] = {}
+
+    @property
+    def idle(self) -> bool:
+        """True if `seed` would do nothing."""
+        return not self._seeded
+
+    def begin_task(self, lap_seed: int, seed_all: bool) -> None:
+        if seed_all and (self._parked or self._on_trial):
+            self._seeded, self._parked, self._on_trial = self._sources, [], []
+            self._series.clear()
+        if lap_seed != self._lap_seed:
+            self._lap_seed = lap_seed
+            self._series.clear()
+
+    def seed(self, purpose: Purpose, place: int) -> None:
+        series = self._series.get(purpose)
+        if series is None:
+            assert self._lap_seed is not None
+            series = [(source, Series(self._lap_seed, source.number, purpose)) for source in self._seeded]
+            self._series[purpose] = series
+        if not self._on_trial:
+            for source, seeds in series:
+                source.seed(seeds.at(place))
+            return
+        self._judge_last_call()
+        self._calls += 1
+        for source, seeds in series:
+            source.seed(seeds.at(place))
+            if not source.used:
+                source.seed_twin(seeds.at(place))
+
+    def end_task(self, sample_seconds: float) -> bool:
+        """Returns False if the task drew from a parked generator."""
+        for source in self._parked:
+            if source.moved():
+                self.begin_task(self._lap_seed or 0, seed_all=True)
+                return False
+        if self._on_trial and self._calls >= _TRIAL_CALLS:
+            self._judge_last_call()
+            if sample_seconds < _WORTH_PARKING_SECONDS:
+                self._parked = self._on_trial
+                self._seeded = [source for source in self._sources if source.used]
+                self._series.clear()
+            self._on_trial = []
+        return True
+
+    def _judge_last_call(self) -> None:
+        if self._calls:
+            for source in self._on_trial:
+                source.used = source.moved()
+            self._on_trial = [source for source in self._on_trial if not source.used]

@@ -10,11 +10,14 @@ from typing import Any, NoReturn
 import torch
 
 from unstall import _torch
+from unstall._direct import DirectPass
 from unstall._engine import Engine, Pass, Pin
 from unstall._events import BatchDelivered, EpochStarted
 from unstall._plan import samplers
 from unstall._settings import Settings
 from unstall._watch.kinds import Unwatched
+
+_record: Any = tuple.__new__  # a named tuple's own constructor is a Python function, and three times slower
 
 
 class Stream(Unwatched):
@@ -84,7 +87,9 @@ class Epoch(Iterator[Any], Unwatched):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def start(self, source: Pass | Stream, settings: Settings, steps: int | None, reported: int | None) -> None:
+    def start(
+        self, source: Pass | DirectPass | Stream, settings: Settings, steps: int | None, reported: int | None
+    ) -> None:
         self._source, self._settings, self._steps, self._reported = source, settings, steps, reported
         self._taken = 0
         self._begun = False
@@ -92,13 +97,10 @@ class Epoch(Iterator[Any], Unwatched):
     def __len__(self) -> int:
         return len(self._settings.index_sampler) if self._steps is None else self._steps  # type: ignore[arg-type]
 
-    def __next__(self) -> Any:
-        if _torch.is_profiling():
+    def __next__(self, labelled: bool = False) -> Any:
+        if _torch.is_profiling() and not labelled:
             with torch.profiler.record_function("enumerate(DataLoader)#unstall.__next__"):
-                return self._next()
-        return self._next()
-
-    def _next(self) -> Any:
+                return self.__next__(True)
         if self._taken == self._steps:
             raise StopIteration
         engine, asked = self._engine, perf_counter()
@@ -110,12 +112,12 @@ class Epoch(Iterator[Any], Unwatched):
                 self._source.follow_set_epoch()
             batch = self._source.take()
         self._taken += 1
-        engine.events.timings.append(BatchDelivered(asked, perf_counter()))
+        engine.events.timings.append(_record(BatchDelivered, (asked, perf_counter())))
         if self._reported is not None and self._taken == self._reported + 1 and self._steps is None:
             warnings.warn(
                 f"The IterableDataset reported a length of {self._reported}, but has given more batches than that. "
                 "With several workers, each must read only its own share: see torch.utils.data.get_worker_info.",
-                stacklevel=3,
+                stacklevel=2,
             )
         return batch
 
@@ -128,6 +130,8 @@ class Epochs(Unwatched):
 
     def __init__(self) -> None:
         self.engine = Engine()
+        self.settings: Settings | None = None
+        self.attributes: tuple[Any, ...] = ()  # those of the loader that `settings` was made from
         self._stream: Stream | None = None
         self._stateful: weakref.ref[Epoch] | None = None
 
@@ -135,12 +139,13 @@ class Epochs(Unwatched):
         engine, asked = self.engine, perf_counter()
         epoch = None
         with engine.lock:
-            source: Pass | Stream
+            source: Pass | DirectPass | Stream
             if steps is None:
                 self._stream = None
-                source = Pass(engine, settings, pin)
+                direct = DirectPass.open(engine, settings) if pin is None else None
+                source = direct or Pass(engine, settings, pin)
                 # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
-                if source.holds_stateful_workers:
+                if type(source) is Pass and source.holds_stateful_workers:
                     epoch = None if self._stateful is None else self._stateful()
                     epoch = Epoch(engine) if epoch is None else epoch
                     self._stateful = weakref.ref(epoch)
@@ -149,5 +154,5 @@ class Epochs(Unwatched):
                 source.begin_epoch(settings, pin, steps)
         epoch = Epoch(engine) if epoch is None else epoch
         epoch.start(source, settings, steps, reported)
-        engine.events.timings.append(EpochStarted(asked, perf_counter()))
+        engine.events.timings.append(_record(EpochStarted, (asked, perf_counter())))
         return epoch

@@ -10,9 +10,11 @@ import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from unstall import _torch
-from unstall._transport.pickling import is_plain
+from unstall._watch.kinds import sharing_of
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+Positions = np.ndarray[Any, np.dtype[np.int64]]
+_INT64 = np.dtype(np.int64)
 
 
 class Gatherer:
@@ -30,26 +32,19 @@ class Gatherer:
             dataset = dataset.dataset
         as_list = type(dataset) is TensorDataset
         columns = dataset.tensors if as_list else (dataset,)
-        if collate_fn is default_collate and all(map(_is_column, columns)) and _torch.collation_is_stock():
-            return cls(subsets, columns, as_list)
-        return None
+        for column in columns:
+            if not _is_column(column):
+                return None
+        return cls(subsets, columns, as_list) if collate_fn is default_collate and _torch.collation_is_stock() else None
 
-    def sizes(self) -> tuple[int, int]:
-        """The bytes of one sample, and of the whole dataset."""
-        sample = total = 0
+    def frozen(self, most_bytes: int, most_sample_bytes: int) -> "Gatherer | None":
+        """A copy that later edits do not reach, as they would not reach a forked worker; None if it is too large."""
+        total = 0
         for column in self._columns:
             total += column.nbytes
-            sample += column.nbytes // (column.shape[0] or 1)
-        return sample, total
-
-    def frozen(self) -> "Gatherer":
-        """A copy that later edits do not reach, as they would not reach a forked worker. Shared tensors stay live."""
-        columns = [
-            column.copy() if type(column) is np.ndarray else column if column.is_shared() else column.clone()
-            for column in self._columns
-        ]
-        subsets = [indices.clone() if torch.is_tensor(indices) else copy.copy(indices) for indices in self._subsets]
-        return Gatherer(subsets, columns, self._as_list)
+        if total > most_bytes or (total and total > most_sample_bytes * self._columns[0].shape[0]):
+            return None
+        return Gatherer(list(map(_freeze, self._subsets)), list(map(_freeze, self._columns)), self._as_list)
 
     def dataset(self) -> Any:
         """The same data as a dataset, for the batches that `gather` declines."""
@@ -63,40 +58,59 @@ class Gatherer:
     def gather(self, keys: Any, allocate: Allocate | None = None) -> Any | None:
         """The batch; or None for unusual keys, which loading one by one will serve or name in an error."""
         try:
-            if type(keys[0]) is not int and not isinstance(keys[0], np.integer):
-                return None
+            positions = _positions(keys)
             for indices in self._subsets:
-                if isinstance(indices, torch.Tensor | np.ndarray):
-                    keys = indices[list(keys)].tolist()
-                else:
-                    keys = [indices[key] for key in keys]
-                if type(keys[0]) is bool:
-                    return None
-            index = torch.frombuffer(array.array("q", keys), dtype=torch.int64)
-            fields = [_select(column, index, allocate) for column in self._columns]
+                is_array = isinstance(indices, np.ndarray | torch.Tensor)
+                positions = _positions(np.asarray(indices)[positions] if is_array else _pick(indices, positions))
+            if not self._as_list:
+                return _select(self._columns[0], positions, allocate)
+            return [_select(column, positions, allocate) for column in self._columns]
         except (TypeError, LookupError, OverflowError, RuntimeError, ValueError):
             return None
-        return fields if self._as_list else fields[0]
+
+
+def _positions(keys: Any) -> Positions:
+    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.ndim == 1 and len(keys) and keys.flags.carray:
+        return keys
+    if type(keys[0]) is not int and not isinstance(keys[0], np.integer):
+        raise TypeError
+    return np.frombuffer(array.array("q", keys), _INT64)
+
+
+def _pick(indices: Sequence[Any], positions: Positions) -> list[Any]:
+    return list(map(indices.__getitem__, positions.tolist()))
+
+
+def _freeze(values: Any) -> Any:
+    """Shared tensors and memory maps stay live, as they do for a forked worker."""
+    if isinstance(values, torch.Tensor):
+        return values if values.untyped_storage().is_shared() else values.clone()
+    if isinstance(values, np.ndarray):
+        return values if values.base is not None and sharing_of(values) else values.copy()
+    if type(values) is list and set(map(type, values)) == {int}:
+        return np.fromiter(values, _INT64, len(values))
+    return copy.copy(values)
 
 
 def _is_column(column: Any) -> bool:
     # Stacking rows that are not contiguous can give another memory format than indexing does.
     if type(column) is torch.Tensor:
-        return is_plain(column) and column.ndim > 0 and column.is_contiguous()
+        is_dense = column.is_cpu and column.layout is torch.strided and not (column.is_nested or column.is_quantized)
+        return is_dense and not column.requires_grad and column.ndim > 0 and column.is_contiguous()
     if type(column) is np.ndarray and column.ndim > 0 and column.flags.c_contiguous:
         return column.dtype.char in "?bBhilqefdFD" and column.dtype.isnative
     return False
 
 
-def _select(column: Any, index: torch.Tensor, allocate: Allocate | None) -> torch.Tensor:
+def _select(column: Any, positions: Positions, allocate: Allocate | None) -> torch.Tensor:
     if type(column) is torch.Tensor:
+        index = torch.from_numpy(positions)
         if allocate is None:
             return column.index_select(0, index)
-        return torch.index_select(column, 0, index, out=allocate((len(index), *column.shape[1:]), column.dtype))
+        return torch.index_select(column, 0, index, out=allocate((len(positions), *column.shape[1:]), column.dtype))
     dtype = torch.from_numpy(np.empty(0, column.dtype)).dtype
-    shape = (len(index), *column.shape[1:])
+    shape = (len(positions), *column.shape[1:])
     out = torch.empty(shape, dtype=dtype, device="cpu") if allocate is None else allocate(shape, dtype)
-    positions = index.numpy()
     if positions.min() < 0 or positions.max() >= len(column):
         raise IndexError
     np.take(column, positions, axis=0, out=out.numpy(), mode="clip")  # the default mode goes through a buffer

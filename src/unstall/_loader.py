@@ -1,6 +1,7 @@
 """torch's surface: the arguments, and the methods that users call."""
 
 import numbers
+import operator
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
@@ -15,6 +16,12 @@ from unstall._settings import TORCH_PREFETCH_FACTOR, Settings
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _STATE = "_unstall_epochs"
+# All that `_settings` reads. While they are the same objects, it need not run again.
+_read_attributes = operator.attrgetter(
+    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "in_order"),
+    *("prefetch_factor", "persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
+    *("steps_per_epoch", "mode", "max_buffer_bytes"),
+)
 
 
 class _DefaultFactor(int):
@@ -117,9 +124,11 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> Any:
         """Libraries such as torch_geometric wrap what this returns."""
-        settings = self._settings()
+        epochs, values = self._epochs(), _read_attributes(self)
+        if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
+            epochs.settings, epochs.attributes = self._settings(), values
         pin = _torch.pinner(self.pin_memory_device) if self.pin_memory else None
-        return self._epochs().begin(settings, pin, self.steps_per_epoch, _torch.reported_length(self))
+        return epochs.begin(epochs.settings, pin, self.steps_per_epoch, _torch.reported_length(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Trainers release a loader's workers by clearing this attribute.

@@ -68,9 +68,9 @@ class LoadSamples(NamedTuple):
     id: int
     block: Block
     stamp: Stamp
+    rows: Rows
     keys: list[Any]
     offset: int
-    rows: Rows
     start: int
     stop: int
 

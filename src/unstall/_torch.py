@@ -10,7 +10,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
 _COLLATORS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
-_STOCK_COLLATORS = dict(_COLLATORS)
+_STOCK_COLLATORS = {kind: how for kind, how in _COLLATORS.items() if how.__module__ == collate.__name__}
 
 
 def publish_worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
@@ -23,7 +23,7 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
 
 def collation_is_stock() -> bool:
     """False once the user has registered a collator of their own with ``default_collate``."""
-    return _COLLATORS == _STOCK_COLLATORS and _COLLATORS[torch.Tensor] is collate.collate_tensor_fn
+    return _COLLATORS == _STOCK_COLLATORS
 
 
 def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
@@ -65,6 +65,16 @@ def reported_length(loader: Any) -> int | None:
     return length
 
 
+def has_own_length(sampler: Any) -> bool:
+    """Whether a RandomSampler was given ``num_samples``."""
+    return sampler._num_samples is not None
+
+
+def has_default_device() -> bool:
+    """Whether ``torch.set_default_device``, or some other function mode, may be in force."""
+    return torch._C._len_torch_function_stack() > 0
+
+
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
@@ -104,7 +114,7 @@ def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | Non
         return None
     seed = torch.tensor(draw_seed(generator), device="cpu")
     if world()[1] > 1:
-        group = dist.new_group(backend="gloo")
+        group: Any = dist.new_group(backend="gloo")
         dist.broadcast(seed, src=0, group=group)
         dist.destroy_process_group(group)
     return int(seed)

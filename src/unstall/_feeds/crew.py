@@ -57,6 +57,7 @@ class Crew:
         self._hand_out()  # before the forecast, which has a whole shuffle to repeat
         if not hit and origin.core is not None and not self._live:
             self._forecast = Forecast(origin, skip=order.reader.count)
+        schedule.resize()
         self.top_up()
 
     def hear(self, deadline: float | None = None) -> None:
@@ -71,6 +72,7 @@ class Crew:
             else:
                 self._retry(reply)
         if replies:
+            self.schedule.resize()
             self._hand_out()
 
     def deliver(self, batch: Batch) -> None:
@@ -80,11 +82,14 @@ class Crew:
         if (request := self.order.advance()) is not None:
             self._accept(request)
 
-    def top_up(self) -> None:
+    def top_up(self, lazily: bool = False) -> None:
+        """Code that has not run since the last step is slow to run again, so `lazily` waits for work to add up."""
         schedule = self.schedule
-        if schedule.room() >= (schedule.bundle if schedule.horizon is None else 1):
+        if schedule.room() >= (schedule.stride if lazily and schedule.horizon is None else 1):
             while schedule.room() > 0 and self._guess():
                 pass
+        elif lazily and self._forecast is not None:
+            return
         self._hand_out()
 
     def _accept(self, request: Request) -> None:

@@ -19,10 +19,19 @@ def freeze_if_small(settings: Settings) -> Gatherer | None:
     if settings.batch_size is None or settings.worker_init_fn is not None:
         return None
     gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
-    if gatherer is None:
-        return None
-    sample, total = gatherer.sizes()
-    return gatherer.frozen() if total <= _LARGEST_DATASET and sample * settings.batch_size <= _LARGEST_BATCH else None
+    return gatherer and gatherer.frozen(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
+
+
+def load_here(settings: Settings, frozen: Gatherer | None, keys: Any) -> Any:
+    try:
+        samples = _fetch.load_batch(settings.dataset if frozen is None else frozen.dataset(), keys, settings.batched)
+        return _fetch.collate(settings.collate_fn, samples, keys)
+    except UserCodeError as caught:
+        error = caught.annotated()
+    try:
+        raise error  # outside the handler, so that its context is the user's own
+    finally:
+        del error
 
 
 class InlineFeed:
@@ -32,7 +41,9 @@ class InlineFeed:
         self.closed = False
         self._settings, self._order, self._pin, self._frozen = settings, order, pin, frozen
         self._stream: _fetch.StreamBatches | None = None
-        self._may_gather = settings.batched
+        self._gathers = frozen is not None or (
+            settings.batched and Gatherer.of(settings.dataset, settings.collate_fn) is not None
+        )
         if frozen is None:
             _torch.seed_pipe(settings.dataset, order.pipe_seed)
             _torch.shard_pipe(settings.dataset, *_torch.world())
@@ -56,21 +67,11 @@ class InlineFeed:
         request = order.window.popleft()
         if request.error is not None:
             raise request.error
-        if self._may_gather:
+        if self._gathers:
             gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
-            self._may_gather = gatherer is not None
             if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
                 return batch
-        dataset = settings.dataset if self._frozen is None else self._frozen.dataset()
-        try:
-            samples = _fetch.load_batch(dataset, request.keys, settings.batched)
-            return _fetch.collate(settings.collate_fn, samples, request.keys)
-        except UserCodeError as caught:
-            error = caught.annotated()
-        try:
-            raise error  # outside the handler, so that its context is the user's own
-        finally:
-            del error
+        return load_here(settings, self._frozen, request.keys)
 
     def begin_epoch(self, settings: Settings) -> None:
         self.close()

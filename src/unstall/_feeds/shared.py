@@ -13,6 +13,9 @@ from unstall._plan.order import Order
 from unstall._schedule.schedule import Batch
 from unstall._settings import Settings
 
+# With this many batches finished, the workers' news can wait for the next step.
+_IN_HAND = 3
+
 
 class SharedFeed:
     def __init__(
@@ -47,7 +50,7 @@ class SharedFeed:
             batch = self._wait(crew)
             if batch is not None:
                 crew.deliver(batch)
-                crew.top_up()
+                crew.top_up(lazily=True)
         except TimedOutError:
             crew.stuck = True
             window = self._order.window
@@ -67,7 +70,8 @@ class SharedFeed:
 
     def _wait(self, crew: Crew) -> Batch | None:
         in_order, deadline = self._settings.in_order, None
-        crew.hear()
+        if not crew.schedule.has_in_hand(_IN_HAND):
+            crew.hear()
         while (batch := crew.schedule.ready(in_order)) is None:
             # As in torch, every worker has run worker_init_fn by the end of the epoch.
             if not crew.schedule.wanted and not crew.team.starting:
@@ -78,17 +82,11 @@ class SharedFeed:
         return batch
 
     def begin_epoch(self, settings: Settings) -> None:
-        crew = self._crew
-        if (
-            crew is None
-            or self.closed
-            or not settings.workers
-            or not crew.snapshot.keeps
-            or crew.stuck
-            or self._staff.snapshot(settings) is not crew.snapshot
-        ):
+        crew, self._settings = self._crew, settings
+        assert crew is not None
+        may_stay = settings.workers and crew.snapshot.keeps and not crew.stuck
+        if not may_stay or self._staff.snapshot(settings) is not crew.snapshot:
             self.close()
-        self._settings = settings
 
     def limit(self, steps: int) -> None:
         self._steps = steps

@@ -19,7 +19,7 @@ class Origin:
     def __init__(self, order: Order, laps: Laps) -> None:
         self._laps = laps
         settings = self.settings = order.settings
-        self.core = copy.copy(samplers.known_core(settings.index_sampler, settings.batched))
+        self.core: Any = copy.copy(samplers.known_core(settings.index_sampler, settings.batched))
         self.indices = samplers.shuffled_indices(self.core)
         self._ranks = _torch.world()[0], samplers.rank_of(settings.index_sampler)
         self.settled = False
@@ -27,7 +27,7 @@ class Origin:
         self.shares_generator = False  # whether each lap's base seed is drawn from the sampler's generator
         if type(self.core) in samplers.DRAWING:
             generator = self.core.generator or torch.default_generator
-            if generator.device.type != "cpu" or torch.get_default_device().type != "cpu":
+            if generator.device.type != "cpu" or _torch.has_default_device():
                 self.core = None
                 return
             self.state = generator.get_state()
@@ -100,7 +100,7 @@ class Forecast:
             _torch.draw_seed(self._generator)
 
     def _run(self) -> Iterator[Any]:
-        core = copy.copy(self._origin.core)
+        core: Any = copy.copy(self._origin.core)
         if type(core) is DistributedSampler:
             (core.epoch,) = self._origin.epochs_after(self._laps_on)
         elif type(core) is RandomSampler and core.generator is None:

@@ -11,7 +11,7 @@ import torch
 
 from unstall import _torch
 from unstall._plan import samplers
-from unstall._plan.seeds import Laps, mix
+from unstall._plan.seeds import Laps
 from unstall._settings import Settings
 
 
@@ -67,29 +67,22 @@ class Order:
         self._lead = settings.lead
         self._source: Iterator[Any] | None = None
         self.reader = _NOT_STARTED
-        self.drawn_seed: int | None = None
-        if settings.persistent and settings.workers and laps.kept_seed is not None:
-            self.number = laps.begin(laps.kept_seed)
-            self.base_seed = mix(laps.kept_seed, self.number) >> 2  # for workers that have to start again
-            return
-        source = iter(settings.index_sampler)
-        self.base_seed = self.drawn_seed = _torch.draw_seed(settings.generator)
-        self.number = laps.begin(self.base_seed)
+        anew = laps.draws_for(settings)
+        source = iter(settings.index_sampler) if anew else None
+        self.base_seed = laps.begin(settings)
+        self.number = laps.count - 1
+        self.drawn_seed = self.base_seed if anew else None
         if not settings.workers:
             self._source = source
-            return
-        # With workers, torch throws away that first iterator, and a DataPipe's second seed.
-        laps.kept_seed = self.base_seed if settings.persistent else None
-        if self.pipe_seed is not None:
+        elif anew and self.pipe_seed is not None:
+            # With workers, torch throws away that first iterator, and a DataPipe's second seed.
             _torch.draw_pipe_seed(settings.dataset, settings.generator)
 
     def start(self) -> None:
         settings = self.settings
         if settings.iterable:
             return
-        if self._source is None:
-            self._source = iter(settings.index_sampler)
-        self.reader = Reader(self._source, settings.batched)
+        self.reader = Reader(iter(settings.index_sampler) if self._source is None else self._source, settings.batched)
         while len(self.window) < self._lead and not self.ended:
             if (request := self.reader.read()) is None:
                 self.ended = True

@@ -49,7 +49,7 @@ def rank_of(sampler: Any) -> int:
     return next((rank for layer in layers(sampler) if type(rank := getattr(layer, "rank", None)) is int), 0)
 
 
-def known_core(index_sampler: Any, batched: bool) -> Any | None:
+def known_core(index_sampler: Any, batched: bool) -> Any:
     """The sampler of single indices, if it and the batching are of exact types that a copy can forecast."""
     if not batched:
         core = index_sampler

@@ -5,7 +5,11 @@ A lap is one pass over the sampler.
 
 from typing import Any, NamedTuple
 
+import torch
 import xxhash
+
+from unstall import _torch
+from unstall._settings import Settings
 
 _MASK = (1 << 64) - 1
 _REMEMBERED_LAPS = 4096
@@ -50,12 +54,33 @@ class Laps:
         self._first_seed: int | None = None
         self._last_epochs: tuple[int, ...] = ()
         self._seen: dict[int, Lap] = {}
+        with torch.inference_mode(False):  # reused, since making them is a large part of a tiny epoch
+            self._cell, self._shuffler = torch.empty((), dtype=torch.int64, device="cpu"), torch.Generator()
 
-    def begin(self, base_seed: int) -> int:
-        if self._first_seed is None:
-            self._first_seed = base_seed
+    def draws_for(self, settings: Settings) -> bool:
+        """Whether the next lap draws a base seed."""
+        return self.kept_seed is None or not settings.workers
+
+    def begin(self, settings: Settings) -> int:
+        """Count a new lap, and return the base seed for workers that start in it."""
         self.count += 1
-        return self.count - 1
+        if not self.draws_for(settings):
+            return mix(self.kept_seed, self.count) >> 2
+        seed = self._draw(settings.generator)
+        if self._first_seed is None:
+            self._first_seed = seed
+        if settings.persistent and settings.workers:
+            self.kept_seed = seed
+        return seed
+
+    def permutation(self, count: int) -> Any:
+        """What a default RandomSampler would yield, as an array."""
+        return torch.randperm(count, generator=self._shuffler.manual_seed(self._draw(None))).numpy()
+
+    def _draw(self, generator: torch.Generator | None) -> int:
+        if not _torch.has_default_device():
+            return self._cell.random_(generator=generator).item()  # type: ignore[return-value]
+        return _torch.draw_seed(generator)
 
     def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> Lap:
         """The lap with this number, unless the user reseeds for it."""

@@ -24,7 +24,7 @@ from unstall._pool import packets
 from unstall._pool.base import GRACE_SECONDS, GUARD_HINT, PATROL_SECONDS, start_process
 from unstall._pool.cargo import Cargo
 from unstall._pool.nursery import Hire, Surroundings, run_nursery
-from unstall._transport.pickling import dumps
+from unstall._wire import decode_reply, decode_task, encode_task
 
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors
 # Spawned nurseries hold no dataset, so all the loaders of a process can use one.
@@ -135,7 +135,7 @@ class LinuxPool:
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
         outlet = self._lines[worker] if worker is not None else self._urgent if urgent else self._common
-        outlet.backlog.append(dumps(task))
+        outlet.backlog.append(encode_task(task))
         outlet.flush()
         if outlet.backlog:
             self._backed_up.add(outlet)
@@ -143,14 +143,14 @@ class LinuxPool:
     def withdraw(self) -> list[Task]:
         payloads = list(iter(lambda: packets.receive(self._unclaimed) or None, None)) + list(self._common.backlog)
         self._common.backlog.clear()
-        return [pickle.loads(payload) for payload in payloads]
+        return [decode_task(payload) for payload in payloads]
 
     def collect(self, timeout: float) -> list[Reply]:
         if self._backed_up:
             for outlet in self._backed_up:
                 outlet.flush()
             self._backed_up = {outlet for outlet in self._backed_up if outlet.backlog}
-        replies = []
+        replies: list[Reply] = []
         ready = self._poller.poll(min(timeout, PATROL_SECONDS) * 1000)
         if not ready and timeout and not self._nursery.process.is_alive():
             raise self._lost()
@@ -160,8 +160,7 @@ class LinuxPool:
                     break
                 raise self._lost()
             self._heard = self._nursery.has_started_a_worker = True
-            replies.append(pickle.loads(payload))
-            ready = self._poller.poll(0)
+            replies.append(decode_reply(payload))
         return replies
 
     def close(self) -> None:

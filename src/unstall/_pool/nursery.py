@@ -29,6 +29,7 @@ from unstall._messages import Brief, Exited, Job
 from unstall._pool import cargo, packets
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
 from unstall._watch import code, kinds
+from unstall._wire import encode_reply
 from unstall._worker import process
 from unstall._worker.serve import serve
 
@@ -119,7 +120,7 @@ class _Nursery:
         if child.process.exitcode is not None:
             self._children.remove(child)
             with contextlib.suppress(OSError), _as_socket(child.wiring.replies) as replies:
-                packets.send(replies, pickle.dumps(Exited(child.id, child.process.pid, child.process.exitcode)))
+                packets.send(replies, encode_reply(Exited(child.id, child.process.pid, child.process.exitcode)))
             child.wiring.line.close()
             child.process.close()
         elif child.deadline is not None and time.monotonic() >= child.deadline:
@@ -208,15 +209,15 @@ def _run_worker(
         return cargo.unload(wiring.cargo.fileno(), inherited)
 
     send = functools.partial(packets.send, _as_socket(wiring.replies))
+    inbox = _Inbox(wiring)
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        serve(load, brief, worker_id, wiring.arena.fileno(), _Inbox(wiring).receive, send)
+        serve(load, brief, worker_id, wiring.arena.fileno(), inbox.receive, send, inbox.receive_urgent)
 
 
 class _Inbox:
     def __init__(self, wiring: Wiring) -> None:
-        self._queues = {
-            (queue := _as_socket(end)).fileno(): queue for end in (wiring.line, wiring.urgent, wiring.common)
-        }
+        line, self._urgent, common = map(_as_socket, (wiring.line, wiring.urgent, wiring.common))
+        self._queues = {queue.fileno(): queue for queue in (line, self._urgent, common)}
         self._glance = select.poll()
         self._sleep = select.epoll()
         for descriptor in self._queues:
@@ -233,3 +234,6 @@ class _Inbox:
                 return None
             elif (payload := packets.receive(self._queues[ready[0][0]])) is not None:
                 return payload or None
+
+    def receive_urgent(self) -> bytes | None:
+        return packets.receive(self._urgent)

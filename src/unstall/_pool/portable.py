@@ -5,7 +5,6 @@ The threads compete with training for the GIL, but share no lock with a process 
 
 import contextlib
 import os
-import pickle
 import queue
 import tempfile
 import threading
@@ -21,7 +20,7 @@ import psutil
 from unstall._messages import Brief, Exited, Job, Reply, Task
 from unstall._pool import cargo
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
-from unstall._transport.pickling import dumps
+from unstall._wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.serve import serve
 
@@ -89,7 +88,7 @@ class PortablePool:
             thread.start()
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
-        queues, payload = self._queues, dumps(task)
+        queues, payload = self._queues, encode_task(task)
         with queues.changed:
             (queues.lines[worker] if worker is not None else queues.urgent if urgent else queues.common).append(payload)
             if worker is None:
@@ -101,7 +100,7 @@ class PortablePool:
         with self._queues.changed:
             payloads = list(self._queues.common)
             self._queues.common.clear()
-        return [pickle.loads(payload) for payload in payloads]
+        return [decode_task(payload) for payload in payloads]
 
     def collect(self, timeout: float) -> list[Reply]:
         payloads = []
@@ -109,7 +108,7 @@ class PortablePool:
             payloads.append(self._queues.replies.get(timeout > 0, min(timeout, PATROL_SECONDS)))
             while True:
                 payloads.append(self._queues.replies.get_nowait())
-        return [pickle.loads(payload) for payload in payloads]
+        return [decode_reply(payload) for payload in payloads]
 
     def close(self) -> None:
         self._stop()
@@ -128,7 +127,7 @@ def _attend(queues: _Queues, worker: int, child: BaseProcess, pipe: "Connection[
             pass
     if not queues.closed:
         child.join(GRACE_SECONDS)
-        queues.replies.put(pickle.dumps(Exited(worker, child.pid, child.exitcode)))
+        queues.replies.put(encode_reply(Exited(worker, child.pid, child.exitcode)))
 
 
 def _stop_pool(queues: _Queues, processes: list[BaseProcess], threads: list[threading.Thread]) -> None:

@@ -8,7 +8,11 @@ from unstall._transport.parcel import ALIGNMENT
 
 # Parts this long make the flow even, while the messages about them stay a small cost.
 _PART_SECONDS = 3e-3
-_MOST_PARTS = 16  # or one for each worker, if that is more
+# There are more parts than workers only to keep them under this length, so that a slow one holds up little.
+_LONG_PART_SECONDS = 50e-3
+_MOST_PARTS = 16
+# With finished batches in hand, a part may take this share of the time that they last.
+_SLACK_SHARE = 0.75
 # Sharing a batch costs each sample a pickle and an unpickle, which must stay small beside loading it.
 _CHEAPEST_SHARED_SAMPLE = 200e-6
 _MOST_SHIPPING_SHARE = 0.25
@@ -102,10 +106,14 @@ class Pace:
             and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
         )
 
-    def parts(self, size: int, workers: int) -> int:
-        """Into how many parts to cut a batch that is worth sharing."""
-        wanted = workers if self._loading is None else int(size * self._loading / _PART_SECONDS)
-        return max(1, min(wanted, size, max(workers, _MOST_PARTS)))
+    def parts(self, size: int, workers: int, finished: int = 0) -> int:
+        """Into how many parts to cut a batch that is worth sharing, when so many `finished` ones come before it."""
+        if self._loading is None:
+            return min(workers, size)
+        seconds = size * self._loading
+        longest = max(_PART_SECONDS, _SLACK_SHARE * finished * (self._interval or 0.0))
+        most = workers * max(1, min(_MOST_PARTS, int(seconds / _LONG_PART_SECONDS)) // workers)
+        return max(1, min(int(seconds / longest), size, most))
 
     def bundle(self, size: int) -> int:
         """How many whole batches to put in one task."""

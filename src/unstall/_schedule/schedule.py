@@ -18,7 +18,7 @@ from unstall._schedule.pace import Pace
 from unstall._transport.memory import PAGE, round_up
 from unstall._transport.parcel import Parcel
 
-_NO_ROWS = Rows((), 0)
+_LONGEST_STRIDE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
 
 
 class Limits(NamedTuple):
@@ -61,6 +61,15 @@ class _Flight(NamedTuple):
     slots: list[Any]  # what the task reads and writes may not be reused before it ends
 
 
+class _Area(NamedTuple):
+    """Where in a slot the parts write their samples."""
+
+    slot: Any
+    columns: tuple[tuple[int, int], ...]
+    start: int
+    room: int  # for each sample, beside its rows
+
+
 class _Stock(NamedTuple):
     """Samples of a lap whose order is not known yet."""
 
@@ -76,13 +85,14 @@ class Schedule:
         self.outbox: list[Task] = []
         self.horizon: int | None = None  # load no more than this many of the batches to come
         self.least_depth = 0
-        self.depth = self.bundle = 1
+        self.depth = self.bundle = self.stride = 1
         self._pace, self._limits, self._take_slot = pace, limits, take_slot
         self._unsent: deque[Batch] = deque()
         self._flights: dict[int, _Flight] = {}
         self._stocks: dict[int, _Stock] = {}
         self._attempts: dict[int, int] = {}
         self._numbers = itertools.count()
+        self._dropped = False
         self._size = 1  # samples in a full batch
 
     # Planning
@@ -110,7 +120,7 @@ class Schedule:
         self._unsent.append(batch := Batch(request, lap))
         if request.number == 0 or request.size > self._size:
             self._size = max(1, request.size)
-            self._resize()
+            self.resize()
         return batch
 
     def room(self) -> int:
@@ -129,12 +139,11 @@ class Schedule:
         ahead = sum(stock.batches for stock in self._stocks.values() if stock.lap != current)
         if self.room() <= ahead or len(self.wanted) + len(self.guesses) + ahead + batches > self._most_batches():
             return False
-        pieces: dict[int, tuple[_Part, int]] = {}
-        for first in range(0, len(indices), self._size):
-            keys = [int(index) for index in indices[first : first + self._size]]
-            room = self._pace.room_for_sample(len(keys))
-            slot = self._take_slot(room * len(keys), bool(self._pace.sample_bytes))
-            pieces.update(zip(keys, self._send_parts(keys, 0, lap, slot, (), 0, room, []), strict=True))
+        keys, pace = [int(index) for index in indices], self._pace
+        room = pace.room_for_sample(self._size)
+        area = _Area(self._take_slot(room * len(keys), bool(pace.sample_bytes)), (), 0, room)
+        count = pace.parts(len(keys), self._limits.workers)
+        pieces = dict(zip(keys, self._send_parts(keys, 0, lap, area, count, []), strict=True))
         self._stocks[lap.number] = _Stock(lap, batches, pieces)
         return True
 
@@ -166,7 +175,7 @@ class Schedule:
         self.wanted, self.guesses = deque(wanted), deque(guesses)
         self._unsent = deque(batch for batch in (*wanted, *guesses) if not batch.sent)
         self.outbox.clear()
-        self._resize()
+        self.resize()
 
     def forget(self, tasks: Iterable[int] | None = None) -> None:
         """These tasks, or all, will never be answered, and nothing is writing for them."""
@@ -183,11 +192,14 @@ class Schedule:
         return flight.lap if in_stock else None
 
     def needless(self) -> set[int]:
-        return {task for task in self._flights if self.lap_of(task) is None}
+        """The tasks that nothing needs any more, if anything was dropped since the last call."""
+        dropped, self._dropped = self._dropped, False
+        return {task for task in self._flights if self.lap_of(task) is None} if dropped else set()
 
     def _drop(self, batches: list[Batch]) -> None:
         if not batches:
             return
+        self._dropped = True
         for batch in batches:
             batch.dropped, batch.slot, batch.pieces = True, None, []
             if batch.sent:
@@ -199,6 +211,7 @@ class Schedule:
     def _drop_stocks(self, first: int) -> None:
         for number in [number for number in self._stocks if number >= first]:
             del self._stocks[number]
+            self._dropped = True
             self._attempts.pop(number, None)
 
     # Handing out
@@ -240,6 +253,9 @@ class Schedule:
         request, pace = batch.request, self._pace
         if not self._shares(request.size):
             return False
+        finished = sum(1 for _ in itertools.takewhile(_is_finished, itertools.chain(self.wanted, self.guesses)))
+        if (count := pace.parts(request.size, self._limits.workers, finished)) == 1:
+            return False
         columns, start = [], 0
         for row_size in pace.row_sizes:
             columns.append((start, row_size))
@@ -248,29 +264,19 @@ class Schedule:
         batch.start = start + room * max(request.size, self._size)
         measured = bool(pace.batch_bytes and pace.sample_bytes)
         batch.slot = self._take_slot(batch.start + pace.room_for_batches(1), measured)
-        keys = list(request.keys)
-        batch.pieces = self._send_parts(keys, request.offset, batch.lap, batch.slot, columns, start, room, [batch])
-        batch.missing = len({part for part, _ in batch.pieces})
+        area = _Area(batch.slot, tuple(columns), start, room)
+        batch.pieces = self._send_parts(list(request.keys), request.offset, batch.lap, area, count, [batch])
+        batch.missing = count
         return True
 
     def _send_parts(
-        self,
-        keys: list[Any],
-        offset: int,
-        lap: Lap,
-        slot: Any,
-        columns: Sequence[tuple[int, int]],
-        start: int,
-        room: int,
-        waiting: list[Batch],
+        self, keys: list[Any], offset: int, lap: Lap, area: _Area, count: int, waiting: list[Batch]
     ) -> list[tuple[_Part, int]]:
-        pieces = []
-        count, stamp = self._pace.parts(len(keys), self._limits.workers), self._stamp(lap)
+        pieces, stamp, slot = [], self._stamp(lap), area.slot
         for first, last in itertools.pairwise(len(keys) * cut // count for cut in range(count + 1)):
-            rows = Rows(tuple(columns), first) if columns else _NO_ROWS
-            part = _Part(next(self._numbers), slot)
-            span = start + first * room, start + last * room
-            self.outbox.append(LoadSamples(part.task, slot.block, stamp, keys[first:last], offset + first, rows, *span))
+            part, rows = _Part(next(self._numbers), slot), Rows(area.columns, first)
+            span = area.start + first * area.room, area.start + last * area.room
+            self.outbox.append(LoadSamples(part.task, slot.block, stamp, rows, keys[first:last], offset + first, *span))
             self._flights[part.task] = _Flight(lap, list(waiting), part, [slot])
             pieces += [(part, place) for place in range(last - first)]
         return pieces
@@ -315,6 +321,7 @@ class Schedule:
     # Results
 
     def settle(self, done: Done) -> None:
+        """Call `resize` after a round of these."""
         flight = self._flights.pop(done.id)
         if flight.part is None:
             self._pace.observe_batches(done.cost)
@@ -327,7 +334,11 @@ class Schedule:
                 batch.missing -= 1
                 if not batch.missing and not batch.dropped:
                     self._send_collation(batch)
-        self._resize()
+
+    def has_in_hand(self, count: int) -> bool:
+        """Whether the next so many batches are finished."""
+        upcoming = itertools.islice(itertools.chain(self.wanted, self.guesses), count)
+        return sum(map(_is_finished, upcoming)) == count
 
     def ready(self, in_order: bool) -> Batch | None:
         """The batch to deliver next, if it is finished."""
@@ -349,11 +360,16 @@ class Schedule:
         most = max(1, limits.most_bytes // footprint) if footprint else 1 if limits.strict_bytes else 1 << 30
         return min(most, limits.most_batches or most)
 
-    def _resize(self) -> None:
+    def resize(self) -> None:
         pace, workers = self._pace, self._limits.workers
         wanted = max(self.least_depth, pace.depth(self._size, workers, self._shares(self._size)))
         self.depth = min(wanted, self._most_batches())
         self.bundle = max(1, min(pace.bundle(self._size), self.depth // (2 * workers)))
+        self.stride = max(self.bundle, min(_LONGEST_STRIDE, self.depth // 3, self.depth - 2 * workers + 1))
+
+
+def _is_finished(batch: Batch) -> bool:
+    return batch.outcome is not None
 
 
 def _wanted(batch: Batch) -> Wanted:

@@ -5,7 +5,7 @@ import ctypes
 import io
 import pickle
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -87,7 +87,7 @@ class Pickler(pickle.Pickler):
             source = self.place(value.data_ptr(), value.nbytes)
             return _tensor, (source, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.stride())
         if kind is np.ndarray and value.dtype.kind in "biufcmMSUV" and not value.dtype.hasobject and value.itemsize:
-            order = "F" if value.flags.fnc else "C"
+            order: Any = "F" if value.flags.fnc else "C"
             value = np.asarray(value, order=order)
             dtype = value.dtype.str if value.dtype.isbuiltin == 1 else value.dtype
             return _array, (self.place(value.ctypes.data, value.nbytes), dtype, value.shape, order)
@@ -95,7 +95,7 @@ class Pickler(pickle.Pickler):
             return reduce_typed_storage(value)
         if kind is torch.UntypedStorage and value.device == CPU:
             return _storage, (torch.empty(0, dtype=torch.uint8, device=CPU).set_(value),)
-        if _classes and isinstance(value, type) and type(value).__hash__ and value in _numbers:
+        if isinstance(value, type) and isinstance(value, Hashable) and value in _numbers:
             return _registered_class, (_numbers[value],)
         return NotImplemented
 

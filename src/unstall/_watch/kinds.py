@@ -13,7 +13,7 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
 
 
 def kind_of(cls: type) -> Kind:
-    return _kind_of(cls) if type(cls).__hash__ else _kind_of.__wrapped__(cls)
+    return _kind_of(cls) if isinstance(cls, Hashable) else _kind_of.__wrapped__(cls)
 
 
 @functools.lru_cache(maxsize=1024)

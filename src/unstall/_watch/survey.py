@@ -34,6 +34,7 @@ _PER_HASHED_BYTE = 1e-10
 # Past its budget the walk skims on for this long, to find generators and shared memory.
 _SKIM_SECONDS = 0.1
 _SKIMMED_ENTRIES = 32
+_NUMBERS = frozenset({bool, int, float})
 _LONG = 256  # longer containers are left to pickle, which walks them in C
 
 
@@ -195,6 +196,9 @@ class _Walk:
                 return
             value = value[:: len(value) // _SKIMMED_ENTRIES]
         self._left -= len(value) * _PER_ENTRY
+        if _NUMBERS.issuperset(map(type, value)):
+            self._tokens.append(tuple(value))
+            return
         for item in value:
             self.add(None if self._is_new_handle(item) else item)
         self._tokens.append(())

@@ -8,7 +8,6 @@ import stat
 import sys
 
 import psutil
-import threadpoolctl
 import torch
 
 _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -40,8 +39,9 @@ def is_running(process: psutil.Process) -> bool:
 
 def limit_threads() -> None:
     """One thread for each numerical library, loaded or not, unless the user chose a number for it."""
-    chose_openmp = _OPENMP_VARIABLE in os.environ
-    if not chose_openmp:
+    if _OPENMP_VARIABLE not in os.environ:
+        import threadpoolctl  # here, since it sets an environment variable, which the trainer must not get
+
         limits = {"openmp": 1}
         if not any(name in os.environ for name in _BLAS_VARIABLES):
             limits["blas"] = 1

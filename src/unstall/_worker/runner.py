@@ -33,10 +33,13 @@ from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
 
 _MAPPINGS_KEPT = 256
+_PAUSE_EVERY_SECONDS = 1e-3
 
 
 class Runner:
-    def __init__(self, job: Job, brief: Brief, worker_id: int, memfd: int | None) -> None:
+    def __init__(self, job: Job, brief: Brief, worker_id: int, memfd: int | None, give_way: Callable[[], None]) -> None:
+        """`give_way` is called between slow samples, to run any urgent task that is waiting."""
+        self._give_way = give_way
         self._job, self._brief, self._id, self._memfd = job, brief, worker_id, memfd
         dataset = self._dataset = job.dataset
         seed_as_torch(brief.base_seed, worker_id)
@@ -57,8 +60,8 @@ class Runner:
         self._stamp: Stamp | None = None
         self._attempt: int | None = None
         self._changed = False
-        self._warm = False
-        self._loading = 0.0
+        self._warm = self._slow = False
+        self._loading = self._last_pause = self._paused = 0.0
         if brief.shared:
             self._baseline = survey_worker([dataset, job.collate_fn], brief.survey_budget, brief.verify)
             self._seeder = Seeder(self._baseline.generators, self._baseline.reads_initial_seed)
@@ -70,6 +73,8 @@ class Runner:
         if stamp is not None and not self._enter(stamp, loads=not isinstance(task, Collate)):
             return Retry(task.id, "changed")
         self._loading, start = 0.0, perf_counter()
+        self._last_pause, self._paused = start, 0.0
+        surprises = self._seeder.surprises if stamp is not None else 0
         try:
             if isinstance(task, LoadBatches):
                 outcomes, cost = self._load_batches(task)
@@ -79,11 +84,30 @@ class Runner:
                 outcomes, cost = self._collate(task)
         except UnshippableError:
             return Retry(task.id, "unshippable")
-        if stamp is not None and not self._seeder.end_task(self._loading / (cost.samples or 1)):
-            return Retry(task.id, "unseeded")
-        cost = cost._replace(loading=self._loading, total=perf_counter() - start, warm=self._warm)
+        if stamp is not None:
+            self._seeder.end_task(self._loading / (cost.samples or 1))
+            if self._seeder.surprises != surprises:
+                return Retry(task.id, "unseeded")
+        cost = cost._replace(loading=self._loading, total=perf_counter() - start - self._paused, warm=self._warm)
         self._warm = True
+        self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
         return Done(task.id, outcomes, cost)
+
+    def run_between_samples(self, task: Task) -> Done | Retry:
+        stamp, attempt, loading, paused = self._stamp, self._attempt, self._loading, self._paused
+        start = perf_counter()
+        reply = self.run(task)
+        assert stamp is not None
+        self._adopt(stamp)
+        spent = perf_counter() - start
+        self._attempt, self._loading, self._paused = attempt, loading - spent, paused + spent
+        return reply
+
+    def _pause(self) -> None:
+        """A collation that had to wait for the end of a long task would hold up a batch that is all but ready."""
+        if (now := perf_counter()) - self._last_pause > _PAUSE_EVERY_SECONDS:
+            self._give_way()
+            self._last_pause = now
 
     def _publish(self, base_seed: int) -> None:
         _torch.publish_worker_info(self._id, self._brief.workers, base_seed + self._id, self._dataset)
@@ -98,10 +122,14 @@ class Runner:
             if self._brief.verify and self._has_changed():
                 return False
             self._attempt = stamp.attempt
-        self._stamp = stamp
-        self._publish(stamp.lap.worker_seed)
-        self._seeder.begin_task(stamp.lap.seed, stamp.seed_all)
+        self._adopt(stamp)
         return True
+
+    def _adopt(self, stamp: Stamp) -> None:
+        if stamp != self._stamp:
+            self._stamp = stamp
+            self._publish(stamp.lap.worker_seed)
+            self._seeder.begin_task(stamp.lap.seed, stamp.seed_all)
 
     def _has_changed(self) -> bool:
         if not self._changed:
@@ -136,7 +164,7 @@ class Runner:
             if batch is not None:
                 return batch
         start, keys = perf_counter(), wanted.keys
-        if stamp is None or self._seeder.idle:
+        if stamp is None or (self._seeder.idle and not self._slow):
             samples = _fetch.load_batch(self._dataset, keys, self._brief.batched)
         elif self._takes_batches:
             self._seeder.seed("batch", wanted.number)
@@ -149,6 +177,7 @@ class Runner:
         return self._collated(samples, wanted, region)
 
     def _seeded_sample(self, key: Any, place: int, stamp: Stamp) -> Any:
+        self._pause()
         self._seeder.seed("sample", operator.index(key) if stamp.lap.by_index else place)
         return _fetch.load_sample(self._dataset, key)
 

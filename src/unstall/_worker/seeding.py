@@ -16,9 +16,9 @@ from unstall import _torch
 from unstall._plan.seeds import Series
 from unstall._watch.kinds import global_generators
 
-_TRIAL_CALLS = 128
-# Samples that take longer than this are always seeded in full: it adds 2% at most.
-_WORTH_PARKING_SECONDS = 400e-6
+_TRIAL_CALLS = 64
+# Samples that take longer than this are always seeded in full: it adds 1% at most.
+_WORTH_PARKING_SECONDS = 5e-3
 _MASK32 = (1 << 32) - 1
 
 Purpose = Literal["sample", "batch", "collate"]
@@ -72,6 +72,7 @@ class Seeder:
         self._seeded, self._parked = self._sources, list[_Source]()
         self._on_trial = [source for source in self._sources if not source.used]
         self._calls = 0
+        self.surprises = 0  # how often a parked generator was found to have moved
         self._lap_seed: int | None = None
         self._series: dict[Purpose, list[tuple[_Source, Series]]] = {}
 
@@ -82,6 +83,7 @@ class Seeder:
 
     def begin_task(self, lap_seed: int, seed_all: bool) -> None:
         if seed_all and (self._parked or self._on_trial):
+            self.surprises += any(source.moved() for source in self._parked)
             self._seeded, self._parked, self._on_trial = self._sources, [], []
             self._series.clear()
         if lap_seed != self._lap_seed:
@@ -105,12 +107,12 @@ class Seeder:
             if not source.used:
                 source.seed_twin(seeds.at(place))
 
-    def end_task(self, sample_seconds: float) -> bool:
-        """Returns False if the task drew from a parked generator."""
+    def end_task(self, sample_seconds: float) -> None:
         for source in self._parked:
             if source.moved():
+                self.surprises += 1
                 self.begin_task(self._lap_seed or 0, seed_all=True)
-                return False
+                return
         if self._on_trial and self._calls >= _TRIAL_CALLS:
             self._judge_last_call()
             if sample_seconds < _WORTH_PARKING_SECONDS:
@@ -118,7 +120,6 @@ class Seeder:
                 self._seeded = [source for source in self._sources if source.used]
                 self._series.clear()
             self._on_trial = []
-        return True
 
     def _judge_last_call(self) -> None:
         if self._calls:

@@ -1,12 +1,11 @@
 """A worker's life, from its start to the trainer's goodbye."""
 
 import gc
-import pickle
 from collections.abc import Callable
 
 from unstall._errors import Failure
 from unstall._messages import Brief, Job, Started
-from unstall._transport.pickling import dumps
+from unstall._wire import decode_task, encode_reply
 from unstall._worker.runner import Runner
 
 
@@ -17,18 +16,25 @@ def serve(
     memfd: int | None,
     receive: Callable[[], bytes | None],
     send: Callable[[bytes], object],
+    receive_urgent: Callable[[], bytes | None] = lambda: None,
 ) -> None:
+    """`receive` waits for a task, and returns None to stop the worker. `receive_urgent` never waits."""
+
+    def give_way() -> None:
+        while payload := receive_urgent():
+            send(encode_reply(runner.run_between_samples(decode_task(payload))))
+
     doing = "unpickling the dataset"
     try:
         job = load_job()
         gc.freeze()  # a collection would write to every object, and so copy the pages that workers share
         doing = "starting, or running worker_init_fn"
-        runner = Runner(job, brief, worker_id, memfd)
+        runner = Runner(job, brief, worker_id, memfd, give_way)
     except Exception as error:
-        send(dumps(Started(worker_id, Failure.capture(error, doing, worker_id))))
+        send(encode_reply(Started(worker_id, Failure.capture(error, doing, worker_id))))
         while receive() is not None:
             pass
         return
-    send(dumps(Started(worker_id, None)))
+    send(encode_reply(Started(worker_id, None)))
     while (payload := receive()) is not None:
-        send(pickle.dumps(runner.run(pickle.loads(payload)), pickle.HIGHEST_PROTOCOL))
+        send(encode_reply(runner.run(decode_task(payload))))

@@ -1,0 +1,73 @@
+"""The shortest way through a stock in-memory dataset in a default order.
+
+Such a batch takes microseconds, so an order, a feed and a Python object for each index would be most of its cost.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from unstall import _torch
+from unstall._engine import Engine
+from unstall._feeds.inline import freeze_if_small, load_here
+from unstall._gather import Gatherer
+from unstall._settings import Settings
+
+
+class DirectPass:
+    """Draws what an `Order` would draw, at the same moments."""
+
+    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_settings", "_size")
+
+    @staticmethod
+    def open(engine: Engine, settings: Settings) -> "DirectPass | None":
+        batching: Any = settings.index_sampler
+        if type(batching) is not BatchSampler or _torch.has_default_device():
+            return None
+        core: Any = batching.sampler
+        if type(core) is RandomSampler:
+            if core.generator is not None or core.replacement or _torch.has_own_length(core):
+                return None
+        elif type(core) is not SequentialSampler:
+            return None
+        if settings.workers:
+            frozen = freeze_if_small(settings)
+            return None if frozen is None else DirectPass(engine, settings, frozen)
+        is_stock = Gatherer.of(settings.dataset, settings.collate_fn) is not None
+        return DirectPass(engine, settings, None) if is_stock else None
+
+    def __init__(self, engine: Engine, settings: Settings, frozen: Gatherer | None) -> None:
+        self._engine, self._settings, self._frozen, self._generation = engine, settings, frozen, engine.generation
+        self._next = 0
+        self._order: Any = None
+        engine.laps.begin(settings)
+        if settings.workers:
+            self._shuffle()
+
+    def _shuffle(self) -> None:
+        batching: Any = self._settings.index_sampler
+        count, self._size = len(batching.sampler.data_source), batching.batch_size
+        if type(batching.sampler) is RandomSampler:
+            self._order = self._engine.laps.permutation(count)
+        else:
+            self._order = np.arange(count)
+        self._end = count - self._size + 1 if batching.drop_last else count
+
+    def follow_set_epoch(self) -> None:
+        """These samplers have no epoch."""
+
+    def take(self) -> Any:
+        if self._order is None:
+            self._shuffle()
+        start, settings = self._next, self._settings
+        if start >= self._end:
+            self._frozen = None
+            raise StopIteration
+        self._next = start + self._size
+        if self._generation != self._engine.generation and settings.workers:
+            self._frozen, self._generation = freeze_if_small(settings), self._engine.generation
+        keys = self._order[start : self._next]
+        gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
+        batch = None if gatherer is None else gatherer.gather(keys)
+        return load_here(settings, self._frozen, keys.tolist()) if batch is None else batch

@@ -1,0 +1,71 @@
+"""Messages as bytes.
+
+Pickle takes ten times as long over a named tuple as over a plain one, so the frequent records travel plain.
+"""
+
+import pickle
+from typing import Any
+
+from unstall._messages import Collate, Cost, Done, LoadBatches, LoadSamples, Reply, Rows, Stamp, Task, Wanted
+from unstall._plan.seeds import Lap
+from unstall._transport import pickling
+from unstall._transport.memory import Block
+from unstall._transport.parcel import Parcel
+
+_new: Any = tuple.__new__
+
+
+def _dumps(value: Any, keys: Any) -> bytes:
+    """Keys can be anything, but seldom are."""
+    first = keys[0] if type(keys) is list and keys else keys
+    return pickle.dumps(value, 5) if type(first) is int else pickling.dumps(value)
+
+
+def _flatten(stamp: Stamp | None) -> Any:
+    return stamp and (tuple(stamp.lap), *stamp[1:])
+
+
+def _stamp(flat: Any) -> Any:
+    return flat and _new(Stamp, (_new(Lap, flat[0]), *flat[1:]))
+
+
+def encode_task(task: Task) -> bytes:
+    head = type(task).__name__, task.id, tuple(task.block)
+    if isinstance(task, LoadBatches):
+        return _dumps((*head, _flatten(task.stamp), list(map(tuple, task.batches))), task.batches[0].keys)
+    if isinstance(task, LoadSamples):
+        return _dumps((*head, _flatten(task.stamp), tuple(task.rows), *task[4:]), task.keys)
+    if isinstance(task, Collate):
+        blocks, samples = list(map(tuple, task.blocks)), list(map(tuple, task.samples))
+        return _dumps((*head, _flatten(task.stamp), tuple(task.batch), blocks, samples, task.start), task.batch.keys)
+    return pickle.dumps(task, 5)
+
+
+def decode_task(payload: bytes) -> Task:
+    flat: Any = pickle.loads(payload)
+    if type(flat) is not tuple:
+        return flat  # type: ignore[no-any-return]
+    kind, number, block, stamp, first, *rest = flat
+    head = number, _new(Block, block), _stamp(stamp)
+    if kind == LoadBatches.__name__:
+        return LoadBatches(*head, [_new(Wanted, batch) for batch in first])
+    if kind == LoadSamples.__name__:
+        return LoadSamples(*head, _new(Rows, first), *rest)
+    blocks, samples, start = rest
+    blocks, samples = [_new(Block, block) for block in blocks], [_new(Parcel, sample) for sample in samples]
+    return Collate(*head, _new(Wanted, first), blocks, samples, start)
+
+
+def encode_reply(reply: Reply) -> bytes:
+    if not isinstance(reply, Done):
+        return pickle.dumps(reply, 5)
+    outcomes = [tuple(outcome) if type(outcome) is Parcel else outcome for outcome in reply.outcomes]
+    return pickle.dumps((reply.id, outcomes, tuple(reply.cost)), 5)
+
+
+def decode_reply(payload: bytes) -> Reply:
+    flat: Any = pickle.loads(payload)
+    if type(flat) is not tuple:
+        return flat  # type: ignore[no-any-return]
+    number, outcomes, cost = flat
+    return Done(number, [_new(Parcel, one) if type(one) is tuple else one for one in outcomes], _new(Cost, cost))

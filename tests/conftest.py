@@ -1,0 +1,45 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=500)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cheap_collections():
+    gc.freeze()  # several tests collect, which takes long with all of torch to look through
+
+
+@pytest.fixture(params=["linux", "portable"])
+def system(request, monkeypatch):
+    """Runs a test on Linux's pool and transport, and on those for other systems."""
+    if request.param == "portable":
+        monkeypatch.setenv("UNSTALL_PORTABLE", "1")
+    elif sys.platform != "linux":
+        pytest.skip("needs Linux")
+    return request.param
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a program in a process of its own."""
+
+    def run_program(source, *args, **environment):
+        path = tmp_path / "program.py"
+        path.write_text(textwrap.dedent(source))
+        command = [sys.executable, str(path), *map(str, args)]
+        environment = {**os.environ, **environment}
+        return subprocess.run(command, capture_output=True, text=True, timeout=150, cwd=tmp_path, env=environment)
+
+    return run_program

@@ -1,0 +1,120 @@
+"""The schedule, driving simulated workers on a simulated clock."""
+
+import heapq
+import itertools
+import random
+import types
+
+import pytest
+
+from unstall._messages import Collate, Cost, Done, LoadBatches, LoadSamples
+from unstall._plan.order import Request
+from unstall._plan.seeds import Lap
+from unstall._schedule.pace import Pace
+from unstall._schedule.schedule import Limits, Schedule
+from unstall._transport.parcel import Parcel
+
+LAP = Lap(0, 0, False, 0)
+SIZE = 32
+PARCEL = Parcel(b"", [])
+
+
+class Simulation:
+    def __init__(self, workers, seconds, sample_bytes=100, most_bytes=1 << 40, most_batches=None):
+        limits = Limits(workers, True, most_bytes, most_bytes < 1 << 40, most_batches)
+        self.schedule = Schedule(Pace(), limits, lambda size, _: types.SimpleNamespace(block=size))
+        self.seconds, self.sample_bytes = seconds, sample_bytes
+        self.now, self.free_at, self.replies = 0.0, [0.0] * workers, []
+        self.numbers, self.tasks, self.deepest = itertools.count(), [], 0
+
+    def hand_out(self):
+        schedule = self.schedule
+        while schedule.room() > 0:
+            number = next(self.numbers)
+            schedule.want(Request(number, number * SIZE, list(range(number * SIZE, (number + 1) * SIZE)), SIZE), LAP)
+        schedule.dispatch()
+        self.deepest = max(self.deepest, sum(batch.sent for batch in schedule.wanted))
+        for task in schedule.outbox:
+            self.tasks.append(task)
+            heapq.heappush(self.replies, self.perform(task))
+        schedule.outbox.clear()
+
+    def perform(self, task):
+        if isinstance(task, Collate):
+            return self.now + 1e-4, task.id, Done(task.id, [PARCEL], Cost(largest=SIZE * self.sample_bytes))
+        whole = isinstance(task, LoadBatches)
+        keys = [key for batch in task.batches for key in batch.keys] if whole else task.keys
+        seconds = sum(map(self.seconds, keys))
+        end = max(self.now, heapq.heappop(self.free_at)) + seconds
+        heapq.heappush(self.free_at, end)
+        cost = Cost(len(keys), seconds, 0.0, seconds, self.sample_bytes * (SIZE if whole else 1))
+        return end, task.id, Done(task.id, [PARCEL] * len(task.batches if whole else keys), cost)
+
+    def train(self, steps, step_seconds):
+        """The time between each batch and the next."""
+        times = []
+        for _ in range(steps):
+            while True:
+                while self.replies and self.replies[0][0] <= self.now:
+                    self.schedule.settle(heapq.heappop(self.replies)[2])
+                self.schedule.resize()
+                self.hand_out()
+                if batch := self.schedule.ready(True):
+                    break
+                self.now = self.replies[0][0]
+            assert batch.request.number == self.delivered
+            self.delivered += 1
+            self.schedule.deliver(batch, self.now)
+            self.hand_out()
+            times.append(self.now)
+            self.now += step_seconds
+        return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+    delivered = 0
+
+
+def test_too_little_supply_comes_as_an_even_flow():
+    simulation = Simulation(8, lambda _: 0.004)
+    gaps = simulation.train(200, 0.005)[20:]
+    assert max(gaps) == pytest.approx(SIZE * 0.004 / 8, rel=0.1)
+
+
+def test_cheap_batches_are_bundled_whole():
+    simulation = Simulation(2, lambda _: 2e-6)
+    simulation.train(500, 1e-5)
+    recent = simulation.tasks[-10:]
+    assert all(isinstance(task, LoadBatches) for task in recent)
+
+
+def test_a_full_buffer_makes_parts_coarser():
+    simulation = Simulation(4, lambda _: 0.001)
+    simulation.train(100, 0.05)
+    assert isinstance(simulation.tasks[0], LoadSamples)
+    assert all(isinstance(task, LoadBatches) for task in simulation.tasks[-10:])
+
+
+def stragglers():
+    draw = random.Random(0)
+    return [0.2 if draw.random() < 0.005 else 0.002 for _ in range(60_000)].__getitem__
+
+
+def test_the_buffer_deepens_to_ride_out_stragglers():
+    calm, rough = Simulation(8, lambda _: 0.002), Simulation(8, stragglers())
+    calm.train(1000, 0.016)
+    assert sum(rough.train(1000, 0.016)[200:]) == pytest.approx(799 * 0.016, rel=0.01)
+    assert rough.deepest > 2 * calm.deepest
+
+
+@pytest.mark.parametrize(
+    ("limit", "deepest"), [({"most_bytes": 16_000}, 5), ({"most_bytes": 1}, 1), ({"most_batches": 6}, 6)]
+)
+def test_stragglers_never_push_the_buffer_past_its_limits(limit, deepest):
+    simulation = Simulation(8, stragglers(), **limit)
+    simulation.train(300, 0.016)
+    assert simulation.deepest == deepest
+
+
+def test_the_buffer_does_not_grow_with_the_workers_when_batches_are_large():
+    simulation = Simulation(48, lambda _: 0.01, sample_bytes=2_000_000)
+    simulation.train(200, 0.05)
+    assert simulation.deepest <= 8

@@ -1,0 +1,157 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+from unstall._plan.seeds import Series
+
+from toys import Apply, decisions, draws, epoch, slowly, values
+
+
+def history(dataset, epochs=3, step=lambda: None, **options):
+    torch.manual_seed(0)
+    loader, batches = unstall.DataLoader(dataset, **{"batch_size": 8, "shuffle": True, **options}), []
+    for _ in range(epochs):
+        for batch in loader:
+            batches.append(batch)
+            step()
+    return torch.cat(batches)
+
+
+def assert_all_differ(drawn):
+    assert len(drawn.unique()) == drawn.numel()
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_draws_depend_on_neither_workers_nor_timing_nor_lifetime(system, shuffle):
+    def run(load, **options):
+        return history(Apply(24, load), 5, lambda: torch.rand(1), shuffle=shuffle, **options)
+
+    expected = run(draws, num_workers=1)
+    assert_all_differ(expected[:, 1:])
+    for options in ({}, {"persistent_workers": False}, {"prefetch_factor": 1}, {"max_buffer_bytes": 1}):
+        assert torch.equal(run(slowly(draws), num_workers=3, **options), expected)
+
+
+class Noise:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, _index):
+        if isinstance(self.generator, torch.Generator):
+            return torch.rand((), dtype=torch.float64, generator=self.generator)
+        return self.generator.random()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: random.Random(0),
+        lambda: np.random.RandomState(0),
+        lambda: np.random.RandomState(np.random.PCG64(0)),
+        lambda: np.random.default_rng(0),
+        lambda: np.random.Generator(np.random.Philox(0)),
+        lambda: torch.Generator().manual_seed(0),
+    ],
+)
+def test_stored_generators_are_seeded_each_with_its_own_stream(make):
+    def run(workers):
+        first, second = Noise(make()), Noise(make())
+        return history(
+            Apply(200, lambda index: torch.tensor([first(0), second(0)], dtype=torch.float64)), num_workers=workers
+        )
+
+    drawn = run(1)
+    assert torch.equal(drawn, run(3))
+    assert_all_differ(drawn)
+
+
+@pytest.mark.parametrize("persistent", [None, False, True])
+@pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand((), dtype=torch.float64).item()])
+def test_a_generator_that_is_seldom_used_is_still_seeded(draw, persistent):
+    def run(seconds, workers):
+        load = slowly(lambda index: draw() if index % 700 == 699 else 0.0, seconds)
+        dataset = Apply(1500, load)
+        return history(dataset, 2, shuffle=False, num_workers=workers, persistent_workers=persistent)
+
+    drawn = run(0, 1)
+    assert torch.equal(drawn, run(0, 3))
+    assert len(drawn.unique()) == 5
+
+
+@pytest.mark.parametrize("persistent", [None, False])
+def test_loading_again_for_a_late_draw_does_not_edit_a_sample_twice(persistent):
+    boxes = np.ones(1000)
+
+    def load(index):
+        boxes[index] *= 2
+        return boxes[index] + (random.random() * 0 if index == 900 else 0)
+
+    loader = unstall.DataLoader(Apply(1000, load), 10, num_workers=1, persistent_workers=persistent)
+    assert values(loader) + values(loader) == [2] * 2000
+    assert decisions(loader, "reloaded")
+
+
+def test_each_collation_has_its_own_seed():
+    def run(load, workers):
+        return history(Apply(32, load), collate_fn=lambda _: draws(0)[1:], num_workers=workers)
+
+    drawn = run(int, 1)
+    assert torch.equal(drawn, run(slowly(), 3))
+    assert_all_differ(drawn)
+
+
+def test_visits_to_one_index_differ():
+    assert_all_differ(history(Apply(1, draws), shuffle=False, sampler=[0] * 16, num_workers=2)[:, 1:])
+
+
+def test_ranks_and_sampler_epochs_differ():
+    def run(rank, sampler_epoch):
+        sampler = data.DistributedSampler(range(16), 2, rank, shuffle=False)
+        sampler.set_epoch(sampler_epoch)
+        return history(Apply(16, draws), 1, shuffle=False, sampler=sampler, num_workers=1)[:, 1:]
+
+    assert_all_differ(torch.cat([run(0, 0), run(1, 0), run(0, 1)]))
+
+
+def test_seeding_in_worker_init_fn_is_overridden():
+    def seed(_worker):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+
+    dataset = Apply(24, draws)
+    assert torch.equal(history(dataset, num_workers=2, worker_init_fn=seed), history(dataset, num_workers=2))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("load", [draws, slowly(draws)])
+def test_a_reseeded_pass_repeats_whole(shuffle, load):
+    loader, passes = unstall.DataLoader(Apply(16, load), 8, shuffle, num_workers=2), []
+    for seed in (1, 2, 1, 1, 3, 2):
+        torch.manual_seed(seed)
+        passes.append(epoch(loader))
+    assert [passes.index(one) for one in passes] == [0, 1, 0, 0, 4, 1]
+
+
+def test_persistent_workers_do_not_take_their_one_base_seed_for_reseeding():
+    assert_all_differ(history(Apply(8, draws), shuffle=False, num_workers=1, persistent_workers=True)[:, 1:])
+
+
+@pytest.mark.parametrize("seed_of", [lambda: data.get_worker_info().seed, lambda: torch.initial_seed()])
+def test_datasets_that_derive_their_own_seeds_get_new_ones_each_epoch(seed_of):
+    dataset = Apply(200, lambda index: random.Random(seed_of() + index).random())
+    assert_all_differ(history(dataset, num_workers=1))
+
+
+def test_fixed_validation_noise_stays_fixed():
+    dataset = Apply(12, Noise(np.random.default_rng(0)))
+    loader = unstall.DataLoader(dataset, 4, num_workers=2)
+    assert values(loader) == values(loader) == values(data.DataLoader(dataset, 4, num_workers=2))
+    assert decisions(loader, "torch-mode")
+
+
+def test_no_two_places_share_the_32_bits_that_torch_and_numpy_keep():
+    series = Series(12345, 0, "sample")
+    assert len({series.at(place) & 0xFFFFFFFF for place in range(300_000)}) == 300_000

@@ -1,0 +1,77 @@
+"""Pins each private name of torch that the loader relies on."""
+
+import ast
+import pathlib
+import pickle
+
+import numpy as np
+import torch
+from torch.utils import data
+
+import unstall
+from unstall import _torch
+from unstall._transport.pickling import dumps
+
+from toys import Apply
+
+
+def test_only_one_module_imports_private_parts_of_torch():
+    for file in pathlib.Path(unstall.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("torch") and "._" in node.module:
+                assert file.name == "_torch.py"
+
+
+def test_worker_info(monkeypatch):
+    monkeypatch.setattr(data._utils.worker, "_worker_info", None)
+    _torch.publish_worker_info(1, 2, 3, "rows")
+    info = data.get_worker_info()
+    assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "rows")
+
+
+def test_numpy_seed():
+    def first_draw(_samples):
+        return data.get_worker_info().seed, np.random.random()
+
+    ((seed, drawn),) = data.DataLoader([0], num_workers=1, collate_fn=first_draw)
+    assert np.random.RandomState(_torch.numpy_worker_seed(seed, 0)).random() == drawn
+
+
+def test_a_registered_collator_is_noticed_and_used(monkeypatch):
+    assert _torch.collation_is_stock()
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, lambda batch, **_: len(batch))
+    assert not _torch.collation_is_stock()
+    assert list(unstall.DataLoader(torch.arange(5), 3, num_workers=1)) == [3, 2]
+
+
+def test_pinning_calls_a_batchs_own_method(monkeypatch):
+    class Custom:
+        def pin_memory(self):
+            return "pinned"
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", (chosen := []).append)
+    assert (_torch.pinner("")({"a": Custom()}), chosen) == ({"a": "pinned"}, [3])
+
+
+def test_sampler_length():
+    assert _torch.has_own_length(data.RandomSampler(Apply(3), num_samples=3))
+    assert not _torch.has_own_length(data.RandomSampler(Apply(3)))
+
+
+def test_default_device():
+    with torch.device("meta"):
+        assert _torch.has_default_device()
+    assert not _torch.has_default_device()
+
+
+def test_tensor_version():
+    tensor = torch.zeros(1)
+    assert _torch.tensor_version(tensor) < _torch.tensor_version(tensor.add_(1))
+
+
+def test_typed_storage():
+    parameter = torch.nn.Parameter(torch.arange(6.0))[2:].detach().requires_grad_()
+    assert torch.equal(pickle.loads(dumps(parameter)), parameter)

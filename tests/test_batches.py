@@ -39,7 +39,6 @@ SAMPLES = {
         ramp(i).view(200, 200).t(),
         ramp(i)[::2],
         torch.tensor(i).expand(5000),
-        torch.tensor(1j).conj(),
     ),
     "mixed dtypes": lambda i: ramp(i, dtype=torch.int32 if i % 4 else torch.float32),
     "same bytes, other shape": lambda i: ramp(i).view((200, 200) if i // 4 % 2 else (100, 400)),
@@ -82,6 +81,7 @@ class Holder:
     [
         torch.arange(2.0 * 3 * 90 * 90).view(2, 3, 90, 90).contiguous(memory_format=torch.channels_last),
         torch.eye(3).to_sparse(),
+        torch.tensor([1j]).conj(),
         torch.ones(2, requires_grad=True),
         torch.nn.Parameter(torch.ones(2)),
         tv_tensors.Mask(torch.ones(300, 300)),
@@ -95,7 +95,6 @@ class Holder:
     ],
     ids=lambda value: f"{type(value).__name__}{tuple(value.shape)}",
 )
-@pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_whatever_collate_fn_returns_arrives_as_it_was(value):
     (batch,) = unstall.DataLoader(Apply(1), num_workers=1, collate_fn=lambda _: Holder(value))
     assert plain(batch.value) == plain(value)

@@ -207,7 +207,8 @@ SPAWNED = """
     if __name__ == "__main__":
         Total = collections.namedtuple("Total", "value")
         rows = Rows(context := multiprocessing.get_context(sys.argv[1]))
-        loader = unstall.DataLoader(rows, 3, num_workers=2, collate_fn=lambda b: Total(sum(b)), multiprocessing_context=context)
+        loader = unstall.DataLoader(rows, 3, num_workers=2, collate_fn=lambda b: Total(sum(b)),
+                                    multiprocessing_context=context)
         show = lambda: print([batch.value for batch in loader if type(batch) is Total], end=" ")
         show()
         rows.shared += 10
@@ -265,7 +266,8 @@ def test_spawned_workers_do_not_share_a_generator_made_on_import(run):
         RANDOM = np.random.default_rng()
         def draw(_): return RANDOM.random()
         if __name__ == "__main__":
-            print(len(set(unstall.DataLoader([0, 1], num_workers=2, collate_fn=draw, mode="torch", multiprocessing_context="spawn"))))
+            options = dict(num_workers=2, collate_fn=draw, mode="torch", multiprocessing_context="spawn")
+            print(len(set(unstall.DataLoader([0, 1], **options))))
     """)
     assert done.stdout == "2\n", done.stderr
 
@@ -281,5 +283,5 @@ def test_a_missing_main_guard_is_named(system, run):
 def test_a_dataset_that_cannot_be_pickled_is_an_error_at_iter(system):
     dataset = Apply(2)
     dataset.rows = (row for row in range(2))
-    with pytest.raises(TypeError, match="pickl.*generator"):
+    with pytest.raises(TypeError, match=r"pickl.*generator"):
         iter(unstall.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))

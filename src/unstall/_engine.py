@@ -45,8 +45,8 @@ class Pass:
     """One lap, from the draws that begin it to its last batch. It outlives any of its feeds."""
 
     def __init__(self, engine: Engine, settings: Settings, pin: Pin, steps: int | None = None) -> None:
-        self._engine, self._settings, self._pin, self._steps = engine, settings, pin, steps
-        self.order = Order(settings, engine.laps)
+        self._engine, self._settings, self._pin = engine, settings, pin
+        self.order = Order(settings, engine.laps, steps)
         self.holds_stateful_workers = False
         self._origin: Origin | None = None
         self._feed: Feed | None = self._new_feed()
@@ -68,8 +68,6 @@ class Pass:
             feed.close()
         if feed.closed:
             feed = self._replace_feed()
-        if self._steps is not None:
-            self._steps -= 1
         try:
             return feed.take()
         except StopIteration:
@@ -83,12 +81,11 @@ class Pass:
 
     def begin_epoch(self, settings: Settings, pin: Pin, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
-        self._steps = steps
+        self.order.steps_left = steps
         if not settings.iterable:
             self._settings, self._pin = settings, pin
         if self._feed is not None and not self._feed.closed:
             self._feed.begin_epoch(self._settings)
-            self._feed.limit(steps)
             if self._feed.closed:
                 self._replace_feed()
 
@@ -123,8 +120,6 @@ class Pass:
     def _begin(self, feed: Feed) -> None:
         if self._origin is not None and not self._origin.settled:
             self._origin.settle(self.order)
-        if self._steps is not None:
-            feed.limit(self._steps)
         try:
             feed.begin()
         except BaseException:

@@ -84,6 +84,20 @@ def tensor_version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def sparse_parts(tensor: torch.Tensor) -> tuple[str, tuple[torch.Tensor, ...], tuple[int, ...], bool] | None:
+    """The layout, the dense tensors and the shape of a sparse tensor, and whether it is coalesced."""
+    layout = str(tensor.layout).removeprefix("torch.")
+    if tensor.requires_grad or not layout.startswith("sparse"):
+        return None
+    if layout == "sparse_coo":
+        return layout, (tensor._indices(), tensor._values()), tuple(tensor.shape), tensor.is_coalesced()
+    by_rows = layout in ("sparse_csr", "sparse_bsr")
+    indices = (
+        (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
+    )
+    return layout, (*indices, tensor.values()), tuple(tensor.shape), False
+
+
 def is_on_cpu(storage: torch.TypedStorage) -> bool:
     return bool(storage._untyped_storage.device.type == "cpu")
 

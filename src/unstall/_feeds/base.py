@@ -20,7 +20,4 @@ class Feed(Protocol):
     def begin_epoch(self, settings: Settings) -> None:
         """An epoch begins in mid-lap. The feed closes if it cannot serve it as it is."""
 
-    def limit(self, steps: int) -> None:
-        """The epoch ends after this many more batches."""
-
     def close(self) -> None: ...

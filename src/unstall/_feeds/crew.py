@@ -34,13 +34,13 @@ class Crew:
         self._trusted = True  # the latest forecast of a lap was right, or would have been
         self._used = False
 
-    def begin(self, order: Order, origin: Origin, horizon: int | None) -> None:
+    def begin(self, order: Order, origin: Origin) -> None:
         """Serve this order from now on."""
         schedule, forecast, lap = self.schedule, self._forecast, origin.lap
         self.order, self._origin = order, origin
         if not order.window:
             order.advance()
-        schedule.horizon = horizon
+        self._set_horizon()
         schedule.abandon(lap)
         hit = forecast is not None and bool(order.window) and schedule.is_guessed(order.window[0], lap)
         if forecast is not None and (schedule.guesses or forecast.between_laps):
@@ -78,19 +78,23 @@ class Crew:
     def deliver(self, batch: Batch) -> None:
         """Count a batch as the user's, and read the real sampler one further."""
         self.schedule.deliver(batch, perf_counter())
-        self.order.window.remove(batch.request)
+        self.order.deliver(batch.request)
         if (request := self.order.advance()) is not None:
             self._accept(request)
 
     def top_up(self, lazily: bool = False) -> None:
         """Code that has not run since the last step is slow to run again, so `lazily` waits for work to add up."""
         schedule = self.schedule
+        self._set_horizon()
         if schedule.room() >= (schedule.stride if lazily and schedule.horizon is None else 1):
             while schedule.room() > 0 and self._guess():
                 pass
-        elif lazily and self._forecast is not None:
-            return
         self._hand_out()
+
+    def _set_horizon(self) -> None:
+        """Nothing is loaded beyond the epoch from live data, or by workers that will not stay."""
+        if self._live or not self.snapshot.keeps:
+            self.schedule.horizon = self.order.steps_left
 
     def _accept(self, request: Request) -> None:
         schedule, forecast, lap = self.schedule, self._forecast, self._origin.lap

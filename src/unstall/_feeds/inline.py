@@ -56,15 +56,26 @@ class InlineFeed:
         pass
 
     def take(self) -> Any:
-        batch = self._load() if self._stream is None else next(self._stream)
+        batch = self._load() if self._stream is None else self._pull(self._stream)
         return batch if self._pin is None else self._pin(batch)
+
+    def _pull(self, stream: _fetch.StreamBatches) -> Any:
+        try:
+            batch = next(stream)
+        except StopIteration:
+            raise
+        except Exception:
+            self._order.deliver(None)
+            raise
+        self._order.deliver(None)
+        return batch
 
     def _load(self) -> Any:
         order, settings = self._order, self._settings
         order.advance()
         if not order.window:
             raise StopIteration
-        request = order.window.popleft()
+        order.deliver(request := order.window[0])
         if request.error is not None:
             raise request.error
         if self._gathers:
@@ -75,9 +86,6 @@ class InlineFeed:
 
     def begin_epoch(self, settings: Settings) -> None:
         self.close()
-
-    def limit(self, steps: int) -> None:
-        pass
 
     def close(self) -> None:
         self.closed = self._stream is None  # a stream holds no worker, and its place could not be found again

@@ -37,7 +37,6 @@ class RoundRobinFeed:
         self._team: Team | None = staff.team(
             snapshot, order, mix(order.base_seed, delivered) >> 2 if delivered else order.base_seed
         )
-        self._steps: int | None = None
         self._tickets: deque[_Ticket] = deque()
         self._awaited: dict[int, _Ticket] = {}
         self._turns: deque[int] = deque()
@@ -64,11 +63,9 @@ class RoundRobinFeed:
             ticket = self._wait(team)
             if ticket is not None:
                 self._tickets.remove(ticket)
+                self._order.deliver(ticket.request)
                 if ticket.request is not None:
-                    self._order.window.remove(ticket.request)
                     self._order.advance()
-                if self._steps is not None:
-                    self._steps -= 1
                 self._hand_out(team)
         except TimedOutError:
             raise timed_out(self._settings.timeout, self._waiting_for()) from None
@@ -112,7 +109,7 @@ class RoundRobinFeed:
 
     def _depth(self) -> int:
         settings, size = self._settings, self._staff.pace.batch_bytes
-        depth = settings.lead if self._steps is None else min(settings.lead, self._steps)
+        depth = settings.lead if self._order.steps_left is None else min(settings.lead, self._order.steps_left)
         if settings.max_buffer_bytes is not None and not size:
             return min(depth, 1)
         # What persistent workers load and never deliver moves their generators, so it must be what torch's load.
@@ -161,9 +158,6 @@ class RoundRobinFeed:
             return
         if not settings.workers or not self._snapshot.keeps or self._staff.snapshot(settings) is not self._snapshot:
             self.close()
-
-    def limit(self, steps: int) -> None:
-        self._steps = steps
 
     def close(self) -> None:
         self._team = None

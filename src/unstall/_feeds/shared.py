@@ -24,7 +24,6 @@ class SharedFeed:
         self._settings, self._order, self._origin = settings, order, origin
         self._staff, self._delivery = staff, delivery
         self._crew: Crew | None = staff.crew(snapshot, order)
-        self._steps: int | None = None
 
     @property
     def closed(self) -> bool:
@@ -36,7 +35,7 @@ class SharedFeed:
     def begin(self) -> None:
         assert self._crew is not None
         self._delivery.reset()
-        self._crew.begin(self._order, self._origin, self._horizon())
+        self._crew.begin(self._order, self._origin)
 
     def take(self) -> Any:
         crew = self._crew
@@ -61,8 +60,6 @@ class SharedFeed:
             raise
         if batch is None:
             raise StopIteration
-        if self._steps is not None:
-            self._steps -= 1
         opened = self._delivery.open(batch.outcome, batch.slot)
         if self._delivery.pins and (upcoming := crew.schedule.ready(self._settings.in_order)):
             self._delivery.prepare(upcoming.outcome, upcoming.slot)
@@ -87,17 +84,8 @@ class SharedFeed:
         may_stay = settings.workers and crew.snapshot.keeps and not crew.stuck
         if not may_stay or self._staff.snapshot(settings) is not crew.snapshot:
             self.close()
-
-    def limit(self, steps: int) -> None:
-        self._steps = steps
-        if self._crew is not None and not self._displaced():
-            self._crew.schedule.horizon = self._horizon()
-
-    def _horizon(self) -> int | None:
-        """Nothing is loaded beyond the epoch for workers that will not stay, or from live data."""
-        assert self._crew is not None
-        snapshot = self._crew.snapshot
-        return self._steps if snapshot.inspection.survey.live or not snapshot.keeps else None
+        elif not self._displaced():
+            crew.top_up()
 
     def close(self) -> None:
         self._crew = None

@@ -13,6 +13,7 @@ from unstall._pool.base import Launcher
 from unstall._settings import Settings
 from unstall._system import default_buffer_bytes
 from unstall._transport.arena import Arena
+from unstall._transport.memory import MemfdStore
 from unstall._transport.pickling import register_classes
 from unstall._watch.survey import Survey, survey_trainer
 
@@ -108,10 +109,10 @@ class Snapshot:
 
 
 def _launcher(inspection: Inspection, arena: Arena) -> Launcher:
-    if arena.store.memfd is not None:
+    if isinstance(arena.store, MemfdStore):
         from unstall._pool.linux import LinuxLauncher
 
         return LinuxLauncher(inspection.job, inspection.context, arena.store.memfd)
     from unstall._pool.portable import PortableLauncher
 
-    return PortableLauncher(inspection.job, inspection.context)
+    return PortableLauncher(inspection.job, inspection.context, arena.store.folder)

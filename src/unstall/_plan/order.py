@@ -58,8 +58,10 @@ _NOT_STARTED = Reader(iter(()), False)
 class Order:
     """One lap. Workers start between its construction and `start`, as they do in torch."""
 
-    def __init__(self, settings: Settings, laps: Laps) -> None:
+    def __init__(self, settings: Settings, laps: Laps, steps_left: int | None) -> None:
         self.settings = settings
+        self.steps_left = steps_left  # until the epoch ends, if that is not when the lap does
+        self.delivered = 0
         self.window: deque[Request] = deque()  # read, and not yet delivered
         self.ended = False
         self.pipe_seed = _torch.draw_pipe_seed(settings.dataset, settings.generator) if settings.iterable else None
@@ -121,9 +123,13 @@ class Order:
             generator.set_state(state)
         return True
 
-    @property
-    def delivered(self) -> int:
-        return self.reader.count - len(self.window)
+    def deliver(self, request: Request | None) -> None:
+        """Count a batch, or the exception that took its place, as the user's."""
+        if request is not None:
+            self.window.remove(request)
+        self.delivered += 1
+        if self.steps_left is not None:
+            self.steps_left -= 1
 
     @property
     def finished(self) -> bool:

@@ -165,6 +165,7 @@ class LinuxPool:
 
     def close(self) -> None:
         self._stop()
+        vars(self).pop("_nursery", None)  # it stops when its last pool and launcher let go
 
     def _lost(self) -> RuntimeError:
         process = self._nursery.process

@@ -6,6 +6,7 @@ The threads compete with training for the GIL, but share no lock with a process 
 import contextlib
 import os
 import queue
+import shutil
 import tempfile
 import threading
 import time
@@ -26,18 +27,19 @@ from unstall._worker.serve import serve
 
 
 class PortableLauncher:
-    def __init__(self, job: Job, context: Any) -> None:
+    def __init__(self, job: Job, context: Any, folder: str) -> None:
+        self._folder = folder  # holds the batches, and is removed by the workers if the trainer is killed
         self._context = context
         self._job: Job | str = job
         self._inherited: list[Any] = []
         if context.get_start_method() != "fork":
-            descriptor, self._job = tempfile.mkstemp(prefix="unstall-dataset-")
+            descriptor, self._job = tempfile.mkstemp(prefix="dataset-", dir=folder)
             Finalize(self, _remove, (self._job,), exitpriority=0)
             with open(descriptor, "wb") as file:
                 self._inherited = cargo.Cargo(job, file).inherited
 
     def start(self, brief: Brief) -> "PortablePool":
-        return PortablePool(self._context, self._job, self._inherited, brief)
+        return PortablePool(self._context, self._job, self._inherited, self._folder, brief)
 
     def is_alive(self) -> bool:
         return True
@@ -71,7 +73,7 @@ class _Queues:
 
 
 class PortablePool:
-    def __init__(self, context: Any, job: Job | str, inherited: list[Any], brief: Brief) -> None:
+    def __init__(self, context: Any, job: Job | str, inherited: list[Any], folder: str, brief: Brief) -> None:
         self._queues = _Queues(brief.workers)
         processes: list[BaseProcess] = []
         threads: list[threading.Thread] = []
@@ -79,7 +81,7 @@ class PortablePool:
         for worker in range(brief.workers):  # the arguments are small, so no start waits for a worker's imports
             ours, theirs = context.Pipe()
             with theirs:
-                arguments = theirs, os.getpid(), job, inherited, brief, worker
+                arguments = theirs, os.getpid(), job, inherited, folder, brief, worker
                 processes.append(start_process(context, f"unstall-worker-{worker}", _run_worker, *arguments))
             threads.append(
                 threading.Thread(target=_attend, args=(self._queues, worker, processes[-1], ours), daemon=True)
@@ -145,10 +147,16 @@ def _stop_pool(queues: _Queues, processes: list[BaseProcess], threads: list[thre
 
 
 def _run_worker(
-    pipe: "Connection[Any, Any]", trainer: int, job: Job | str, inherited: list[Any], brief: Brief, worker_id: int
+    pipe: "Connection[Any, Any]",
+    trainer: int,
+    job: Job | str,
+    inherited: list[Any],
+    folder: str,
+    brief: Brief,
+    worker_id: int,
 ) -> None:
     process.reset_signals()
-    threading.Thread(target=_end_with, args=(trainer,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(trainer, folder), daemon=True).start()
     if isinstance(job, Job) and not brief.iterable:
         process.unshare_file_offsets()
 
@@ -160,13 +168,16 @@ def _run_worker(
         process.limit_threads()
         return loaded
 
-    with contextlib.suppress(EOFError, BrokenPipeError, ConnectionResetError):
+    try:
         serve(load, brief, worker_id, None, lambda: pipe.recv_bytes() or None, pipe.send_bytes)
+    except (EOFError, ConnectionError):
+        _end_with(trainer, folder)
 
 
-def _end_with(trainer: int) -> None:
+def _end_with(trainer: int, folder: str) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         watched = psutil.Process(trainer)
         while process.is_running(watched):
             time.sleep(PATROL_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

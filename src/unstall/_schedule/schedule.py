@@ -352,8 +352,6 @@ class Schedule:
     def deliver(self, batch: Batch, now: float) -> None:
         self.wanted.remove(batch)
         self._pace.observe_delivery(now)
-        if self.horizon is not None:
-            self.horizon -= 1
 
     def _most_batches(self) -> int:
         limits, footprint = self._limits, self._pace.footprint(self._size, self._shares(self._size))

@@ -95,12 +95,11 @@ class MemfdStore:
     """Blocks cut from one sparse, nameless file, which the kernel frees however the processes end."""
 
     def __init__(self) -> None:
-        self.memfd: int | None = os.memfd_create("unstall-batches")
+        self.memfd = os.memfd_create("unstall-batches")
         self._end = 0
         self.close = Finalize(self, os.close, (self.memfd,))
 
     def create(self, size: int) -> Block:
-        assert self.memfd is not None
         os.ftruncate(self.memfd, self._end + size)
         self._end += size
         return Block(self._end - size, size)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._torch import is_on_cpu, reduce_typed_storage
+from unstall._torch import is_on_cpu, reduce_typed_storage, sparse_parts
 from unstall._transport.memory import view_of
 
 CPU = torch.device("cpu")
@@ -68,6 +68,15 @@ def _array(source: Source, dtype: Any, shape: tuple[int, ...], order: Any) -> An
     return array
 
 
+def _sparse(layout: str, parts: tuple[torch.Tensor, ...], shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(parts[0], parts[1], shape, check_invariants=False, is_coalesced=coalesced)
+    first, second, values = parts
+    return torch.sparse_compressed_tensor(
+        first, second, values, shape, layout=getattr(torch, layout), check_invariants=False
+    )
+
+
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
@@ -86,6 +95,8 @@ class Pickler(pickle.Pickler):
                 value = value.clone()  # leaves out gaps, and keeps an order such as channels-last
             source = self.place(value.data_ptr(), value.nbytes)
             return _tensor, (source, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.stride())
+        if kind is torch.Tensor and value.layout is not torch.strided and (parts := sparse_parts(value)):
+            return _sparse, parts  # torch's own way keeps every sparse tensor alive until the next torch.load
         if kind is np.ndarray and value.dtype.kind in "biufcmMSUV" and not value.dtype.hasobject and value.itemsize:
             order: Any = "F" if value.flags.fnc else "C"
             value = np.asarray(value, order=order)

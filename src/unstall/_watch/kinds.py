@@ -39,6 +39,7 @@ _CONSTANT = (
 )
 _CONSTANT_PACKAGES = frozenset({"pyarrow", "typing"})
 # These fill private caches as they are read, so their pickled state is the one to compare.
+# pandas' Arrow columns are the exception: pickling them makes a new Arrow array each time.
 _PICKLED_PACKAGES = frozenset({"pandas", "PIL", "scipy"})
 _HANDLE_PACKAGES = frozenset(
     {"h5py", "lmdb", "sqlite3", "socket", "ssl", "zarr", "botocore", "boto3", "requests", "urllib3", "fsspec", "decord"}
@@ -112,7 +113,7 @@ def _kind_of(cls: type) -> Kind:
     package = package_of(cls.__module__)
     if package in _CONSTANT_PACKAGES and not issubclass(cls, Iterator):
         return Kind.CONSTANT
-    if package in _PICKLED_PACKAGES:
+    if package in _PICKLED_PACKAGES and not any(base.__name__ == "ArrowExtensionArray" for base in cls.__mro__):
         return Kind.PICKLED
     if not any(map(_is_native, cls.__mro__)):
         return Kind.ATTRIBUTES

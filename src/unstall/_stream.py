@@ -1,0 +1,81 @@
+"""``steps_per_epoch``: an endless stream of passes, cut into epochs."""
+
+from typing import Any
+
+from unstall._engine import Engine, Pass, Pin
+from unstall._plan import samplers
+from unstall._settings import Settings
+
+
+class Stream:
+    """Each wrap draws from the generators when its first batch is needed, as a chain of torch's epochs would."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._pass: Pass | None = None
+        self._wrap = -1
+        self._length: int | None = None
+
+    def cut(self, settings: Settings, pin: Pin, steps: int) -> "Cut":
+        self._settings, self._pin = settings, pin
+        if self._pass is None or self._pass.is_over() or self._length != _length_of(settings):
+            self._begin_wrap(steps)
+        else:
+            self.restore_epoch()
+            self._pass.begin_epoch(settings, pin, steps)
+        return Cut(self, steps)
+
+    def restore_epoch(self) -> None:
+        """The wrap keeps its own epoch, whatever the trainer set."""
+        sampler = self._settings.index_sampler
+        if self._pass is not None and samplers.epochs_of(sampler) != self._epochs:
+            samplers.set_epoch(sampler, self._wrap)
+
+    def take(self, cut: "Cut") -> Any:
+        while True:
+            current = self._pass or self._begin_wrap(cut.left)
+            current.order.steps_left = cut.left
+            try:
+                return current.take()
+            except StopIteration:
+                self._pass = None
+            finally:
+                cut.left = current.order.steps_left
+            if not current.order.delivered:
+                raise RuntimeError(
+                    "steps_per_epoch needs an endless stream of batches, but a whole pass over the data gave none. "
+                    "Is the dataset empty, smaller than one batch with drop_last=True, or readable only once?"
+                )
+
+    def _begin_wrap(self, steps: int) -> Pass:
+        settings = self._settings
+        samplers.set_epoch(settings.dataset if settings.iterable else settings.index_sampler, self._wrap + 1)
+        self._pass = None  # first, so that two sets of workers never run at once
+        self._pass = Pass(self._engine, settings, self._pin, steps)
+        self._wrap += 1
+        self._length, self._epochs = _length_of(settings), samplers.epochs_of(settings.index_sampler)
+        return self._pass
+
+
+class Cut:
+    """One epoch of the stream."""
+
+    def __init__(self, stream: Stream, steps: int) -> None:
+        self._stream = stream
+        self.left = steps
+
+    def follow_set_epoch(self) -> None:
+        self._stream.restore_epoch()
+
+    def take(self) -> Any:
+        if not self.left:
+            raise StopIteration
+        return self._stream.take(self)
+
+
+def _length_of(settings: Settings) -> int | None:
+    """A wrap's remaining indices mean nothing once the dataset has another length."""
+    try:
+        return None if settings.iterable else len(settings.dataset)
+    except TypeError:
+        return None

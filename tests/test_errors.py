@@ -183,3 +183,11 @@ def test_a_timeout_names_the_indices_and_iteration_goes_on(system, tmp_path, mod
         seen.extend(batches)
     (tmp_path / "go").touch()
     assert values(seen) + values(batches) == list(range(8))
+
+
+@pytest.mark.parametrize("size", [1, 500_000])
+def test_later_samples_that_hang_do_not_hold_up_a_loaded_batch(system, size):
+    dataset = Apply(40, lambda index: torch.full((size,), index) if index < 8 else time.sleep(600))
+    batches = iter(unstall.DataLoader(dataset, 4, num_workers=2))
+    time.sleep(0.5)
+    assert [next(batches)[:, 0].tolist() for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]

@@ -156,9 +156,11 @@ def test_exit_in_mid_epoch_is_silent(system, run, tmp_path):
 def test_workers_end_when_the_trainer_is_killed(system, tmp_path):
     command = [sys.executable, "-c", "if 1:" + STUCK, "600"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as trainer:
-        trainer.stdout.readline()
-        family = psutil.Process(trainer.pid).children(recursive=True)
-        trainer.kill()
+        try:
+            trainer.stdout.readline()
+            family = psutil.Process(trainer.pid).children(recursive=True)
+        finally:
+            trainer.kill()
     assert len(family) >= 2
     wait_until(lambda: not any(map(unstall._worker.process.is_running, family)))
     assert not list(tmp_path.iterdir())

@@ -38,9 +38,9 @@ def test_numpy_seed():
 
 
 def test_a_registered_collator_is_noticed_and_used(monkeypatch):
-    assert _torch.collation_is_stock()
+    assert _torch.is_stock_collation(data.default_collate)
     monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, lambda batch, **_: len(batch))
-    assert not _torch.collation_is_stock()
+    assert not _torch.is_stock_collation(data.default_collate)
     assert list(unstall.DataLoader(torch.arange(5), 3, num_workers=1)) == [3, 2]
 
 

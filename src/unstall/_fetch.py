@@ -68,6 +68,18 @@ def load_batch(dataset: Any, keys: Any, batched: bool) -> Any:
     return load_at_once(dataset, keys) if takes_batches(dataset) else load_samples(dataset, keys)
 
 
+def in_trainer(call: Callable[..., Any], *args: Any) -> Any:
+    """Call one of the functions above, and raise the user's own exception object if it fails."""
+    try:
+        return call(*args)
+    except UserCodeError as caught:
+        error = caught.annotated()
+    try:
+        raise error  # outside the handler, so that its context is the user's own
+    finally:
+        del error
+
+
 class StreamBatches:
     """The batches of one pass over an iterable dataset. Not a generator, since it goes on after an exception."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset
 
 from unstall import _torch
 from unstall._watch.kinds import sharing_of
@@ -35,7 +35,7 @@ class Gatherer:
         for column in columns:
             if not _is_column(column):
                 return None
-        return cls(subsets, columns, as_list) if collate_fn is default_collate and _torch.collation_is_stock() else None
+        return cls(subsets, columns, as_list) if _torch.is_stock_collation(collate_fn) else None
 
     def frozen(self, most_bytes: int, most_sample_bytes: int) -> "Gatherer | None":
         """A copy that later edits do not reach, as they would not reach a forked worker; None if it is too large."""

@@ -1,5 +1,6 @@
 """Every use of a private name of torch. ``tests/test_torch_internals.py`` pins each."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,22 +22,27 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     return list(worker._generate_state(base_seed, worker_id))
 
 
-def collation_is_stock() -> bool:
-    """False once the user has registered a collator of their own with ``default_collate``."""
-    return _COLLATORS == _STOCK_COLLATORS
+def is_stock_collation(collate_fn: Any) -> bool:
+    """True for ``default_collate``, unless the user has registered a collator of their own with it."""
+    return collate_fn is collate.default_collate and _COLLATORS == _STOCK_COLLATORS
 
 
 def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
     """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm."""
-    stock = collate.collate_tensor_fn
+    if _COLLATORS[torch.Tensor] is collate.collate_tensor_fn:
+        _COLLATORS[torch.Tensor] = functools.partial(_collate_tensors, stack)
 
-    def collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
-        if batch[0].is_nested or batch[0].layout is not torch.strided:
-            return stock(batch, collate_fn_map=collate_fn_map)
-        return stack(batch)
 
-    if _COLLATORS[torch.Tensor] is stock:
-        _COLLATORS[torch.Tensor] = collate_tensors
+def collate_with(stack: Callable[[Any], Any], samples: list[Any]) -> Any:
+    """The stock ``default_collate``, with `stack` for dense tensors."""
+    collators = {**_STOCK_COLLATORS, torch.Tensor: functools.partial(_collate_tensors, stack)}
+    return collate.collate(samples, collate_fn_map=collators)
+
+
+def _collate_tensors(stack: Callable[[Any], Any], batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if batch[0].is_nested or batch[0].layout is not torch.strided:
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    return stack(batch)
 
 
 def pinner(device: str) -> Callable[[Any], Any] | None:

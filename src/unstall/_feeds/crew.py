@@ -2,6 +2,7 @@
 
 from time import perf_counter
 
+from unstall import _torch
 from unstall._feeds.snapshot import Snapshot
 from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
@@ -25,6 +26,7 @@ class Crew:
         limits = Limits(
             settings.workers,
             snapshot.splittable,
+            _torch.is_stock_collation(settings.collate_fn),
             snapshot.most_bytes,
             settings.max_buffer_bytes is not None,
             settings.lead if settings.prefetch_factor else None,
@@ -74,6 +76,8 @@ class Crew:
         if replies:
             self.schedule.resize()
             self._hand_out()
+        elif deadline is not None and not team.starting:
+            self.schedule.take_over_collation()
 
     def deliver(self, batch: Batch) -> None:
         """Count a batch as the user's, and read the real sampler one further."""

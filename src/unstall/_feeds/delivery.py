@@ -4,9 +4,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from unstall import _fetch, _torch
 from unstall._errors import Failure
+from unstall._schedule.schedule import Loose, Outcome
 from unstall._transport.arena import Slot
 from unstall._transport.parcel import Parcel
+from unstall._worker.stacking import Stacker
 
 
 class Delivery:
@@ -18,8 +21,8 @@ class Delivery:
         self._thread = ThreadPoolExecutor(1, "unstall-pin") if pin else None
         self._ahead: tuple[Parcel, Future[Any]] | None = None
 
-    def open(self, outcome: Parcel | Failure | Exception | None, slot: Slot) -> Any:
-        if not isinstance(outcome, Parcel):
+    def open(self, outcome: Outcome, slot: Slot) -> Any:
+        if not isinstance(outcome, Parcel | Loose):
             assert outcome is not None
             raise outcome.rebuild() if isinstance(outcome, Failure) else outcome
         if self._pin is None:
@@ -29,7 +32,7 @@ class Delivery:
             return pinned.result()
         return self._pin(_unpack(outcome, slot))
 
-    def prepare(self, outcome: Parcel | Failure | Exception | None, slot: Slot) -> None:
+    def prepare(self, outcome: Outcome, slot: Slot) -> None:
         """Begin to pin the batch that comes next."""
         if self._thread is not None and self._pin is not None and self._ahead is None and isinstance(outcome, Parcel):
             try:
@@ -42,7 +45,14 @@ class Delivery:
         self._ahead = None
 
 
-def _unpack(parcel: Parcel, slot: Slot) -> Any:
-    batch = parcel.open(slot.address, slot.fetch)
+def _unpack(outcome: Parcel | Loose, slot: Slot) -> Any:
+    if isinstance(outcome, Loose):
+        samples = [one.open(at.address, at.locate) for one, at in zip(outcome.samples, outcome.slots, strict=True)]
+        return _fetch.in_trainer(_fetch.collate, _collate, samples, outcome.keys)
+    batch = outcome.open(slot.address, slot.fetch)
     slot.unopened = max(0, slot.unopened - 1)
     return batch
+
+
+def _collate(samples: list[Any]) -> Any:
+    return _torch.collate_with(Stacker().stack, samples)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall import _fetch, _torch
-from unstall._errors import UserCodeError
 from unstall._gather import Gatherer
 from unstall._plan.order import Order
 from unstall._settings import Settings
@@ -23,15 +22,9 @@ def freeze_if_small(settings: Settings) -> Gatherer | None:
 
 
 def load_here(settings: Settings, frozen: Gatherer | None, keys: Any) -> Any:
-    try:
-        samples = _fetch.load_batch(settings.dataset if frozen is None else frozen.dataset(), keys, settings.batched)
-        return _fetch.collate(settings.collate_fn, samples, keys)
-    except UserCodeError as caught:
-        error = caught.annotated()
-    try:
-        raise error  # outside the handler, so that its context is the user's own
-    finally:
-        del error
+    dataset = settings.dataset if frozen is None else frozen.dataset()
+    samples = _fetch.in_trainer(_fetch.load_batch, dataset, keys, settings.batched)
+    return _fetch.in_trainer(_fetch.collate, settings.collate_fn, samples, keys)
 
 
 class InlineFeed:

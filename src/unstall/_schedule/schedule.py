@@ -19,11 +19,14 @@ from unstall._transport.memory import PAGE, round_up
 from unstall._transport.parcel import Parcel
 
 _LONGEST_STRIDE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
+# The trainer collates a batch of up to this size itself if it is due, which is quicker than asking a worker.
+_LARGEST_LOOSE = 1 << 20
 
 
 class Limits(NamedTuple):
     workers: int
     splittable: bool  # the dataset allows a batch's samples to be loaded apart
+    stock_collation: bool  # it runs none of the user's code, so the trainer can do it too
     most_bytes: int
     strict_bytes: bool  # the user chose `most_bytes`, so even the first batches must respect it
     most_batches: int | None
@@ -39,12 +42,24 @@ class _Part:
         self.outcomes: list[Parcel | Failure] | None = None
 
 
+class Loose(NamedTuple):
+    """Samples for the trainer to collate, each with the slot that it lies in."""
+
+    keys: Any
+    samples: list[Parcel]
+    slots: list[Any]
+
+
+Outcome = Parcel | Loose | Failure | Exception | None
+
+
 class Batch:
-    __slots__ = ("dropped", "lap", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
+    __slots__ = ("dropped", "lap", "loose", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
 
     def __init__(self, request: Request, lap: Lap) -> None:
         self.request, self.lap = request, lap
-        self.outcome: Parcel | Failure | Exception | None = request.error
+        self.outcome: Outcome = request.error
+        self.loose: Loose | None = None  # while a worker is asked to collate
         self.slot: Any = None
         self.start = 0  # where in the slot collation may write
         self.pieces: list[tuple[_Part, int]] = []  # for each sample, its part and its place there
@@ -306,6 +321,13 @@ class Schedule:
                 return
             samples.append(outcome)
             slots.append(part.slot)
+        pace, loose = self._pace, Loose(batch.request.keys, samples, slots)
+        if self._limits.stock_collation:
+            size = pace.sample_bytes * len(samples)
+            if self.wanted and batch is self.wanted[0] and size <= _LARGEST_LOOSE:
+                pace.batch_bytes, batch.outcome = pace.batch_bytes or size, loose
+                return
+            batch.loose = loose
         if batch.slot is None:
             batch.slot = self._take_slot(self._pace.room_for_batches(1), bool(self._pace.batch_bytes))
         blocks = [slot.block for slot in slots]
@@ -326,7 +348,7 @@ class Schedule:
         if flight.part is None:
             self._pace.observe_batches(done.cost)
             for batch, outcome in zip(flight.batches, done.outcomes, strict=True):
-                batch.outcome = outcome
+                batch.outcome, batch.loose = batch.outcome or outcome, None
         else:
             self._pace.observe_samples(done.cost)
             flight.part.outcomes = done.outcomes
@@ -334,6 +356,11 @@ class Schedule:
                 batch.missing -= 1
                 if not batch.missing and not batch.dropped:
                     self._send_collation(batch)
+
+    def take_over_collation(self) -> None:
+        """The workers are all held up by later samples, which must not hold up a batch that is loaded."""
+        if self.wanted and (batch := self.wanted[0]).outcome is None:
+            batch.outcome = batch.loose
 
     def has_in_hand(self, count: int) -> bool:
         """Whether the next so many batches are finished."""

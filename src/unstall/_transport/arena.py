@@ -45,6 +45,9 @@ class Slot:
         if self._arena.owner == getpid():
             self._arena.take_back(self.block, self._mapping, self.witnesses, self._reusable)
 
+    def locate(self, start: int, size: int) -> int:
+        return self.address + start
+
     def fetch(self, start: int, size: int) -> int | npt.NDArray[np.uint8]:
         """Bytes for the user: an array that keeps this slot alive, or an address to copy from."""
         if size < _SMALLEST_LOAN or not (self._loans or self._arena.lend(self)):

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import default_collate
-
 from unstall import _fetch, _torch
 from unstall._errors import Failure, UserCodeError, name_indices
 from unstall._gather import Gatherer
@@ -50,7 +48,7 @@ class Runner:
             job.worker_init_fn(worker_id)
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
-        self._stock_collation = job.collate_fn is default_collate and _torch.collation_is_stock()
+        self._stock_collation = _torch.is_stock_collation(job.collate_fn)
         self._stacker = Stacker()
         _torch.replace_tensor_collation(self._stacker.stack)
         self._takes_batches = brief.batched and not brief.iterable and _fetch.takes_batches(dataset)

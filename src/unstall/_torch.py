@@ -35,7 +35,7 @@ def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
 
 def collate_with(stack: Callable[[Any], Any], samples: list[Any]) -> Any:
     """The stock ``default_collate``, with `stack` for dense tensors."""
-    collators = {**_STOCK_COLLATORS, torch.Tensor: functools.partial(_collate_tensors, stack)}
+    collators: Any = {**_STOCK_COLLATORS, torch.Tensor: functools.partial(_collate_tensors, stack)}
     return collate.collate(samples, collate_fn_map=collators)
 
 

@@ -22,9 +22,7 @@ _FORK_SURVEY_SECONDS = 0.1
 _SPAWN_SURVEY_SECONDS = 1.5
 
 
-def _context(settings: Settings) -> Any:
-    if settings.context is not None:
-        return settings.context
+def default_context() -> Any:
     # Asking for the default context would fix it, and a later set_start_method would fail.
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return multiprocessing.get_context(method)
@@ -34,7 +32,7 @@ class Inspection:
     """What workers would be given now, and what may be done with it."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.context = settings, _context(settings)
+        self.settings, self.context = settings, settings.context or default_context()
         self.job = Job(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         self.forks = self.context.get_start_method() == "fork"
         self.budget = _FORK_SURVEY_SECONDS if self.forks else _SPAWN_SURVEY_SECONDS

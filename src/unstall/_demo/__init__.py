@@ -1,0 +1,1 @@
+"""``unstall demo``: the same small training run on both loaders."""

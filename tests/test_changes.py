@@ -157,6 +157,17 @@ def test_persistent_workers_keep_their_state_and_see_the_trainers_changes():
     assert values(loader) == [0, 1]
 
 
+def test_persistent_workers_state_is_not_moved_by_loading_in_vain():
+    def history(make):
+        torch.manual_seed(0)
+        boxes = np.ones(6)
+        dataset = Apply(6, lambda index: put(boxes, index, boxes[index] * 2) or boxes[index])
+        loader = make(dataset, 2, True, num_workers=1, persistent_workers=True)
+        return [(values(loader), torch.rand(1).item()) for _ in range(4)]
+
+    assert history(unstall.DataLoader) == history(data.DataLoader)
+
+
 class Lazy(data.Dataset):
     def __init__(self, path):
         self.path, self.file, self.files = path, None, {}

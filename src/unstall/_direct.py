@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from unstall import _torch
 from unstall._engine import Engine
-from unstall._feeds.inline import freeze_if_small, load_here
+from unstall._feeds.inline import freeze_if_small, is_small, load_here
 from unstall._gather import Gatherer
 from unstall._settings import Settings
 
@@ -18,7 +18,7 @@ from unstall._settings import Settings
 class DirectPass:
     """Draws what an `Order` would draw, at the same moments."""
 
-    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_settings", "_size")
+    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_ready", "_settings", "_size")
 
     @staticmethod
     def open(engine: Engine, settings: Settings) -> "DirectPass | None":
@@ -31,19 +31,27 @@ class DirectPass:
                 return None
         elif type(core) is not SequentialSampler:
             return None
-        if settings.workers:
-            frozen = freeze_if_small(settings)
-            return None if frozen is None else DirectPass(engine, settings, frozen)
-        is_stock = Gatherer.of(settings.dataset, settings.collate_fn) is not None
-        return DirectPass(engine, settings, None) if is_stock else None
+        gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
+        if gatherer is None or (settings.workers and not is_small(settings, gatherer)):
+            return None
+        return DirectPass(engine, settings, gatherer)
 
-    def __init__(self, engine: Engine, settings: Settings, frozen: Gatherer | None) -> None:
-        self._engine, self._settings, self._frozen, self._generation = engine, settings, frozen, engine.generation
+    def __init__(self, engine: Engine, settings: Settings, gatherer: Gatherer) -> None:
+        self._engine, self._settings, self._generation = engine, settings, engine.generation
         self._next = 0
         self._order: Any = None
+        self._frozen: Gatherer | None = None
+        self._ready: list[Any] = []  # in reverse order
         engine.laps.begin(settings)
-        if settings.workers:
-            self._shuffle()
+        if not settings.workers:
+            return
+        self._shuffle()
+        starts = range(0, self._end, self._size)
+        if len(starts) > settings.lead:
+            self._frozen = gatherer.frozen()
+        else:  # torch's workers would load it all at once too, and no copy is needed
+            for start in reversed(starts):
+                self._ready.append(gatherer.gather(self._order[start : start + self._size]))
 
     def _shuffle(self) -> None:
         batching: Any = self._settings.index_sampler
@@ -66,7 +74,9 @@ class DirectPass:
             raise StopIteration
         self._next = start + self._size
         if self._generation != self._engine.generation and settings.workers:
-            self._frozen, self._generation = freeze_if_small(settings), self._engine.generation
+            self._frozen, self._generation, self._ready = freeze_if_small(settings), self._engine.generation, []
+        if self._ready and (batch := self._ready.pop()) is not None:
+            return batch
         keys = self._order[start : self._next]
         gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
         batch = None if gatherer is None else gatherer.gather(keys)

@@ -37,13 +37,16 @@ class Gatherer:
                 return None
         return cls(subsets, columns, as_list) if _torch.is_stock_collation(collate_fn) else None
 
-    def frozen(self, most_bytes: int, most_sample_bytes: int) -> "Gatherer | None":
-        """A copy that later edits do not reach, as they would not reach a forked worker; None if it is too large."""
+    def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
         total = 0
         for column in self._columns:
             total += column.nbytes
-        if total > most_bytes or (total and total > most_sample_bytes * self._columns[0].shape[0]):
-            return None
+        if total > most_bytes:
+            return False
+        return total <= most_sample_bytes or total <= most_sample_bytes * self._columns[0].shape[0]
+
+    def frozen(self) -> "Gatherer":
+        """A copy that later edits do not reach, as they would not reach a forked worker."""
         return Gatherer(list(map(_freeze, self._subsets)), list(map(_freeze, self._columns)), self._as_list)
 
     def dataset(self) -> Any:

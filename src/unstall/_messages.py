@@ -27,6 +27,7 @@ class Brief(NamedTuple):
     drop_last: bool
     shared: bool  # each sample gets its own seed
     verify: bool  # refuse a new lap once the worker's copy of the dataset has changed
+    keeps_state: bool  # ... but then refuse only laps that have not begun, whose loading may be in vain
     survey_budget: float
     rank: int
     ranks: int
@@ -38,6 +39,7 @@ class Stamp(NamedTuple):
     lap: Lap
     attempt: int  # differs whenever a sample may be about to be loaded a second time
     seed_all: bool  # leave no generator unseeded, however idle it seems
+    early: bool  # the lap has not begun
 
 
 class Wanted(NamedTuple):

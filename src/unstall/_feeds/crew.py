@@ -49,7 +49,7 @@ class Crew:
             self._trusted = hit or (not schedule.guesses and forecast.expects(origin))
         if not hit:
             self._miss()
-        if self._used and self.snapshot.spoils:
+        if self._used and self.snapshot.spoils and not self.snapshot.keeps_state:
             self._rehire("loading changes the dataset, so each epoch starts with fresh workers")
         self._used = True
         schedule.least_depth = self._stocked_batches() + 1  # the stock is ordered as the lap before it begins
@@ -174,6 +174,9 @@ class Crew:
     def _retry(self, retry: Retry) -> None:
         schedule, snapshot, current = self.schedule, self.snapshot, self._origin.lap
         lap = schedule.lap_of(retry.id)
+        if lap is not None and lap.number <= current.number and retry.reason == "changed" and snapshot.keeps_state:
+            schedule.send_again(retry.id)
+            return
         schedule.forget([retry.id])
         if lap is None:
             return
@@ -191,7 +194,7 @@ class Crew:
             else:
                 self._pace.shippable = False
                 snapshot.events.decide("whole-batches", "samples cannot be copied from one worker to another")
-            if snapshot.verifies or snapshot.keeps_state:
+            if snapshot.keeps:  # such workers check their copy before they load a sample again
                 schedule.reload()
             else:
                 self._rehire("some samples must be loaded again, from a dataset that loading may have changed")

@@ -13,12 +13,16 @@ _LARGEST_BATCH = 512 << 10
 _LARGEST_DATASET = 32 << 20
 
 
-def freeze_if_small(settings: Settings) -> Gatherer | None:
-    """A copy of a small stock dataset, which stands in for the workers' copies."""
+def is_small(settings: Settings, gatherer: Gatherer) -> bool:
+    """Whether the trainer should stand in for the workers."""
     if settings.batch_size is None or settings.worker_init_fn is not None:
-        return None
+        return False
+    return gatherer.fits(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
+
+
+def freeze_if_small(settings: Settings) -> Gatherer | None:
     gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
-    return gatherer and gatherer.frozen(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
+    return gatherer.frozen() if gatherer is not None and is_small(settings, gatherer) else None
 
 
 def load_here(settings: Settings, frozen: Gatherer | None, keys: Any) -> Any:

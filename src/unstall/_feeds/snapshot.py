@@ -69,16 +69,25 @@ class Snapshot:
         settings, survey = inspection.settings, inspection.survey
         self.keeps = inspection.why_not_keep() is None
         self.keeps_state = bool(settings.persistent)
-        self.verifies = self.keeps and not self.keeps_state
-        self.spoils = False  # loading changes a worker's copy, so each lap needs new workers
+        self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
         self.splittable = inspection.shared and settings.batched and _fetch.can_split(settings.dataset)
         self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
         self.teams: weakref.WeakSet[Team] = weakref.WeakSet()
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
-        thorough = self.verifies or survey.generators or survey.doubt is None
+        thorough = survey.generators or survey.doubt is None
+        rank, ranks = _torch.world()
         self._brief = Brief(
-            *(settings.workers, settings.iterable, settings.batched, settings.batch_size, settings.drop_last),
-            *(inspection.shared, self.verifies, 2 * inspection.budget if thorough else 0.0, *_torch.world()),
+            workers=settings.workers,
+            iterable=settings.iterable,
+            batched=settings.batched,
+            batch_size=settings.batch_size,
+            drop_last=settings.drop_last,
+            shared=inspection.shared,
+            verify=self.keeps,
+            keeps_state=self.keeps_state,
+            survey_budget=2 * inspection.budget if thorough else 0.0,
+            rank=rank,
+            ranks=ranks,
         )
         if inspection.forks:
             register_classes((id(kind), kind) for kind in survey.classes if "<locals>" in kind.__qualname__)

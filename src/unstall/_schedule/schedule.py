@@ -70,10 +70,15 @@ class Batch:
 class _Flight(NamedTuple):
     """A task that has no reply yet."""
 
-    lap: Lap
+    task: LoadBatches | LoadSamples | Collate
     batches: list[Batch]
     part: _Part | None
     slots: list[Any]  # what the task reads and writes may not be reused before it ends
+
+    @property
+    def lap(self) -> Lap:
+        assert self.task.stamp is not None
+        return self.task.stamp.lap
 
 
 class _Area(NamedTuple):
@@ -108,6 +113,7 @@ class Schedule:
         self._attempts: dict[int, int] = {}
         self._numbers = itertools.count()
         self._dropped = False
+        self._current = 0  # the number of the lap being delivered
         self._size = 1  # samples in a full batch
 
     # Planning
@@ -166,6 +172,7 @@ class Schedule:
 
     def abandon(self, new: Lap) -> None:
         """Keep only what may serve the lap that begins, or later ones."""
+        self._current = new.number
         self._drop([*self.wanted, *(batch for batch in self.guesses if batch.lap.number < new.number)])
         own = self._stocks.get(new.number)
         if own is not None and own.lap != new:
@@ -256,8 +263,16 @@ class Schedule:
         for batch in batches:
             batch.sent, batch.slot = True, slot
         task = LoadBatches(next(self._numbers), slot.block, self._stamp(first.lap), list(map(_wanted, batches)))
-        self._flights[task.id] = _Flight(first.lap, batches, None, [slot])
-        self.outbox.append(task)
+        self._send(_Flight(task, batches, None, [slot]))
+
+    def _send(self, flight: _Flight) -> None:
+        self._flights[flight.task.id] = flight
+        self.outbox.append(flight.task)
+
+    def send_again(self, number: int) -> None:
+        """A task that was refused only because its lap had not begun."""
+        flight = self._flights[number]
+        self._send(flight._replace(task=flight.task._replace(stamp=self._stamp(flight.lap))))
 
     def _shares(self, size: int) -> bool:
         workers, pace = self._limits.workers, self._pace
@@ -268,7 +283,7 @@ class Schedule:
         request, pace = batch.request, self._pace
         if not self._shares(request.size):
             return False
-        finished = sum(1 for _ in itertools.takewhile(_is_finished, itertools.chain(self.wanted, self.guesses)))
+        finished = sum(1 for _ in itertools.takewhile(_is_loaded, itertools.chain(self.wanted, self.guesses)))
         if (count := pace.parts(request.size, self._limits.workers, finished)) == 1:
             return False
         columns, start = [], 0
@@ -291,8 +306,8 @@ class Schedule:
         for first, last in itertools.pairwise(len(keys) * cut // count for cut in range(count + 1)):
             part, rows = _Part(next(self._numbers), slot), Rows(area.columns, first)
             span = area.start + first * area.room, area.start + last * area.room
-            self.outbox.append(LoadSamples(part.task, slot.block, stamp, rows, keys[first:last], offset + first, *span))
-            self._flights[part.task] = _Flight(lap, list(waiting), part, [slot])
+            task = LoadSamples(part.task, slot.block, stamp, rows, keys[first:last], offset + first, *span)
+            self._send(_Flight(task, list(waiting), part, [slot]))
             pieces += [(part, place) for place in range(last - first)]
         return pieces
 
@@ -332,13 +347,13 @@ class Schedule:
             batch.slot = self._take_slot(self._pace.room_for_batches(1), bool(self._pace.batch_bytes))
         blocks = [slot.block for slot in slots]
         number, stamp = next(self._numbers), self._stamp(batch.lap)
-        self.outbox.append(Collate(number, batch.slot.block, stamp, _wanted(batch), blocks, samples, batch.start))
-        self._flights[number] = _Flight(batch.lap, [batch], None, [batch.slot, *slots])
+        task = Collate(number, batch.slot.block, stamp, _wanted(batch), blocks, samples, batch.start)
+        self._send(_Flight(task, [batch], None, [batch.slot, *slots]))
 
     def _stamp(self, lap: Lap) -> Stamp:
         if lap.number not in self._attempts:
             self._attempts[lap.number] = next(self._numbers)
-        return Stamp(lap, self._attempts[lap.number], self._pace.seed_all)
+        return Stamp(lap, self._attempts[lap.number], self._pace.seed_all, lap.number > self._current)
 
     # Results
 
@@ -395,6 +410,10 @@ class Schedule:
 
 def _is_finished(batch: Batch) -> bool:
     return batch.outcome is not None
+
+
+def _is_loaded(batch: Batch) -> bool:
+    return batch.outcome is not None or batch.loose is not None
 
 
 def _wanted(batch: Batch) -> Wanted:

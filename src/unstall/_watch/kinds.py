@@ -50,7 +50,7 @@ class Unwatched:
     """Mixed in to the engine, so that a dataset which refers to its own loader does not seem to change."""
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     CONSTANT = enum.auto()  # only its identity counts
     LIVE = enum.auto()  # shared between processes: workers see changes as they happen
     OPAQUE = enum.auto()
@@ -100,7 +100,7 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
 
 
 def kind_of(cls: type) -> Kind:
-    return _kind_of(cls) if isinstance(cls, Hashable) else _kind_of.__wrapped__(cls)
+    return _kind_of(cls) if type(cls) is type or isinstance(cls, Hashable) else _kind_of.__wrapped__(cls)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -166,7 +166,7 @@ class _Walk:
 
     def _generator(self, value: Any) -> None:
         """Its state is left out: workers seed it for each sample."""
-        if not kinds.is_global_generator(value):
+        if not kinds.is_global_generator(value) and str(getattr(value, "device", "cpu")) == "cpu":
             self._found.generators.append(value)
 
     def _text(self, value: Any) -> None:

@@ -117,7 +117,7 @@ class Runner:
         if self._attempt is None:
             self._attempt = stamp.attempt
         elif stamp.attempt > self._attempt or (loads and stamp.attempt != self._attempt):
-            if self._brief.verify and self._has_changed():
+            if self._brief.verify and (stamp.early or not self._brief.keeps_state) and self._has_changed():
                 return False
             self._attempt = stamp.attempt
         self._adopt(stamp)
@@ -132,7 +132,8 @@ class Runner:
     def _has_changed(self) -> bool:
         if not self._changed:
             now = survey_worker([self._dataset, self._job.collate_fn], self._brief.survey_budget, True, self._baseline)
-            self._changed = now.doubt is not None or now.digest != self._baseline.digest
+            doubtful = now.doubt is not None and not self._brief.keeps_state
+            self._changed = doubtful or now.digest != self._baseline.digest
         return self._changed
 
     def _map(self, block: Block) -> Mapping:

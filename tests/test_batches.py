@@ -288,3 +288,14 @@ def test_pin_memory_without_an_accelerator_warns():
 def test_batches_are_pinned_for_cuda():
     loader = unstall.DataLoader(Apply(40, lambda i: {"x": ramp(i)}), 4, pin_memory=True, num_workers=2)
     assert [batch["x"].is_pinned() for batch in loader] == [True] * 10
+
+
+def test_views_of_a_subclass_travel_without_their_base_and_can_be_shared():
+    images = torch.rand(40, 1, 8, 8)
+    loader = unstall.DataLoader(
+        Apply(40, slowly(lambda i: tv_tensors.Image(images[i]))), 8, num_workers=2, collate_fn=list
+    )
+    samples = [sample for batch in loader for sample in batch]
+    assert {(type(one), one.untyped_storage().nbytes()) for one in samples} == {(tv_tensors.Image, 256)}
+    assert torch.equal(torch.stack(samples), images)
+    assert not decisions(loader, "whole-batches")

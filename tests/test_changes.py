@@ -3,12 +3,14 @@
 import collections
 import dataclasses
 import functools
+import importlib
 import itertools
 import logging
 import os
 import pathlib
 import re
 import sqlite3
+import sys
 import threading
 import types
 
@@ -101,7 +103,7 @@ def test_harmless_holdings_keep_the_workers():
 
 
 def reads_surroundings(index):
-    return index + OFFSET + getattr(toys, "OFFSET", 0) * 0 + toys.OFFSET + int(os.environ.get("UNSTALL_TEST_OFFSET", 0))
+    return index + OFFSET + toys.OFFSET + int(os.environ.get("UNSTALL_TEST_OFFSET", 0))
 
 
 @pytest.mark.parametrize(
@@ -236,3 +238,69 @@ def test_an_edit_in_mid_epoch_reaches_an_in_memory_dataset_as_in_torch(options):
         rows += 1
         assert values(batches) == expected
         assert values(loader) == [1] * 8
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "from .config import SCALE; return SCALE",
+        "from . import config as local; return local.SCALE",
+        "import project.config; return project.config.SCALE",
+        "return getattr(config, 'SCALE')",
+        "return helper(config)",
+    ],
+)
+def test_a_config_module_is_watched_however_it_is_reached(tmp_path, body):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.py").write_text("SCALE = 0")
+    source = f"from . import config\ndef helper(module): return module.SCALE\ndef load(_): {body}"
+    (tmp_path / "project/rows.py").write_text(source)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        rows = importlib.import_module("project.rows")
+        loader = unstall.DataLoader(Apply(1, rows.load), num_workers=1)
+        try:
+            for scale in range(3):
+                rows.config.SCALE = scale
+                assert values(loader) == [scale]
+        finally:
+            for name in ("project", "project.rows", "project.config"):
+                del sys.modules[name]
+
+
+class Reader:
+    def __init__(self, held):
+        self.held = held
+
+    def close(self):
+        pass
+
+
+def test_data_inside_a_lazily_made_reader_starts_clean():
+    def load(index):
+        reader = dataset.reader = dataset.reader or Reader(np.ones(4))
+        reader.held[index] *= 2
+        return reader.held[index]
+
+    dataset = Apply(4, load)
+    dataset.reader = None
+    loader = unstall.DataLoader(dataset, 2, num_workers=1)
+    assert [values(loader) for _ in range(3)] == [[2] * 4] * 3
+
+
+def test_handles_inside_a_lazily_made_reader_keep_the_workers():
+    def load(index):
+        dataset.reader = dataset.reader or Reader({"rows": [open(__file__)]})  # noqa: SIM115
+        return index + dataset.frame.iloc[0]["a"]
+
+    dataset = Apply(4, load)
+    dataset.reader, dataset.frame = None, pd.DataFrame({"a": [0], "when": pd.to_datetime(["2020-01-01"])})
+    loader = unstall.DataLoader(dataset, 2, num_workers=1)
+    assert ([values(loader) for _ in range(3)], starts(loader)) == ([[0, 1, 2, 3]] * 3, 1)
+
+
+def test_the_watch_does_not_decode_an_image(tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "a.jpg")
+    with Image.open(tmp_path / "a.jpg") as image:
+        dataset = Apply(1, lambda _: (image.draft("RGB", (16, 16)), image.width)[1])
+        assert values(unstall.DataLoader(dataset, num_workers=1)) == [16]

@@ -8,6 +8,7 @@ import torch
 from torch.utils import data
 
 import unstall
+from unstall._fetch import can_split
 
 from toys import Apply, Diary, decisions, pid, slowly, starts, values
 
@@ -146,3 +147,12 @@ def test_an_arrow_dataset_is_watched_and_gives_torchs_batches():
     assert starts(loader) == 1
     dataset.set_transform(lambda rows: {"x": [len(rows["x"])] * len(rows["x"])})
     assert values(batch["x"] for batch in loader) == [8] * 40
+
+
+@pytest.mark.parametrize(("last", "splits"), [(8, True), (None, False)])
+@pytest.mark.parametrize("nest", [lambda n: n, lambda n: [n], lambda n: {"a": [n]}])
+def test_an_arrow_dataset_is_split_unless_missing_numbers_would_change_dtypes(last, splits, nest):
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_dict({"x": [nest(n) for n in [*range(7), last]]})
+    assert can_split(dataset)
+    assert can_split(dataset.with_format("torch")) is splits

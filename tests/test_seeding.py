@@ -49,17 +49,17 @@ class Noise:
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: random.Random(0),
-        lambda: np.random.RandomState(0),
-        lambda: np.random.RandomState(np.random.PCG64(0)),
-        lambda: np.random.default_rng(0),
-        lambda: np.random.Generator(np.random.Philox(0)),
-        lambda: torch.Generator().manual_seed(0),
+        lambda seed: random.Random(seed),
+        lambda seed: np.random.RandomState(seed),
+        lambda seed: np.random.RandomState(np.random.PCG64(seed)),
+        lambda seed: np.random.default_rng(seed),
+        lambda seed: np.random.Generator(np.random.Philox(seed)),
+        lambda seed: torch.Generator().manual_seed(seed),
     ],
 )
 def test_stored_generators_are_seeded_each_with_its_own_stream(make):
     def run(workers):
-        first, second = Noise(make()), Noise(make())
+        first, second = Noise(make(0)), Noise(make(1))
         return history(
             Apply(200, lambda index: torch.tensor([first(0), second(0)], dtype=torch.float64)), num_workers=workers
         )
@@ -155,3 +155,46 @@ def test_fixed_validation_noise_stays_fixed():
 def test_no_two_places_share_the_32_bits_that_torch_and_numpy_keep():
     series = Series(12345, 0, "sample")
     assert len({series.at(place) & 0xFFFFFFFF for place in range(300_000)}) == 300_000
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, lambda n: torch.Generator().manual_seed(n)])
+def test_generators_that_start_alike_stay_in_step(make):
+    for_image, for_mask = Noise(make(7)), Noise(make(7))
+    dataset = Apply(200, lambda _: torch.tensor([for_image(0), for_mask(0)], dtype=torch.float64))
+    image, mask = history(dataset, num_workers=2).T
+    assert torch.equal(image, mask)
+    assert_all_differ(image)
+
+
+def test_draws_that_leave_no_trace_are_seeded():
+    parent = np.random.default_rng(0)
+
+    def load(_index):
+        with torch.random.fork_rng(devices=[]):
+            return torch.tensor([torch.rand((), dtype=torch.float64), parent.spawn(1)[0].random()])
+
+    assert_all_differ(history(Apply(400, load), num_workers=2))
+
+
+def test_what_worker_init_fn_draws_for_the_dataset_is_renewed_each_epoch():
+    def initialise(_worker):
+        data.get_worker_info().dataset.pick = np.random.permutation(50)
+
+    def run(make):
+        torch.manual_seed(0)
+        dataset = Apply(8, lambda index: data.get_worker_info().dataset.pick[index])
+        loader = make(dataset, 4, num_workers=1, worker_init_fn=initialise)
+        return [values(loader) for _ in range(3)]
+
+    assert run(unstall.DataLoader) == run(data.DataLoader)
+
+
+def test_a_generator_made_in_worker_init_fn_keeps_the_workers():
+    def initialise(_worker):
+        info = data.get_worker_info()
+        info.dataset.generator = np.random.default_rng(info.seed)
+
+    dataset = Apply(8, lambda _: data.get_worker_info().dataset.generator.random())
+    loader = unstall.DataLoader(dataset, 4, True, num_workers=2, worker_init_fn=initialise)
+    assert_all_differ(torch.tensor([values(loader) for _ in range(3)]))
+    assert len(decisions(loader, "workers-started")) == 1

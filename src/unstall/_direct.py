@@ -23,7 +23,7 @@ class DirectPass:
     @staticmethod
     def open(engine: Engine, settings: Settings) -> "DirectPass | None":
         batching: Any = settings.index_sampler
-        if type(batching) is not BatchSampler or _torch.has_default_device():
+        if not settings.batched or type(batching) is not BatchSampler or _torch.has_default_device():
             return None
         core: Any = batching.sampler
         if type(core) is RandomSampler:
@@ -43,11 +43,14 @@ class DirectPass:
         self._frozen: Gatherer | None = None
         self._ready: list[Any] = []  # in reverse order
         engine.laps.begin(settings)
-        if not settings.workers:
-            return
+        if settings.workers:
+            self._start_early(gatherer)
+
+    def _start_early(self, gatherer: Gatherer) -> None:
+        """With workers, torch shuffles inside ``iter()``, and later edits do not reach them."""
         self._shuffle()
         starts = range(0, self._end, self._size)
-        if len(starts) > settings.lead:
+        if len(starts) > self._settings.lead:
             self._frozen = gatherer.frozen()
         else:  # torch's workers would load it all at once too, and no copy is needed
             for start in reversed(starts):

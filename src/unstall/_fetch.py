@@ -27,7 +27,21 @@ def can_split(dataset: Any) -> bool:
         return True
     dataset = _beneath_subsets(dataset)
     is_arrow = type(dataset) is getattr(sys.modules.get("datasets"), "Dataset", None)
-    return is_arrow and dataset.format["type"] in (None, "torch", "numpy")
+    if not is_arrow or dataset.format["type"] not in (None, "torch", "numpy"):
+        return False
+    # One missing number turns all that are formatted with it into floats.
+    return dataset.format["type"] is None or not any(
+        _lacks_numbers(chunk) for column in dataset.data.columns for chunk in column.chunks
+    )
+
+
+def _lacks_numbers(array: Any) -> bool:
+    array = getattr(array, "storage", array)
+    if hasattr(array, "field"):
+        return any(_lacks_numbers(array.field(number)) for number in range(array.type.num_fields))
+    if hasattr(array, "values"):
+        return bool(array.null_count) or _lacks_numbers(array.values)
+    return bool(array.null_count) and not any(word in str(array.type) for word in ("string", "binary"))
 
 
 def load_sample(dataset: Any, key: Any) -> Any:

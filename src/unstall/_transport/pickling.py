@@ -48,6 +48,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def _is_view_of_more(tensor: torch.Tensor) -> bool:
+    is_simple = tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_nested)
+    return is_simple and tensor.untyped_storage().nbytes() > tensor.nbytes
+
+
 def _tensor(source: Source, dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     dtype = _DTYPES[dtype_name]
     if isinstance(source, np.ndarray):
@@ -97,6 +102,11 @@ class Pickler(pickle.Pickler):
             return _tensor, (source, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.stride())
         if kind is torch.Tensor and value.layout is not torch.strided and (parts := sparse_parts(value)):
             return _sparse, parts  # torch's own way keeps every sparse tensor alive until the next torch.load
+        if issubclass(kind, torch.Tensor) and _is_view_of_more(value):  # or the whole storage would travel
+            compact = value.clone()
+            if type(compact) is kind:
+                vars(compact).update(vars(value))
+                return compact.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if kind is np.ndarray and value.dtype.kind in "biufcmMSUV" and not value.dtype.hasobject and value.itemsize:
             order: Any = "F" if value.flags.fnc else "C"
             value = np.asarray(value, order=order)

@@ -1,12 +1,14 @@
 """Whose code a function or class is, and which globals it names."""
 
+import contextlib
 import dis
 import functools
+import importlib.util
 import os
 import site
 import sys
 import sysconfig
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
 _INSTALLED = tuple(
@@ -54,23 +56,37 @@ def _is_installed(file: str) -> bool:
 
 class Names(NamedTuple):
     globals: tuple[str, ...]
-    imports: tuple[str, ...]
+    passed_on: tuple[str, ...]  # the globals that are used other than to take an attribute
+    imports: tuple[str, ...]  # relative ones begin with dots
     all: tuple[str, ...]  # attributes too
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """Read from the instructions: ``co_names`` alone would take ``self.labels`` for the global ``labels``."""
-    used, imports, every = set(), set(), set(code.co_names)
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith(("_GLOBAL", "LOAD_NAME")):
-            used.add(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME":
-            imports.add(instruction.argval)
+    used, passed_on, imports, _ = found = set[str](), set[str](), set[str](), set(code.co_names)
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for place, step in enumerate(steps):
+        if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+            used.add(step.argval)
+            if steps[place + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                passed_on.add(step.argval)
+        elif step.opname == "IMPORT_NAME":
+            level, members = steps[place - 2].argval, steps[place - 1].argval
+            module = "." * level + step.argval
+            imports.add(module)
+            imports.update(f"{module}{'.' if step.argval else ''}{member}" for member in members or ())
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner = names_in(constant)
-            used.update(inner.globals)
-            imports.update(inner.imports)
-            every.update(inner.all)
-    return Names(tuple(sorted(used)), tuple(sorted(imports)), tuple(sorted(every)))
+            for names, inner in zip(found, names_in(constant), strict=True):
+                names.update(inner)
+    return Names(*(tuple(sorted(names)) for names in found))
+
+
+def imported_modules(names: Names, package: str | None) -> list[ModuleType]:
+    """Those of a function's own imports that have been loaded."""
+    modules = []
+    for name in names.imports:
+        with contextlib.suppress(ImportError, KeyError):
+            modules.append(sys.modules[importlib.util.resolve_name(name, package)])
+    return modules

@@ -13,13 +13,13 @@ import threading
 import types
 import typing
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from unstall._watch.code import package_of
+from unstall._watch.code import is_own, package_of
 
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes})
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
@@ -137,16 +137,24 @@ def is_known_handle(value: Any) -> bool:
     return package_of(type(value).__module__) in _HANDLE_PACKAGES
 
 
-def looks_like_handle(value: Any) -> bool:
-    """Whether a worker that has made this has only opened something, and changed no data."""
+def is_undecoded_image(value: Any) -> bool:
+    return package_of(type(value).__module__) == "PIL" and bool(getattr(value, "tile", None))
+
+
+def looks_like_handle(value: Any, older: Container[int], depth: int = 3) -> bool:
+    """Whether a worker that has made this has only opened something, and holds no data that it could edit."""
     cls = type(value)
     if issubclass(cls, np.ndarray):
         return sharing_of(value) is not None
     if issubclass(cls, io.BytesIO | io.StringIO | types.GeneratorType) or package_of(cls.__module__) == "PIL":
         return False
-    return is_known_handle(value) or any(
-        callable(getattr(cls, name, None)) for name in ("close", "release", "__exit__")
-    )
+    if is_known_handle(value):
+        return True
+    if cls in (list, tuple, dict) or is_own(cls.__module__):
+        members = value if cls in (list, tuple) else (value if cls is dict else getattr(value, "__dict__", {})).values()
+        new = [member for member in members if type(member) not in PRIMITIVES and id(member) not in older]
+        return bool(depth and new) and all(looks_like_handle(member, older, depth - 1) for member in new)
+    return any(callable(getattr(cls, name, None)) for name in ("close", "release", "__exit__"))
 
 
 def sharing_of(value: Any) -> Kind | None:

@@ -9,7 +9,6 @@ import itertools
 import marshal
 import os
 import pickle
-import sys
 import types
 import weakref
 from collections import deque
@@ -43,7 +42,7 @@ class Survey:
     digest: int = 0
     doubt: str | None = None  # why an equal digest would not prove that nothing changed
     live: bool = False
-    reads_initial_seed: bool = False
+    names: set[str] = dataclasses.field(default_factory=set)  # all that the user's functions mention
     generators: list[Any] = dataclasses.field(default_factory=list)
     classes: list[type] = dataclasses.field(default_factory=list)  # the user's own
     objects: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -69,11 +68,20 @@ def survey_worker(roots: list[Any], budget: float, hashing: bool, baseline: Surv
     return _Walk(budget, hashing, in_worker=True, baseline=baseline).run(roots)
 
 
+def survey_data(roots: list[Any], budget: float, baseline: Survey | None = None) -> Survey:
+    """As `survey_worker`, but generators too may come and go."""
+    walk = _Walk(budget, True, in_worker=True, baseline=baseline)
+    walk.skips_generators = True
+    return walk.run(roots)
+
+
 class _OverBudgetError(Exception):
     pass
 
 
 class _Walk:
+    skips_generators = False
+
     def __init__(self, budget: float, hashing: bool, in_worker: bool = False, baseline: Survey | None = None) -> None:
         self._left, self._hashing, self._in_worker, self._baseline = budget, hashing, in_worker, baseline
         self._found = Survey()
@@ -106,6 +114,7 @@ class _Walk:
             if (cls is str or cls is bytes) and len(value) > 4096:
                 if self._affords(len(value)):
                     self._hash.update(value if cls is bytes else value.encode(errors="surrogatepass"))
+                self._left -= len(value) * _PER_HASHED_BYTE  # it is often a copy made for the purpose
                 self._tokens.append([len(value)])
             else:
                 self._tokens.append(value)
@@ -136,10 +145,12 @@ class _Walk:
     def _is_new_handle(self, value: Any) -> bool:
         if self._baseline is None or type(value) in PRIMITIVES or id(value) in self._baseline.objects:
             return False
-        return kinds.looks_like_handle(value)
+        return kinds.looks_like_handle(value, self._baseline.objects)
 
     def _entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         for key, value in entries:
+            if self.skips_generators and (value is None or kinds.kind_of(type(value)) is Kind.GENERATOR):
+                continue
             if self._in_worker:
                 if self._is_new_handle(value):
                     if self._baseline is None or (id(owner), key) not in self._baseline.blanks:
@@ -180,6 +191,8 @@ class _Walk:
             self._own_packages.add(code.package_of(cls.__module__))  # users install their own projects too
         self.add(cls)
         entries = list(vars(value).items()) if _has_dict(value) else []
+        if code.package_of(cls.__module__) == "pandas":
+            entries = list(_without_cache(dict(entries)).items())
         for base in cls.__mro__:
             if "__slots__" in vars(base):
                 entries += _slots(base, value)
@@ -297,9 +310,13 @@ class _Walk:
             value, [("defaults", value.__defaults__), ("keywords", value.__kwdefaults__), *vars(value).items()]
         )
         names = code.names_in(value.__code__)
-        self._found.reads_initial_seed |= "initial_seed" in names.all
+        self._found.names.update(names.all)
         self._namespace(value.__globals__, names.globals, names.all, set())
-        self._namespace(sys.modules, names.imports, names.all, set())
+        modules = [value.__globals__.get(name) for name in names.passed_on]
+        for module in modules + code.imported_modules(names, value.__globals__.get("__package__")):
+            is_new = self._baseline is not None and id(module) not in self._baseline.objects
+            if type(module) is types.ModuleType and not is_new and self._is_own(module.__name__):
+                self.add(module)
 
     def _namespace(self, space: Mapping[str, Any], names: Iterable[str], used: Iterable[str], done: set[int]) -> None:
         """The named entries. Of the user's modules among them, only the attributes that the function uses."""
@@ -352,13 +369,15 @@ class _Walk:
     def _pickled(self, value: Any) -> None:
         if self._in_worker and kinds.is_known_handle(value):
             return self._constant(value)
+        if self._left < 0 or kinds.is_undecoded_image(value):  # pickling would decode it, and so change it
+            return self._opaque(value) if self._left >= 0 else self._too_large()
         reducer = copyreg.dispatch_table.get(type(value))
         state = reducer(value) if reducer else value.__reduce_ex__(5)
         self.add(type(value))
         if isinstance(state, str):
             return self.add(state)
         for place, part in enumerate(state[1:5]):  # arguments, state, list items, dictionary items
-            self.add(list(part) if place >= 2 and part is not None else part)
+            self.add(list(part) if place >= 2 and part is not None else _without_cache(part))
         return None
 
 
@@ -382,6 +401,15 @@ class _ContainerPickler(pickle.Pickler):
         self._walk.add(value)
         self._walk.charge(0)
         return tuple, ()
+
+
+def _without_cache(state: Any) -> Any:
+    """pandas pickles the ``_cache`` that reading a column fills."""
+    if type(state) is dict and "_cache" in state:
+        return {key: value for key, value in state.items() if key != "_cache"}
+    if type(state) is tuple and state and type(state[-1]) is dict:
+        return (*state[:-1], _without_cache(state[-1]))
+    return state
 
 
 def _has_dict(value: Any) -> bool:

@@ -26,6 +26,7 @@ from unstall._transport.memory import Block, Mapping, open_block
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source
 from unstall._watch.survey import survey_worker
+from unstall._worker.initialise import initialise
 from unstall._worker.samples import SamplePacker, UnshippableError
 from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
@@ -44,8 +45,7 @@ class Runner:
         self._publish(brief.base_seed)
         _torch.seed_pipe(dataset, brief.pipe_seed)
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
-        if job.worker_init_fn is not None:
-            job.worker_init_fn(worker_id)
+        self._changed = initialise(job, brief, worker_id)
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
@@ -57,12 +57,11 @@ class Runner:
         self._stream_lap: int | None = None
         self._stamp: Stamp | None = None
         self._attempt: int | None = None
-        self._changed = False
         self._warm = self._slow = False
         self._loading = self._last_pause = self._paused = 0.0
         if brief.shared:
             self._baseline = survey_worker([dataset, job.collate_fn], brief.survey_budget, brief.verify)
-            self._seeder = Seeder(self._baseline.generators, self._baseline.reads_initial_seed)
+            self._seeder = Seeder(self._baseline.generators, self._baseline.names)
 
     def run(self, task: Task) -> Done | Retry:
         if isinstance(task, Pull):

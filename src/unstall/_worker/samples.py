@@ -14,7 +14,18 @@ from unstall._messages import Rows
 from unstall._transport.parcel import Packer, Parcel, Region, Span
 from unstall._worker.stacking import SMALLEST_ROW
 
-_SAME_AS_A_COPY = (torch.Tensor, np.ndarray, np.generic, np.dtype, tuple, enum.Enum, type, types.FunctionType)
+_SAME_AS_A_COPY = (
+    torch.Tensor,
+    torch.TypedStorage,
+    torch.UntypedStorage,
+    np.ndarray,
+    np.generic,
+    np.dtype,
+    tuple,
+    enum.Enum,
+    type,
+    types.FunctionType,
+)
 
 
 class UnshippableError(Exception):

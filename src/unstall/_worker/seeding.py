@@ -5,6 +5,7 @@ parked in a known state, and a task after which a parked one has moved is refuse
 """
 
 import copy
+import json
 import random
 from collections.abc import Callable
 from typing import Any, Literal
@@ -19,6 +20,8 @@ from unstall._watch.kinds import global_generators
 _TRIAL_CALLS = 64
 # Samples that take longer than this are always seeded in full: it adds 1% at most.
 _WORTH_PARKING_SECONDS = 5e-3
+# With these, code can use a generator's state without moving it.
+_TRACELESS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
 _MASK32 = (1 << 32) - 1
 
 Purpose = Literal["sample", "batch", "collate"]
@@ -44,10 +47,17 @@ def _controls(generator: Any) -> tuple[Callable[[int], object], Callable[[], obj
         return lambda seed: generator.set_state(kind(seed).state), generator.random_sample
     bits = getattr(generator, "bit_generator", generator)
 
-    def seed_bits(seed: int) -> None:
-        bits.state = type(bits)(seed).state
+    return bits.__init__, bits.random_raw  # unlike setting the state, this also renews what `spawn` draws on
 
-    return seed_bits, bits.random_raw
+
+def _state_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return str(generator.get_state().tolist())
+    if isinstance(generator, random.Random):
+        return str(generator.getstate())
+    is_legacy = isinstance(generator, np.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else getattr(generator, "bit_generator", generator).state
+    return json.dumps(state, default=np.ndarray.tolist)
 
 
 class _Source:
@@ -66,9 +76,14 @@ class _Source:
 
 
 class Seeder:
-    def __init__(self, stored: list[Any], always_torch: bool) -> None:
-        self._sources = [_Source(number, source) for number, source in enumerate([*global_generators(), *stored])]
-        self._sources[0].used = always_torch
+    def __init__(self, stored: list[Any], names: set[str]) -> None:
+        """`names` are those that the user's code mentions."""
+        self._sources = [_Source(number, generator) for number, generator in enumerate(global_generators())]
+        numbers: dict[str, int] = {}
+        for generator in stored:  # ones that start alike stay alike: users pair them to augment an image and its mask
+            self._sources.append(_Source(numbers.setdefault(_state_of(generator), len(self._sources)), generator))
+        for source in self._sources:
+            source.used = not names.isdisjoint(_TRACELESS)
         self._seeded, self._parked = self._sources, list[_Source]()
         self._on_trial = [source for source in self._sources if not source.used]
         self._calls = 0

@@ -3,10 +3,11 @@
 Such a batch takes microseconds, so an order, a feed and a Python object for each index would be most of its cost.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, TensorDataset
 
 from unstall import _torch
 from unstall._engine import Engine
@@ -15,13 +16,14 @@ from unstall._gather import Gatherer
 from unstall._settings import Settings
 
 
-class DirectPass:
-    """Draws what an `Order` would draw, at the same moments."""
+class Direct:
+    """Opens a pass that needs no order and no feed, where the loader's arguments allow it."""
 
-    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_ready", "_settings", "_size")
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tiny: _TinyLap | None = None
 
-    @staticmethod
-    def open(engine: Engine, settings: Settings) -> "DirectPass | None":
+    def open(self, settings: Settings) -> "DirectPass | GatheredPass | None":
         batching: Any = settings.index_sampler
         if not settings.batched or type(batching) is not BatchSampler or _torch.has_default_device():
             return None
@@ -31,36 +33,103 @@ class DirectPass:
                 return None
         elif type(core) is not SequentialSampler:
             return None
-        gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
-        if gatherer is None or (settings.workers and not is_small(settings, gatherer)):
-            return None
-        return DirectPass(engine, settings, gatherer)
+        if self._tiny is None or not self._tiny.holds_for(settings):
+            gatherer, self._tiny = Gatherer.of(settings.dataset, settings.collate_fn), None
+            if gatherer is None or (settings.workers and not is_small(settings, gatherer)):
+                return None
+            if not _TinyLap.suits(settings):
+                return DirectPass(self._engine, settings, gatherer)
+            self._tiny = _TinyLap(settings)
+        return GatheredPass(self._engine, self._tiny)
+
+
+def _tensors_of(dataset: Any) -> Any:
+    return dataset.tensors if type(dataset) is TensorDataset else dataset
+
+
+class _TinyLap:
+    """A lap that torch's workers would load all at once. Its few calls of torch reuse all that they can."""
+
+    @staticmethod
+    def suits(settings: Settings) -> bool:
+        dataset, batching = settings.dataset, cast(Any, settings.index_sampler)
+        is_tensors = type(dataset) is torch.Tensor or (
+            type(dataset) is TensorDataset
+            and type(dataset.tensors) is tuple
+            and all(type(tensor) is torch.Tensor and len(tensor) == len(dataset) for tensor in dataset.tensors)
+        )
+        return is_tensors and batching.sampler.data_source is dataset and 0 < len(batching) <= settings.lead
+
+    def __init__(self, settings: Settings) -> None:
+        batching = cast(Any, settings.index_sampler)
+        self.settings, self._tensors = settings, _tensors_of(settings.dataset)
+        self._first = self._tensors[0] if type(self._tensors) is tuple else self._tensors
+        self._layout = self._first.shape, batching.batch_size, batching.drop_last, batching.sampler
+        self.count = len(self._first)
+        self.shuffles = type(batching.sampler) is RandomSampler
+        with torch.inference_mode(False):
+            self.order = torch.arange(self.count)
+        self._indices = self.order.split(batching.batch_size)[: len(batching)][::-1]
+
+    def holds_for(self, settings: Settings) -> bool:
+        batching: Any = settings.index_sampler
+        return (
+            settings is self.settings
+            and _tensors_of(settings.dataset) is self._tensors
+            and (self._first.shape, batching.batch_size, batching.drop_last, batching.sampler) == self._layout
+            and _torch.is_stock_collation(settings.collate_fn)
+        )
+
+    def gather(self) -> list[Any]:
+        """The batches, last first."""
+        tensors = self._tensors
+        if type(tensors) is tuple:
+            return [[tensor.index_select(0, index) for tensor in tensors] for index in self._indices]
+        return [tensors.index_select(0, index) for index in self._indices]
+
+
+class GatheredPass:
+    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_number")
+
+    def __init__(self, engine: Engine, lap: _TinyLap) -> None:
+        engine.laps.begin(lap.settings, on_cpu=True)
+        if lap.shuffles:
+            engine.laps.permutation(lap.count, lap.order)
+        self._engine, self._lap, self._generation, self._number = engine, lap, engine.generation, engine.laps.count
+        self._batches = lap.gather()
+
+    def follow_set_epoch(self) -> None:
+        """These samplers have no epoch."""
+
+    def take(self) -> Any:
+        if not self._batches:
+            raise StopIteration
+        engine = self._engine
+        if self._generation != engine.generation and self._number == engine.laps.count:  # refresh() was called
+            self._batches, self._generation = self._lap.gather()[: len(self._batches)], engine.generation
+        return self._batches.pop()
+
+
+class DirectPass:
+    """Draws what an `Order` would draw, at the same moments."""
+
+    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_settings", "_size")
 
     def __init__(self, engine: Engine, settings: Settings, gatherer: Gatherer) -> None:
         self._engine, self._settings, self._generation = engine, settings, engine.generation
         self._next = 0
         self._order: Any = None
         self._frozen: Gatherer | None = None
-        self._ready: list[Any] = []  # in reverse order
         engine.laps.begin(settings)
-        if settings.workers:
-            self._start_early(gatherer)
-
-    def _start_early(self, gatherer: Gatherer) -> None:
-        """With workers, torch shuffles inside ``iter()``, and later edits do not reach them."""
-        self._shuffle()
-        starts = range(0, self._end, self._size)
-        if len(starts) > self._settings.lead:
+        if settings.workers:  # torch then shuffles inside iter(), and later edits do not reach its workers
+            self._shuffle()
             self._frozen = gatherer.frozen()
-        else:  # torch's workers would load it all at once too, and no copy is needed
-            for start in reversed(starts):
-                self._ready.append(gatherer.gather(self._order[start : start + self._size]))
 
     def _shuffle(self) -> None:
         batching: Any = self._settings.index_sampler
         count, self._size = len(batching.sampler.data_source), batching.batch_size
         if type(batching.sampler) is RandomSampler:
-            self._order = self._engine.laps.permutation(count)
+            self._order = self._engine.laps.permutation(count).numpy()
         else:
             self._order = np.arange(count)
         self._end = count - self._size + 1 if batching.drop_last else count
@@ -77,9 +146,7 @@ class DirectPass:
             raise StopIteration
         self._next = start + self._size
         if self._generation != self._engine.generation and settings.workers:
-            self._frozen, self._generation, self._ready = freeze_if_small(settings), self._engine.generation, []
-        if self._ready and (batch := self._ready.pop()) is not None:
-            return batch
+            self._frozen, self._generation = freeze_if_small(settings), self._engine.generation
         keys = self._order[start : self._next]
         gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
         batch = None if gatherer is None else gatherer.gather(keys)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from unstall import _torch
-from unstall._direct import DirectPass
+from unstall._direct import Direct, DirectPass, GatheredPass
 from unstall._engine import Engine, Pass, Pin
 from unstall._events import BatchDelivered, EpochStarted
 from unstall._settings import Settings
@@ -19,6 +19,8 @@ from unstall._watch.kinds import Unwatched
 
 _record: Any = tuple.__new__  # a named tuple's own constructor is a Python function, and three times slower
 
+Source = Pass | DirectPass | GatheredPass | Cut
+
 
 class Epoch(Iterator[Any], Unwatched):
     """Not a generator, since iteration can go on after an exception."""
@@ -26,9 +28,7 @@ class Epoch(Iterator[Any], Unwatched):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def start(
-        self, source: Pass | DirectPass | Cut, settings: Settings, steps: int | None, reported: int | None
-    ) -> None:
+    def start(self, source: Source, settings: Settings, steps: int | None, reported: int | None) -> None:
         self._source, self._settings, self._steps, self._reported = source, settings, steps, reported
         self._taken = 0
         self._begun = False
@@ -67,6 +67,7 @@ class Epochs(Unwatched):
 
     def __init__(self) -> None:
         self.engine = Engine()
+        self._direct = Direct(self.engine)
         self.settings: Settings | None = None
         self.attributes: tuple[Any, ...] = ()  # those of the loader that `settings` was made from
         self._stream: Stream | None = None
@@ -76,10 +77,10 @@ class Epochs(Unwatched):
         engine, asked = self.engine, perf_counter()
         epoch = None
         with engine.lock:
-            source: Pass | DirectPass | Cut
+            source: Source
             if steps is None:
                 self._stream = None
-                direct = DirectPass.open(engine, settings) if pin is None else None
+                direct = self._direct.open(settings) if pin is None else None
                 source = direct or Pass(engine, settings, pin)
                 # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
                 if type(source) is Pass and source.holds_stateful_workers:

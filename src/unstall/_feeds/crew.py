@@ -12,6 +12,7 @@ from unstall._schedule.schedule import Batch, Limits, Schedule
 
 # A stock serves no batch until nearly all of it is loaded, and in longer epochs the boundary hardly counts.
 _LONGEST_STOCKED_LAP = 16
+_FORECAST_RETRY_LAPS = 16  # while stocking, how often to see whether the order could be forecast after all
 _SPARE_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
 
 
@@ -34,7 +35,7 @@ class Crew:
         self.schedule = Schedule(pace, limits, snapshot.arena.take)
         self._forecast: Forecast | None = None
         self._trusted = True  # the latest forecast of a lap was right, or would have been
-        self._used = False
+        self._used = self._stocks_only = False
 
     def begin(self, order: Order, origin: Origin) -> None:
         """Serve this order from now on."""
@@ -57,7 +58,8 @@ class Crew:
             self._accept(request)
         self._withdraw_needless()
         self._hand_out()  # before the forecast, which has a whole shuffle to repeat
-        if not hit and origin.core is not None and not self._live:
+        self._stocks_only = order.ended and lap.number % _FORECAST_RETRY_LAPS > 0 and self._stocked_batches() > 0
+        if not hit and origin.core is not None and not self._live and not self._stocks_only:
             self._forecast = Forecast(origin, skip=order.reader.count)
         schedule.resize()
         self.top_up()
@@ -121,10 +123,12 @@ class Crew:
     def _guess(self) -> bool:
         forecast = self._forecast
         if forecast is None:
+            if self._stocks_only:
+                self._stock()
             return False
         request = forecast.read()
         if request is None:
-            if not self.snapshot.keeps or self.snapshot.spoils:
+            if not self._may_cross():
                 return False
             if not self._trusted:
                 self._stock()
@@ -134,6 +138,9 @@ class Crew:
                 return False
         self.schedule.guess(request, forecast.lap)
         return True
+
+    def _may_cross(self) -> bool:
+        return self.snapshot.keeps and not (self.snapshot.spoils or self._live)
 
     def _stock(self) -> None:
         """The order of the next lap is anyone's guess, but a stock shuffle's samples do not depend on it."""
@@ -147,10 +154,10 @@ class Crew:
     def _stocked_batches(self) -> int:
         """The length of a lap, if its samples are to be stocked; otherwise 0."""
         origin, size = self._origin, self.order.settings.batch_size or 1
-        if self._trusted or origin.indices is None or not origin.fresh or not self.schedule.can_stock():
+        if self._trusted or origin.indices is None or not (origin.fresh and self._may_cross()):
             return 0
         batches = -(-len(origin.indices) // size)
-        return batches if batches <= _LONGEST_STOCKED_LAP else 0
+        return batches if batches <= _LONGEST_STOCKED_LAP and self.schedule.can_stock() else 0
 
     def _hand_out(self) -> None:
         schedule = self.schedule

@@ -19,7 +19,7 @@ class Origin:
     def __init__(self, order: Order, laps: Laps) -> None:
         self._laps = laps
         settings = self.settings = order.settings
-        self.core: Any = copy.copy(samplers.known_core(settings.index_sampler, settings.batched))
+        self.core: Any = samplers.known_core(settings.index_sampler, settings.batched)
         self.indices = samplers.shuffled_indices(self.core)
         self._ranks = _torch.world()[0], samplers.rank_of(settings.index_sampler)
         self.settled = False

@@ -61,26 +61,25 @@ class Laps:
         """Whether the next lap draws a base seed."""
         return self.kept_seed is None or not settings.workers
 
-    def begin(self, settings: Settings) -> int:
+    def begin(self, settings: Settings, on_cpu: bool = False) -> int:
         """Count a new lap, and return the base seed for workers that start in it."""
         self.count += 1
-        if not self.draws_for(settings):
+        if self.kept_seed is not None and settings.workers:
             return mix(self.kept_seed, self.count) >> 2
-        seed = self._draw(settings.generator)
+        if on_cpu or not _torch.has_default_device():
+            seed: Any = self._cell.random_(generator=settings.generator).item()
+        else:
+            seed = _torch.draw_seed(settings.generator)
         if self._first_seed is None:
             self._first_seed = seed
         if settings.persistent and settings.workers:
             self.kept_seed = seed
-        return seed
+        return seed  # type: ignore[no-any-return]
 
-    def permutation(self, count: int) -> Any:
-        """What a default RandomSampler would yield, as an array."""
-        return torch.randperm(count, generator=self._shuffler.manual_seed(self._draw(None))).numpy()
-
-    def _draw(self, generator: torch.Generator | None) -> int:
-        if not _torch.has_default_device():
-            return self._cell.random_(generator=generator).item()  # type: ignore[return-value]
-        return _torch.draw_seed(generator)
+    def permutation(self, count: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        """What a default RandomSampler would yield, with no default device in force."""
+        seed: Any = self._cell.random_().item()
+        return torch.randperm(count, generator=self._shuffler.manual_seed(seed), out=out)
 
     def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> Lap:
         """The lap with this number, unless the user reseeds for it."""

@@ -1,6 +1,7 @@
 """Pickling that moves the bytes of tensors and arrays apart from the stream, and knows local classes."""
 
 import contextlib
+import copyreg
 import ctypes
 import io
 import pickle
@@ -84,6 +85,11 @@ def _sparse(layout: str, parts: tuple[torch.Tensor, ...], shape: tuple[int, ...]
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
+
+
+# Looking a function up by name would be half the cost of pickling a small tensor, and of unpickling it.
+for _code, _function in enumerate((_tensor, _array), int.from_bytes(b"uns0", "big")):
+    copyreg.add_extension(__name__, _function.__name__, _code)
 
 
 class Pickler(pickle.Pickler):

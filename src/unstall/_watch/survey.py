@@ -57,8 +57,8 @@ def survey_trainer(roots: list[Any], budget: float, hashing: bool = True) -> Sur
     except OSError:
         folder = None
     environment = getattr(os.environ, "_data", os.environ)  # decoding it takes ten times as long
-    surroundings = marshal.dumps((dict(environment), folder, str(torch.get_default_dtype())), 2)
-    found = _Walk(budget, hashing).run([*roots, xxhash.xxh3_128_intdigest(surroundings)])
+    surroundings = [hash(frozenset(environment.items())), folder, torch.get_default_dtype()]
+    found = _Walk(budget, hashing).run([*roots, *surroundings])
     found.objects.clear()  # or data that the user replaces would stay in memory
     return found
 

@@ -230,7 +230,7 @@ def test_refresh_shows_a_rewritten_file_even_in_mid_epoch(system, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"sampler": list(range(8))}], ids=["direct", "ordered"])
 def test_an_edit_in_mid_epoch_reaches_an_in_memory_dataset_as_in_torch(options):
-    for workers, expected in ((0, [1] * 6), (1, [0] * 6)):
+    for workers, expected in ((0, [1] * 6), (1, [0] * 6), (2, [0] * 6)):
         rows = torch.zeros(8)
         loader = unstall.DataLoader(rows, 2, num_workers=workers, **options)
         batches = iter(loader)
@@ -304,3 +304,30 @@ def test_the_watch_does_not_decode_an_image(tmp_path):
     with Image.open(tmp_path / "a.jpg") as image:
         dataset = Apply(1, lambda _: (image.draft("RGB", (16, 16)), image.width)[1])
         assert values(unstall.DataLoader(dataset, num_workers=1)) == [16]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda dataset: setattr(dataset, "tensors", (torch.arange(3),)),
+        lambda dataset: dataset.tensors[0].resize_(2),
+        lambda dataset: setattr(dataset.tensors[0], "data", torch.arange(40)),
+    ],
+)
+def test_a_tiny_dataset_may_change_its_length(change):
+    def history(make):
+        torch.manual_seed(0)
+        loader = make(dataset := data.TensorDataset(torch.arange(6)), 4, True, num_workers=1)
+        return toys.epoch(loader), change(dataset) is None, toys.epoch(loader), toys.epoch(loader)
+
+    assert history(unstall.DataLoader) == history(data.DataLoader)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_refresh_reaches_an_in_memory_dataset_in_mid_epoch(workers):
+    loader = unstall.DataLoader(rows := torch.arange(8), 2, num_workers=workers)
+    batches = iter(loader)
+    next(batches)
+    rows *= 10
+    loader.refresh()
+    assert values(batches) == [20, 30, 40, 50, 60, 70]

@@ -63,7 +63,7 @@ def test_a_bad_argument_gets_torchs_error(options):
     ("name", "value"),
     [
         ("mode", "fast"),
-        *[("steps_per_epoch", value) for value in (0, -1, 2.5, True, "3")],
+        *[("steps_per_epoch", value) for value in (0, -1, 2.5, "3")],
         *[("max_buffer_bytes", value) for value in (0, -1, "1GB", 0.5, float("nan"))],
         *[("num_workers", value) for value in ("many", 1.5, None)],
         ("prefetch_factor", 0),

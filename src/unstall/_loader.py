@@ -189,9 +189,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
 
 def _check_whole(name: str, value: Any, least: int | None = None, floats: bool = False) -> None:
-    is_whole = type(value) is int or (
-        isinstance(value, numbers.Integral) and (name == "num_workers" or value is not True)
-    )
+    is_whole = isinstance(value, numbers.Integral)
     if floats and isinstance(value, float):  # people write 2e9
         is_whole = value.is_integer()
     if not is_whole or (least is not None and value < least):

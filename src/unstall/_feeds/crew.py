@@ -8,7 +8,8 @@ from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order, Request
 from unstall._schedule.pace import Pace
-from unstall._schedule.schedule import Batch, Limits, Schedule
+from unstall._schedule.records import Batch
+from unstall._schedule.schedule import Limits, Schedule
 
 # A stock serves no batch until nearly all of it is loaded, and in longer epochs the boundary hardly counts.
 _LONGEST_STOCKED_LAP = 16

@@ -6,7 +6,7 @@ from typing import Any
 
 from unstall import _fetch, _torch
 from unstall._errors import Failure
-from unstall._schedule.schedule import Loose, Outcome
+from unstall._schedule.records import Loose, Outcome
 from unstall._transport.arena import Slot
 from unstall._transport.parcel import Parcel
 from unstall._worker.stacking import Stacker

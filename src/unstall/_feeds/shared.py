@@ -10,7 +10,7 @@ from unstall._feeds.staff import Staff
 from unstall._feeds.team import TimedOutError, deadline_after, timed_out
 from unstall._plan.forecast import Origin
 from unstall._plan.order import Order
-from unstall._schedule.schedule import Batch
+from unstall._schedule.records import Batch
 from unstall._settings import Settings
 
 # With this many batches finished, the workers' news can wait for the next step.

@@ -15,7 +15,8 @@ from unstall._system import default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
 from unstall._transport.pickling import register_classes
-from unstall._watch.survey import Survey, survey_trainer
+from unstall._watch.survey import survey_trainer
+from unstall._watch.walk import Survey
 
 # A check may cost about as much as the restart that it saves.
 _FORK_SURVEY_SECONDS = 0.1

@@ -15,8 +15,8 @@ from unstall._messages import Collate, Done, LoadBatches, LoadSamples, Rows, Sta
 from unstall._plan.order import Request
 from unstall._plan.seeds import Lap
 from unstall._schedule.pace import Pace
+from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock
 from unstall._transport.memory import PAGE, round_up
-from unstall._transport.parcel import Parcel
 
 _LONGEST_STRIDE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
 # The trainer collates a batch of up to this size itself if it is due, which is quicker than asking a worker.
@@ -32,72 +32,6 @@ class Limits(NamedTuple):
     most_batches: int | None
 
 
-class _Part:
-    """Samples that one task loads."""
-
-    __slots__ = ("outcomes", "slot", "task")
-
-    def __init__(self, task: int, slot: Any) -> None:
-        self.task, self.slot = task, slot
-        self.outcomes: list[Parcel | Failure] | None = None
-
-
-class Loose(NamedTuple):
-    """Samples for the trainer to collate, each with the slot that it lies in."""
-
-    keys: Any
-    samples: list[Parcel]
-    slots: list[Any]
-
-
-Outcome = Parcel | Loose | Failure | Exception | None
-
-
-class Batch:
-    __slots__ = ("dropped", "lap", "loose", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
-
-    def __init__(self, request: Request, lap: Lap) -> None:
-        self.request, self.lap = request, lap
-        self.outcome: Outcome = request.error
-        self.loose: Loose | None = None  # while a worker is asked to collate
-        self.slot: Any = None
-        self.start = 0  # where in the slot collation may write
-        self.pieces: list[tuple[_Part, int]] = []  # for each sample, its part and its place there
-        self.missing = 0
-        self.sent = self.dropped = False
-
-
-class _Flight(NamedTuple):
-    """A task that has no reply yet."""
-
-    task: LoadBatches | LoadSamples | Collate
-    batches: list[Batch]
-    part: _Part | None
-    slots: list[Any]  # what the task reads and writes may not be reused before it ends
-
-    @property
-    def lap(self) -> Lap:
-        assert self.task.stamp is not None
-        return self.task.stamp.lap
-
-
-class _Area(NamedTuple):
-    """Where in a slot the parts write their samples."""
-
-    slot: Any
-    columns: tuple[tuple[int, int], ...]
-    start: int
-    room: int  # for each sample, beside its rows
-
-
-class _Stock(NamedTuple):
-    """Samples of a lap whose order is not known yet."""
-
-    lap: Lap
-    batches: int
-    pieces: dict[int, tuple[_Part, int]]
-
-
 class Schedule:
     def __init__(self, pace: Pace, limits: Limits, take_slot: Callable[[int, bool], Any]) -> None:
         self.wanted: deque[Batch] = deque()
@@ -108,8 +42,8 @@ class Schedule:
         self.depth = self.bundle = self.stride = 1
         self._pace, self._limits, self._take_slot = pace, limits, take_slot
         self._unsent: deque[Batch] = deque()
-        self._flights: dict[int, _Flight] = {}
-        self._stocks: dict[int, _Stock] = {}
+        self._flights: dict[int, Flight] = {}
+        self._stocks: dict[int, Stock] = {}
         self._attempts: dict[int, int] = {}
         self._numbers = itertools.count()
         self._dropped = False
@@ -162,10 +96,10 @@ class Schedule:
             return False
         keys, pace = [int(index) for index in indices], self._pace
         room = pace.room_for_sample(self._size)
-        area = _Area(self._take_slot(room * len(keys), bool(pace.sample_bytes)), (), 0, room)
+        area = Area(self._take_slot(room * len(keys), bool(pace.sample_bytes)), (), 0, room)
         count = pace.parts(len(keys), self._limits.workers)
         pieces = dict(zip(keys, self._send_parts(keys, 0, lap, area, count, []), strict=True))
-        self._stocks[lap.number] = _Stock(lap, batches, pieces)
+        self._stocks[lap.number] = Stock(lap, batches, pieces)
         return True
 
     # Dropping
@@ -263,9 +197,9 @@ class Schedule:
         for batch in batches:
             batch.sent, batch.slot = True, slot
         task = LoadBatches(next(self._numbers), slot.block, self._stamp(first.lap), list(map(_wanted, batches)))
-        self._send(_Flight(task, batches, None, [slot]))
+        self._send(Flight(task, batches, None, [slot]))
 
-    def _send(self, flight: _Flight) -> None:
+    def _send(self, flight: Flight) -> None:
         self._flights[flight.task.id] = flight
         self.outbox.append(flight.task)
 
@@ -294,20 +228,20 @@ class Schedule:
         batch.start = start + room * max(request.size, self._size)
         measured = bool(pace.batch_bytes and pace.sample_bytes)
         batch.slot = self._take_slot(batch.start + pace.room_for_batches(1), measured)
-        area = _Area(batch.slot, tuple(columns), start, room)
+        area = Area(batch.slot, tuple(columns), start, room)
         batch.pieces = self._send_parts(list(request.keys), request.offset, batch.lap, area, count, [batch])
         batch.missing = count
         return True
 
     def _send_parts(
-        self, keys: list[Any], offset: int, lap: Lap, area: _Area, count: int, waiting: list[Batch]
-    ) -> list[tuple[_Part, int]]:
+        self, keys: list[Any], offset: int, lap: Lap, area: Area, count: int, waiting: list[Batch]
+    ) -> list[tuple[Part, int]]:
         pieces, stamp, slot = [], self._stamp(lap), area.slot
         for first, last in itertools.pairwise(len(keys) * cut // count for cut in range(count + 1)):
-            part, rows = _Part(next(self._numbers), slot), Rows(area.columns, first)
+            part, rows = Part(next(self._numbers), slot), Rows(area.columns, first)
             span = area.start + first * area.room, area.start + last * area.room
             task = LoadSamples(part.task, slot.block, stamp, rows, keys[first:last], offset + first, *span)
-            self._send(_Flight(task, list(waiting), part, [slot]))
+            self._send(Flight(task, list(waiting), part, [slot]))
             pieces += [(part, place) for place in range(last - first)]
         return pieces
 
@@ -348,7 +282,7 @@ class Schedule:
         blocks = [slot.block for slot in slots]
         number, stamp = next(self._numbers), self._stamp(batch.lap)
         task = Collate(number, batch.slot.block, stamp, _wanted(batch), blocks, samples, batch.start)
-        self._send(_Flight(task, [batch], None, [batch.slot, *slots]))
+        self._send(Flight(task, [batch], None, [batch.slot, *slots]))
 
     def _stamp(self, lap: Lap) -> Stamp:
         if lap.number not in self._attempts:

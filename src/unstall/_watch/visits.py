@@ -1,0 +1,313 @@
+"""How each kind of object enters the digest, and what it leads on to."""
+
+import copyreg
+import itertools
+import pickle
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from unstall import _torch
+from unstall._transport.memory import view_of
+from unstall._watch import code, kinds
+from unstall._watch.kinds import PRIMITIVES, Kind
+from unstall._watch.walk import PER_ENTRY, PER_OBJECT, OverBudgetError, Walk
+
+_SKIMMED_ENTRIES = 32
+_NUMBERS = frozenset({bool, int, float})
+_LONG = 256  # longer containers are left to pickle, which walks them in C
+_CLASS_DATA = (*PRIMITIVES, list, tuple, dict, set, np.ndarray, torch.Tensor)
+
+
+def _generator(walk: Walk, value: Any) -> None:
+    """Its state is left out: workers seed it for each sample."""
+    if not kinds.is_global_generator(value) and str(getattr(value, "device", "cpu")) == "cpu":
+        walk.found.generators.append(value)
+
+
+def _text(walk: Walk, value: Any) -> None:
+    walk.tokens.append(repr(value))
+
+
+def _attributes(walk: Walk, value: Any) -> None:
+    cls = type(value)
+    if walk.in_worker and kinds.is_known_handle(value):
+        return walk.constant(value)
+    if Dataset in cls.__mro__ and not cls.__module__.startswith("torch"):
+        walk.own_packages.add(code.package_of(cls.__module__))  # users install their own projects too
+    walk.add(cls)
+    entries = list(vars(value).items()) if _has_dict(value) else []
+    if code.package_of(cls.__module__) == "pandas":
+        entries = list(_without_cache(dict(entries)).items())
+    for base in cls.__mro__:
+        if "__slots__" in vars(base):
+            entries += _slots(base, value)
+    return walk.entries(value, entries)
+
+
+def _sequence(walk: Walk, value: Any) -> None:
+    cls = type(value)
+    if cls is not list and cls is not tuple:
+        _attributes(walk, value)
+        base: Any = next(base for base in (list, tuple, set, frozenset, deque) if issubclass(cls, base))
+        value = list(base.__iter__(value))
+    if len(value) > _LONG:
+        if _pickle(walk, value):
+            return
+        value = value[:: len(value) // _SKIMMED_ENTRIES]
+    walk.left -= len(value) * PER_ENTRY
+    if _NUMBERS.issuperset(map(type, value)):
+        walk.tokens.append(tuple(value))
+        return
+    for item in value:
+        walk.add(None if walk.is_new_handle(item) else item)
+    walk.tokens.append(())
+
+
+def _mapping(walk: Walk, value: Any) -> None:
+    owner = value
+    if type(value) is not dict:
+        _attributes(walk, value)
+        walk.add(getattr(type(value), "default_factory", None) and value.default_factory)
+        plain = isinstance(value, dict) and not hasattr(type(value), "move_to_end")
+        value = dict(dict.items(value) if plain else value.items())
+    entries: Iterable[tuple[Any, Any]] = value.items()
+    if len(value) > _LONG:
+        if _pickle(walk, value):
+            return
+        entries = itertools.islice(entries, _SKIMMED_ENTRIES)
+    else:
+        walk.left -= len(value) * PER_ENTRY
+    walk.entries(owner, list(entries))
+
+
+def _pickle(walk: Walk, container: Any) -> bool:
+    walk.tokens.append(len(container))
+    if len(container) * PER_ENTRY < walk.left:
+        try:
+            _ContainerPickler(walk).dump(container)
+            return True
+        except (OverBudgetError, RecursionError):
+            pass
+    walk.too_large()
+    return False
+
+
+def _tensor(walk: Walk, value: torch.Tensor) -> None:
+    if type(value) is not torch.Tensor or value.__dict__:
+        _attributes(walk, value)
+    walk.tokens.append(f"{value.dtype}{tuple(value.shape)}{value.requires_grad}")
+    if not value.is_cpu or value.layout is not torch.strided or value.is_quantized or not _has_bytes(value):
+        walk.tokens += [id(value), _torch.tensor_version(value)]
+        return walk.opaque(value)
+    walk.tokens += [value.stride(), value.is_conj(), value.is_neg()]
+    if value.is_shared():
+        walk.tokens.append(value.data_ptr())
+        return walk.live(value)
+    size = value.nbytes
+    if size and not value.is_contiguous():  # everything from its first element to its last
+        size = value.itemsize * (1 + sum((n - 1) * s for n, s in zip(value.shape, value.stride(), strict=True)))
+    if walk.affords(size):
+        walk.hash.update(view_of(value.data_ptr(), size))
+    else:
+        walk.tokens += [value.data_ptr(), _torch.tensor_version(value)]
+    return None
+
+
+def _array(walk: Walk, value: Any) -> None:
+    if type(value) is not np.ndarray and type(value) is not np.memmap:
+        _attributes(walk, value)
+    walk.tokens += [value.dtype.str, value.dtype.names, value.shape, value.strides]
+    if _is_shared(walk, value):
+        return
+    value = np.asarray(value)
+    if value.dtype.hasobject:
+        if value.size * PER_ENTRY > walk.left:
+            walk.too_large()
+            value = value.flat[:_SKIMMED_ENTRIES]
+        _sequence(walk, value.ravel().tolist())
+    elif walk.affords(value.nbytes * (1 if value.flags.forc else 10)):  # gaps cost a copy
+        dense = value if value.flags.forc else value.copy()
+        walk.hash.update(view_of(dense.ctypes.data, dense.nbytes))
+    else:
+        walk.tokens += [value.ctypes.data, value.flat[:: value.size // _LONG + 1].tobytes()]
+
+
+def _buffer(walk: Walk, value: Any) -> None:
+    if not _is_shared(walk, value):
+        with memoryview(value) as view:
+            if walk.affords(view.nbytes):
+                walk.hash.update(view if view.c_contiguous else view.tobytes())
+
+
+def _is_shared(walk: Walk, value: Any) -> bool:
+    sharing = kinds.sharing_of(value)
+    if sharing is not None:
+        VISITS[sharing](walk, value)
+    return sharing is not None
+
+
+def _function(walk: Walk, value: types.FunctionType) -> None:
+    walk.constant(value.__code__)
+    cells = value.__closure__ or ()
+    walk.entries(value, [(number, _contents(cell)) for number, cell in enumerate(cells)])
+    if not walk.is_own(value.__globals__.get("__name__", "__main__")):
+        return
+    walk.entries(value, [("defaults", value.__defaults__), ("keywords", value.__kwdefaults__), *vars(value).items()])
+    names = code.names_in(value.__code__)
+    walk.found.names.update(names.all)
+    _namespace(walk, value.__globals__, names.globals, names.all, set())
+    modules = [value.__globals__.get(name) for name in names.passed_on]
+    for module in modules + code.imported_modules(names, value.__globals__.get("__package__")):
+        is_new = walk.baseline is not None and id(module) not in walk.baseline.objects
+        if type(module) is types.ModuleType and not is_new and walk.is_own(module.__name__):
+            walk.add(module)
+
+
+def _namespace(walk: Walk, space: Mapping[str, Any], names: Iterable[str], used: Iterable[str], done: set[int]) -> None:
+    """The named entries. Of the user's modules among them, only the attributes that the function uses."""
+    entries = []
+    for name in names:
+        value = space.get(name)
+        if not issubclass(type(value), types.ModuleType):
+            if name in space:
+                entries.append((name, value))
+        elif id(value) not in done and walk.is_own(vars(value).get("__name__")):
+            done.add(id(value))
+            _namespace(walk, vars(value), used, used, done)
+    walk.entries(space, entries)
+
+
+def _wrapper(walk: Walk, value: Any) -> None:
+    if isinstance(value, weakref.ref):
+        return walk.add(value())
+    if hasattr(value, "cache_info"):  # what it remembers can be edited or go stale
+        walk.add(value.cache_info().currsize)
+    for name in ("__name__", "__func__", "__self__", "__wrapped__", "fget"):
+        walk.add(getattr(value, name, None))
+    return None
+
+
+def _class(walk: Walk, value: type) -> None:
+    walk.constant(value)
+    if code.is_foundation(value.__module__) and "<locals>" not in value.__qualname__:
+        return
+    own = walk.is_own(value.__module__)
+    if own:
+        walk.found.classes.append(value)
+    entries = []
+    for name, member in list(vars(value).items()):
+        if isinstance(member, types.FunctionType) and not own:
+            walk.constant(member)
+        elif name.startswith("__") and name.endswith("__"):  # Python adds some of these as it goes
+            if own and kinds.kind_of(type(member)) in (Kind.FUNCTION, Kind.WRAPPER):
+                entries.append((name, member))
+        elif name != "_abc_impl" and (own or isinstance(member, _CLASS_DATA)):
+            entries.append((name, member))
+    walk.entries(value, entries)
+    for base in value.__bases__:
+        walk.add(base)
+
+
+def _module(walk: Walk, value: types.ModuleType) -> None:
+    walk.constant(value)
+    if walk.is_own(vars(value).get("__name__")):
+        names = [name for name in vars(value) if not name.startswith("__")]
+        _namespace(walk, vars(value), names, (), {id(value)})
+
+
+def _pickled(walk: Walk, value: Any) -> None:
+    if walk.in_worker and kinds.is_known_handle(value):
+        return walk.constant(value)
+    if walk.left < 0 or kinds.is_undecoded_image(value):  # pickling would decode it, and so change it
+        return walk.opaque(value) if walk.left >= 0 else walk.too_large()
+    reducer = copyreg.dispatch_table.get(type(value))
+    state = reducer(value) if reducer else value.__reduce_ex__(5)
+    walk.add(type(value))
+    if isinstance(state, str):
+        return walk.add(state)
+    for place, part in enumerate(state[1:5]):  # arguments, state, list items, dictionary items
+        walk.add(list(part) if place >= 2 and part is not None else _without_cache(part))
+    return None
+
+
+class _ContainerPickler(pickle.Pickler):
+    """Digests built-in data by itself, and hands every other object back to the walk."""
+
+    def __init__(self, walk: Walk) -> None:
+        super().__init__(walk, 5)
+        self._walk = walk
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        if kinds.kind_of(type(value)) is Kind.TEXT:
+            self._walk.charge(PER_OBJECT / 3)
+            return tuple, (repr(value),)
+        self._walk.add(value)
+        self._walk.charge(0)
+        return tuple, ()
+
+
+def _without_cache(state: Any) -> Any:
+    """pandas pickles the ``_cache`` that reading a column fills."""
+    if type(state) is dict and "_cache" in state:
+        return {key: value for key, value in state.items() if key != "_cache"}
+    if type(state) is tuple and state and type(state[-1]) is dict:
+        return (*state[:-1], _without_cache(state[-1]))
+    return state
+
+
+def _has_dict(value: Any) -> bool:
+    try:
+        return isinstance(object.__getattribute__(value, "__dict__"), dict)
+    except AttributeError:
+        return False
+
+
+def _has_bytes(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() != 0 or tensor.numel() == 0
+
+
+def _slots(cls: type, value: Any) -> list[tuple[str, Any]]:
+    entries = []
+    for name, member in vars(cls).items():
+        if isinstance(member, types.MemberDescriptorType):
+            try:
+                entries.append((name, member.__get__(value)))
+            except AttributeError:
+                continue
+    return entries
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+VISITS: dict[Kind, Callable[[Walk, Any], None]] = {
+    Kind.CONSTANT: Walk.constant,
+    Kind.LIVE: Walk.live,
+    Kind.OPAQUE: Walk.opaque,
+    Kind.GENERATOR: _generator,
+    Kind.TEXT: _text,
+    Kind.SEQUENCE: _sequence,
+    Kind.MAPPING: _mapping,
+    Kind.TENSOR: _tensor,
+    Kind.ARRAY: _array,
+    Kind.BUFFER: _buffer,
+    Kind.FUNCTION: _function,
+    Kind.WRAPPER: _wrapper,
+    Kind.CLASS: _class,
+    Kind.MODULE: _module,
+    Kind.PICKLED: _pickled,
+    Kind.ATTRIBUTES: _attributes,
+}

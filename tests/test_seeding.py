@@ -176,9 +176,18 @@ def test_draws_that_leave_no_trace_are_seeded():
     assert_all_differ(history(Apply(400, load), num_workers=2))
 
 
-def test_what_worker_init_fn_draws_for_the_dataset_is_renewed_each_epoch():
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda: np.random.permutation(50),
+        lambda: np.random.random(8),
+        lambda: [random.randint(0, 9) for _ in range(8)],
+        lambda: [data.get_worker_info().seed] * 8,
+    ],
+)
+def test_what_worker_init_fn_draws_for_the_dataset_is_renewed_each_epoch(pick):
     def initialise(_worker):
-        data.get_worker_info().dataset.pick = np.random.permutation(50)
+        data.get_worker_info().dataset.pick = pick()
 
     def run(make):
         torch.manual_seed(0)
@@ -192,6 +201,7 @@ def test_what_worker_init_fn_draws_for_the_dataset_is_renewed_each_epoch():
 def test_a_generator_made_in_worker_init_fn_keeps_the_workers():
     def initialise(_worker):
         info = data.get_worker_info()
+        info.dataset.worker = info.id
         info.dataset.generator = np.random.default_rng(info.seed)
 
     dataset = Apply(8, lambda _: data.get_worker_info().dataset.generator.random())

@@ -22,6 +22,7 @@ def survey_trainer(roots: list[Any], budget: float, hashing: bool = True) -> Sur
     surroundings = [hash(frozenset(environment.items())), folder, torch.get_default_dtype()]
     found = Walk(budget, hashing).run([*roots, *surroundings], VISITS)
     found.objects.clear()  # or data that the user replaces would stay in memory
+    found.tokens.clear()
     return found
 
 

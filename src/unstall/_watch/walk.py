@@ -23,6 +23,8 @@ _SKIM_SECONDS = 0.1
 @dataclasses.dataclass
 class Survey:
     digest: int = 0
+    bulk: int = 0  # a digest of just the arrays and long containers
+    tokens: list[Any] = dataclasses.field(default_factory=list)  # all else that went into the digest
     doubt: str | None = None  # why an equal digest would not prove that nothing changed
     live: bool = False
     names: set[str] = dataclasses.field(default_factory=set)  # all that the user's functions mention
@@ -49,7 +51,7 @@ class Walk:
         self.skips_generators = skips_generators
         self.left, self.hashing, self.in_worker, self.baseline = budget, hashing, in_worker, baseline
         self.found = Survey()
-        self.tokens: list[Any] = []
+        self.tokens = self.found.tokens
         self.hash = xxhash.xxh3_128()
         self._queue: deque[Any] = deque()
         self._ordinals: dict[int, int] = {}
@@ -68,6 +70,7 @@ class Walk:
                 self.opaque(value)
         if self.left < 0:
             self.too_large()
+        self.found.bulk = self.hash.intdigest()
         self.hash.update(marshal.dumps(self.tokens, 2))
         self.found.digest = self.hash.intdigest()
         return self.found

@@ -191,3 +191,16 @@ def test_later_samples_that_hang_do_not_hold_up_a_loaded_batch(system, size):
     batches = iter(unstall.DataLoader(dataset, 4, num_workers=2))
     time.sleep(0.5)
     assert [next(batches)[:, 0].tolist() for _ in range(2)] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+@pytest.mark.parametrize("seconds", [0, 0.002])
+def test_an_error_is_not_loaded_ahead_into_the_epoch_after_its_repair(tmp_path, seconds):
+    file = tmp_path / "missing"
+    load = slowly(lambda index: int(file.read_text()) if index == 7 else index, seconds)
+    loader = unstall.DataLoader(Apply(8, load), 4, num_workers=2)
+    for _ in range(2):
+        with pytest.raises(FileNotFoundError):
+            list(loader)
+    time.sleep(0.2)
+    file.write_text("7")
+    assert values(loader) == list(range(8))

@@ -3,6 +3,7 @@
 from time import perf_counter
 
 from unstall import _torch
+from unstall._errors import Failure
 from unstall._feeds.snapshot import Snapshot
 from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
@@ -36,7 +37,7 @@ class Crew:
         self.schedule = Schedule(pace, limits, snapshot.arena.take)
         self._forecast: Forecast | None = None
         self._trusted = True  # the latest forecast of a lap was right, or would have been
-        self._used = self._stocks_only = False
+        self._used = self._stocks_only = self._failed = False
 
     def begin(self, order: Order, origin: Origin) -> None:
         """Serve this order from now on."""
@@ -53,7 +54,7 @@ class Crew:
             self._miss()
         if self._used and self.snapshot.spoils and not self.snapshot.keeps_state:
             self._rehire("loading changes the dataset, so each epoch starts with fresh workers")
-        self._used = True
+        self._used, self._failed = True, False
         schedule.least_depth = self._stocked_batches() + 1  # the stock is ordered as the lap before it begins
         for request in order.window:
             self._accept(request)
@@ -86,6 +87,10 @@ class Crew:
         """Count a batch as the user's, and read the real sampler one further."""
         self.schedule.deliver(batch, perf_counter())
         self.order.deliver(batch.request)
+        if isinstance(batch.outcome, Failure):  # the user may mend the cause, and expect the next epoch to work
+            self._failed = True
+            self._drop_later_laps()
+            self._withdraw_needless()
         if (request := self.order.advance()) is not None:
             self._accept(request)
 
@@ -141,7 +146,7 @@ class Crew:
         return True
 
     def _may_cross(self) -> bool:
-        return self.snapshot.keeps and not (self.snapshot.spoils or self._live)
+        return self.snapshot.keeps and not (self.snapshot.spoils or self._live or self._failed)
 
     def _stock(self) -> None:
         """The order of the next lap is anyone's guess, but a stock shuffle's samples do not depend on it."""
@@ -190,9 +195,7 @@ class Crew:
             return
         if retry.reason == "changed":
             snapshot.spoils = True
-            schedule.drop_later_laps(current)
-            if self._forecast is not None and self._forecast.lap.number > current.number:
-                self._forecast.abandon_lap()
+            self._drop_later_laps()
             if lap.number <= current.number:
                 self._rehire("loading changed a worker's copy of the dataset")
         else:
@@ -207,6 +210,12 @@ class Crew:
             else:
                 self._rehire("some samples must be loaded again, from a dataset that loading may have changed")
         self._withdraw_needless()
+
+    def _drop_later_laps(self) -> None:
+        current = self._origin.lap
+        self.schedule.drop_later_laps(current)
+        if self._forecast is not None and self._forecast.lap.number > current.number:
+            self._forecast.abandon_lap()
 
     def _rehire(self, reason: str) -> None:
         self.team.close()

@@ -37,7 +37,11 @@ class Crew:
         self.schedule = Schedule(pace, limits, snapshot.arena.take)
         self._forecast: Forecast | None = None
         self._trusted = True  # the latest forecast of a lap was right, or would have been
-        self._used = self._stocks_only = self._failed = False
+        self._used = False
+        # Of the current lap:
+        self._failed = False  # a batch has raised
+        self._stocks_only = False  # no forecast was made, since the next lap is to be stocked
+        self._stocked = False  # that has been done
 
     def begin(self, order: Order, origin: Origin) -> None:
         """Serve this order from now on."""
@@ -54,7 +58,7 @@ class Crew:
             self._miss()
         if self._used and self.snapshot.spoils and not self.snapshot.keeps_state:
             self._rehire("loading changes the dataset, so each epoch starts with fresh workers")
-        self._used, self._failed = True, False
+        self._used, self._failed, self._stocked = True, False, False
         schedule.least_depth = self._stocked_batches() + 1  # the stock is ordered as the lap before it begins
         for request in order.window:
             self._accept(request)
@@ -150,12 +154,13 @@ class Crew:
 
     def _stock(self) -> None:
         """The order of the next lap is anyone's guess, but a stock shuffle's samples do not depend on it."""
-        if self._stocked_batches():
+        if not self._stocked and self._stocked_batches():
             self._hand_out()
             origin, laps = self._origin, 1
             assert origin.indices is not None
             while self.schedule.stock(origin.lap_after(laps), origin.indices, origin.lap):
                 laps += 1
+            self._stocked = laps > 1
 
     def _stocked_batches(self) -> int:
         """The length of a lap, if its samples are to be stocked; otherwise 0."""

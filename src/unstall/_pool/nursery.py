@@ -194,6 +194,7 @@ def _run_worker(
     job: Job | None, inherited: list[Any], brief: Brief, worker_id: int, wiring: Wiring, foreign: list[Any] | None
 ) -> None:
     process.die_with_parent()
+    process.defer_to_trainer()
     process.reset_signals()
     if foreign is None:
         process.limit_threads()

@@ -312,9 +312,9 @@ class Schedule:
             batch.outcome = batch.loose
 
     def has_in_hand(self, count: int) -> bool:
-        """Whether the next so many batches are finished."""
+        """Whether the next so many batches are finished, or as many as are planned."""
         upcoming = itertools.islice(itertools.chain(self.wanted, self.guesses), count)
-        return sum(map(_is_finished, upcoming)) == count
+        return bool(self.wanted) and all(map(_is_finished, upcoming))
 
     def ready(self, in_order: bool) -> Batch | None:
         """The batch to deliver next, if it is finished."""

@@ -17,10 +17,11 @@ from toys import Apply, Diary, Shards, draws, epoch, slowly, starts, values
 
 
 def test_public_names():
-    assert unstall.__all__ == ["DataLoader"]
-    assert [name for name in vars(unstall) if not name.startswith("_")] == unstall.__all__
+    functions = ["cache", "install", "pack", "prefetch", "uninstall"]
+    assert unstall.__all__ == ["BadSample", "DataLoader", "Finding", "PackedList", "Report", *functions]
+    assert [name for name in dir(unstall) if not name.startswith("_") and name != "integrations"] == unstall.__all__
     added = {name for name in dir(unstall.DataLoader) if not name.startswith("_")} - set(dir(data.DataLoader))
-    assert added == {"close", "refresh"}
+    assert {name for name in added if callable(getattr(unstall.DataLoader, name))} == {"close", "refresh", "report"}
 
 
 def test_the_docstring_is_true():

@@ -1,5 +1,53 @@
 """A drop-in PyTorch ``DataLoader`` that keeps training fed, on exactly the right data."""
 
-from unstall._loader import DataLoader
+import importlib as _importlib
+import typing as _typing
 
-__all__ = ["DataLoader"]
+# Each name is imported when it is first used, so that a program pays only for what it needs.
+_HOMES = {
+    "BadSample": "_mending",
+    "DataLoader": "_loader",
+    "Finding": "_doctor.report",
+    "PackedList": "_datasets.packed_list",
+    "Report": "_doctor.report",
+    "cache": "_datasets.caching",
+    "install": "_install",
+    "pack": "_datasets.packing",
+    "prefetch": "_prefetch.wrapper",
+    "uninstall": "_install",
+}
+
+__all__ = [
+    "BadSample",
+    "DataLoader",
+    "Finding",
+    "PackedList",
+    "Report",
+    "cache",
+    "install",
+    "pack",
+    "prefetch",
+    "uninstall",
+]
+
+if _typing.TYPE_CHECKING:
+    from unstall._datasets.caching import cache
+    from unstall._datasets.packed_list import PackedList
+    from unstall._datasets.packing import pack
+    from unstall._doctor.report import Finding, Report
+    from unstall._install import install, uninstall
+    from unstall._loader import DataLoader
+    from unstall._mending import BadSample
+    from unstall._prefetch.wrapper import prefetch
+else:
+
+    def __getattr__(name):
+        if name == "integrations":
+            return _importlib.import_module("unstall.integrations")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'unstall' has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f"unstall.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

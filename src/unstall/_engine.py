@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable
 from typing import Any
 
+from unstall._device.movers import Mover, Movers
 from unstall._events import Events
 from unstall._feeds.base import Feed
 from unstall._feeds.delivery import Delivery
@@ -18,8 +18,6 @@ from unstall._plan.seeds import Laps
 from unstall._settings import Settings
 from unstall._watch.kinds import Unwatched
 
-Pin = Callable[[Any], Any] | None
-
 
 class Engine(Unwatched):
     def __init__(self) -> None:
@@ -27,6 +25,7 @@ class Engine(Unwatched):
         self.lock = threading.RLock()
         self.events = Events()
         self.laps = Laps()
+        self.movers = Movers()
         self.staff = Staff(self.events)
         self.generation = 0  # advances when what was loaded ahead must be dropped
 
@@ -39,13 +38,14 @@ class Engine(Unwatched):
         with self.lock:
             self.generation += 1
             self.staff.close()
+            self.movers.close()
 
 
 class Pass:
     """One lap, from the draws that begin it to its last batch. It outlives any of its feeds."""
 
-    def __init__(self, engine: Engine, settings: Settings, pin: Pin, steps: int | None = None) -> None:
-        self._engine, self._settings, self._pin = engine, settings, pin
+    def __init__(self, engine: Engine, settings: Settings, mover: Mover | None, steps: int | None = None) -> None:
+        self._engine, self._settings, self._mover = engine, settings, mover
         self.order = Order(settings, engine.laps, steps)
         self.holds_stateful_workers = False
         self._origin: Origin | None = None
@@ -79,11 +79,11 @@ class Pass:
         """True if no batch can come: all were delivered, or a stream has lost its workers."""
         return self._feed is None or self.order.finished or (self._settings.iterable and self._feed.closed)
 
-    def begin_epoch(self, settings: Settings, pin: Pin, steps: int) -> None:
+    def begin_epoch(self, settings: Settings, mover: Mover | None, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
         self.order.steps_left = steps
         if not settings.iterable:
-            self._settings, self._pin = settings, pin
+            self._settings, self._mover = settings, mover
         if self._feed is not None and not self._feed.closed:
             self._feed.begin_epoch(self._settings)
             if self._feed.closed:
@@ -107,15 +107,15 @@ class Pass:
         settings, order, staff = self._settings, self.order, self._engine.staff
         self._generation = self._engine.generation
         if not settings.workers:
-            return InlineFeed(settings, order, self._pin)
+            return InlineFeed(settings, order, self._mover)
         if (frozen := freeze_if_small(settings)) is not None:
-            return InlineFeed(settings, order, self._pin, frozen)
+            return InlineFeed(settings, order, self._mover, frozen)
         snapshot = staff.snapshot(settings)
         if not snapshot.inspection.shared:
             self.holds_stateful_workers = snapshot.keeps
-            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._pin))
+            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover))
         self._origin = self._origin or Origin(order, self._engine.laps)
-        return SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._pin))
+        return SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._mover))
 
     def _begin(self, feed: Feed) -> None:
         if self._origin is not None and not self._origin.settled:

@@ -10,14 +10,12 @@ from typing import Any, NoReturn
 import torch
 
 from unstall import _torch
+from unstall._device.movers import Mover
 from unstall._direct import Direct, DirectPass, GatheredPass
-from unstall._engine import Engine, Pass, Pin
-from unstall._events import BatchDelivered, EpochStarted
+from unstall._engine import Engine, Pass
 from unstall._settings import Settings
 from unstall._stream import Cut, Stream
 from unstall._watch.kinds import Unwatched
-
-_record: Any = tuple.__new__  # a named tuple's own constructor is a Python function, and three times slower
 
 Source = Pass | DirectPass | GatheredPass | Cut
 
@@ -47,9 +45,13 @@ class Epoch(Iterator[Any], Unwatched):
             if not self._begun:
                 self._begun = True
                 self._source.follow_set_epoch()
-            batch = self._source.take()
+            try:
+                batch = self._source.take()
+            except StopIteration:
+                engine.events.ended(asked, perf_counter())
+                raise
         self._taken += 1
-        engine.events.timings.append(_record(BatchDelivered, (asked, perf_counter())))
+        engine.events.delivered(asked, perf_counter())
         if self._reported is not None and self._taken == self._reported + 1 and self._steps is None:
             warnings.warn(
                 f"The IterableDataset reported a length of {self._reported}, but has given more batches than that. "
@@ -73,15 +75,14 @@ class Epochs(Unwatched):
         self._stream: Stream | None = None
         self._stateful: weakref.ref[Epoch] | None = None
 
-    def begin(self, settings: Settings, pin: Pin, steps: int | None, reported: int | None) -> Epoch:
-        engine, asked = self.engine, perf_counter()
-        epoch = None
+    def begin(self, settings: Settings, mover: Mover | None, steps: int | None, reported: int | None) -> Epoch:
+        engine, epoch = self.engine, None
         with engine.lock:
             source: Source
             if steps is None:
                 self._stream = None
-                direct = self._direct.open(settings) if pin is None else None
-                source = direct or Pass(engine, settings, pin)
+                direct = self._direct.open(settings) if mover is None else None
+                source = direct or Pass(engine, settings, mover)
                 # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
                 if type(source) is Pass and source.holds_stateful_workers:
                     epoch = None if self._stateful is None else self._stateful()
@@ -89,8 +90,7 @@ class Epochs(Unwatched):
                     self._stateful = weakref.ref(epoch)
             else:
                 self._stream = self._stream or Stream(engine)
-                source = self._stream.cut(settings, pin, steps)
+                source = self._stream.cut(settings, mover, steps)
         epoch = Epoch(engine) if epoch is None else epoch
         epoch.start(source, settings, steps, reported)
-        engine.events.timings.append(_record(EpochStarted, (asked, perf_counter())))
         return epoch

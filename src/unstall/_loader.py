@@ -4,14 +4,19 @@ import numbers
 import operator
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
 from unstall import _torch
+from unstall._device.movers import check_device
 from unstall._epochs import Epochs
 from unstall._settings import TORCH_PREFETCH_FACTOR, Settings
+
+if TYPE_CHECKING:
+    from unstall._doctor.report import Report
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
@@ -41,12 +46,19 @@ class DataLoader(data.DataLoader[_T_co]):
         persistent_workers: ``None`` keeps the workers for as long as the dataset is verified unchanged.
             ``True`` keeps them with their own state. ``False`` starts new ones for each epoch.
         prefetch_factor: If given, no more than this many batches for each worker are loaded ahead.
+        device: Batches arrive on this device.
         steps_per_epoch: Makes an epoch the next so many batches of an endless, reshuffled stream.
         mode: ``"shared"`` seeds each sample by itself, so that batches are the same for any number of workers.
             ``"torch"`` gives torch's stream of random augmentations, bit for bit, at torch's pace.
         max_buffer_bytes: A bound on the batches that are loaded but not yet delivered; one is always admitted.
             ``None`` picks an eighth of the free memory.
     """
+
+    # The defaults stand here too, for a loader that was made from a stock one's attributes.
+    device: torch.device | str | int | None = None
+    steps_per_epoch: int | None = None
+    mode: Literal["shared", "torch"] = "shared"
+    max_buffer_bytes: int | None = None
 
     def __init__(
         self,
@@ -68,10 +80,12 @@ class DataLoader(data.DataLoader[_T_co]):
         persistent_workers: bool | None = None,
         pin_memory_device: str = "",
         in_order: bool = True,
+        device: torch.device | str | int | None = None,
         steps_per_epoch: int | None = None,
         mode: Literal["shared", "torch"] = "shared",
         max_buffer_bytes: int | None = None,
     ) -> None:
+        self.device = device
         self.steps_per_epoch = steps_per_epoch
         self.mode = mode
         self.max_buffer_bytes = max_buffer_bytes
@@ -106,6 +120,12 @@ class DataLoader(data.DataLoader[_T_co]):
         """
         self._epochs().engine.refresh()
 
+    def report(self) -> "Report":
+        """How much of its time training has waited for this loader, and why."""
+        from unstall._doctor.loaders import report_for
+
+        return report_for(self, self._epochs().engine.events)
+
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iterating again restarts the loader."""
         self._epochs().engine.close()
@@ -124,11 +144,15 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> Any:
         """Libraries such as torch_geometric wrap what this returns."""
-        epochs, values = self._epochs(), _read_attributes(self)
+        asked, epochs, values = perf_counter(), self._epochs(), _read_attributes(self)
         if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
             epochs.settings, epochs.attributes = self._settings(), values
-        pin = _torch.pinner(self.pin_memory_device) if self.pin_memory else None
-        return epochs.begin(epochs.settings, pin, self.steps_per_epoch, _torch.reported_length(self))
+        mover = None
+        if self.pin_memory or self.device is not None:
+            mover = epochs.engine.movers.get(self.device, self.pin_memory, self.pin_memory_device)
+        epoch = epochs.begin(epochs.settings, mover, self.steps_per_epoch, _torch.reported_length(self))
+        epochs.engine.events.started(self, asked, perf_counter())
+        return epoch
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Trainers release a loader's workers by clearing this attribute.
@@ -148,6 +172,8 @@ class DataLoader(data.DataLoader[_T_co]):
         return epochs
 
     def _check_additions(self) -> None:
+        if self.device is not None:
+            check_device(self.device)
         if self.mode not in ("shared", "torch"):
             raise ValueError(f"mode should be 'shared' or 'torch', but got mode={self.mode!r}")
         if self.steps_per_epoch is not None:

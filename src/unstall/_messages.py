@@ -110,12 +110,15 @@ class Cost(NamedTuple):
     outside_rows: int = 0  # bytes of the largest sample, less what went in its rows
     row_sizes: tuple[int, ...] = ()
     warm: bool = True  # False for a worker's first task, which pays for lazy imports
+    collating: float = 0.0  # seconds in ``collate_fn``
+    cpu: float = 0.0  # of `total`, the seconds on a core
 
 
 class Done(NamedTuple):
     id: int
     outcomes: list[Parcel | Failure]  # one for each batch or sample; none once an iterable dataset has ended
     cost: Cost
+    trace: Any = None  # from the worker's `Profiler`
 
 
 class Retry(NamedTuple):
@@ -127,6 +130,7 @@ class Retry(NamedTuple):
 
 class Started(NamedTuple):
     worker: int
+    pid: int
     failure: Failure | None
 
 

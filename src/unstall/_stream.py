@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from unstall._engine import Engine, Pass, Pin
+from unstall._device.movers import Mover
+from unstall._engine import Engine, Pass
 from unstall._plan import samplers
 from unstall._settings import Settings
 
@@ -16,13 +17,13 @@ class Stream:
         self._wrap = -1
         self._length: int | None = None
 
-    def cut(self, settings: Settings, pin: Pin, steps: int) -> "Cut":
-        self._settings, self._pin = settings, pin
+    def cut(self, settings: Settings, mover: Mover | None, steps: int) -> "Cut":
+        self._settings, self._mover = settings, mover
         if self._pass is None or self._pass.is_over() or self._length != _length_of(settings):
             self._begin_wrap(steps)
         else:
             self.restore_epoch()
-            self._pass.begin_epoch(settings, pin, steps)
+            self._pass.begin_epoch(settings, mover, steps)
         return Cut(self, steps)
 
     def restore_epoch(self) -> None:
@@ -51,7 +52,7 @@ class Stream:
         settings = self._settings
         samplers.set_epoch(settings.dataset if settings.iterable else settings.index_sampler, self._wrap + 1)
         self._pass = None  # first, so that two sets of workers never run at once
-        self._pass = Pass(self._engine, settings, self._pin, steps)
+        self._pass = Pass(self._engine, settings, self._mover, steps)
         self._wrap += 1
         self._length, self._epochs = _length_of(settings), samplers.epochs_of(settings.index_sampler)
         return self._pass

@@ -1,9 +1,9 @@
 """Loading in the trainer itself."""
 
-from collections.abc import Callable
 from typing import Any
 
 from unstall import _fetch, _torch
+from unstall._device.movers import Mover
 from unstall._gather import Gatherer
 from unstall._plan.order import Order
 from unstall._settings import Settings
@@ -32,11 +32,9 @@ def load_here(settings: Settings, frozen: Gatherer | None, keys: Any) -> Any:
 
 
 class InlineFeed:
-    def __init__(
-        self, settings: Settings, order: Order, pin: Callable[[Any], Any] | None, frozen: Gatherer | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, order: Order, mover: Mover | None, frozen: Gatherer | None = None) -> None:
         self.closed = False
-        self._settings, self._order, self._pin, self._frozen = settings, order, pin, frozen
+        self._settings, self._order, self._mover, self._frozen = settings, order, mover, frozen
         self._stream: _fetch.StreamBatches | None = None
         self._gathers = frozen is not None or (
             settings.batched and Gatherer.of(settings.dataset, settings.collate_fn) is not None
@@ -54,7 +52,7 @@ class InlineFeed:
 
     def take(self) -> Any:
         batch = self._load() if self._stream is None else self._pull(self._stream)
-        return batch if self._pin is None else self._pin(batch)
+        return batch if self._mover is None else self._mover.move(batch)
 
     def _pull(self, stream: _fetch.StreamBatches) -> Any:
         try:

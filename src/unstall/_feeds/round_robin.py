@@ -75,7 +75,7 @@ class RoundRobinFeed:
         if ticket is None:
             raise StopIteration
         opened = self._delivery.open(ticket.outcome, ticket.slot)
-        if self._delivery.pins and (upcoming := self._ready()):
+        if self._delivery.moves and (upcoming := self._ready()):
             self._delivery.prepare(upcoming.outcome, upcoming.slot)
         return opened
 

@@ -61,7 +61,7 @@ class SharedFeed:
         if batch is None:
             raise StopIteration
         opened = self._delivery.open(batch.outcome, batch.slot)
-        if self._delivery.pins and (upcoming := crew.schedule.ready(self._settings.in_order)):
+        if self._delivery.moves and (upcoming := crew.schedule.ready(self._settings.in_order)):
             self._delivery.prepare(upcoming.outcome, upcoming.slot)
         return opened
 

@@ -107,7 +107,7 @@ class Snapshot:
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
         brief = self._brief._replace(base_seed=base_seed, pipe_seed=pipe_seed)
-        self.teams.add(team := Team(self._launcher.start(brief), brief.workers, self.inspection.forks))
+        self.teams.add(team := Team(self._launcher.start(brief), brief.workers, self.inspection.forks, self.events))
         return team
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from unstall._errors import name_exit
+from unstall._events import Events
 from unstall._messages import Done, Exited, Retry, Started
 from unstall._pool.base import GUARD_HINT, Pool
 
@@ -22,7 +23,8 @@ def timed_out(timeout: float, waiting_for: str) -> RuntimeError:
 
 
 class Team:
-    def __init__(self, pool: Pool, workers: int, forked: bool) -> None:
+    def __init__(self, pool: Pool, workers: int, forked: bool, events: Events) -> None:
+        self._events = events
         self.pool, self.workers = pool, workers
         self.closed = False
         self.slots: dict[int, Any] = {}  # for tasks that no schedule follows
@@ -41,6 +43,7 @@ class Team:
                 if reply.failure is not None:
                     raise reply.failure.rebuild()
                 self.starting.discard(reply.worker)
+                self._events.worker_ready(reply.worker, reply.pid)
             elif isinstance(reply, Exited):
                 hint = GUARD_HINT if reply.worker in self.starting and not self._forked and reply.code == 1 else ""
                 raise RuntimeError(
@@ -48,6 +51,8 @@ class Team:
                     f"it {name_exit(reply.code)}.{hint}"
                 )
             else:
+                if isinstance(reply, Done):
+                    self._events.worked(reply.cost, reply.trace)
                 results.append(reply)
         return results
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any
 
 from unstall import _fetch, _torch
@@ -27,6 +27,7 @@ from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source
 from unstall._watch.survey import survey_worker
 from unstall._worker.initialise import initialise
+from unstall._worker.profiler import Profiler
 from unstall._worker.samples import SamplePacker, UnshippableError
 from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
@@ -45,6 +46,7 @@ class Runner:
         self._publish(brief.base_seed)
         _torch.seed_pipe(dataset, brief.pipe_seed)
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
+        self._profiler = Profiler(worker_id)
         self._changed = initialise(job, brief, worker_id)
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
@@ -58,18 +60,24 @@ class Runner:
         self._stamp: Stamp | None = None
         self._attempt: int | None = None
         self._warm = self._slow = False
-        self._loading = self._last_pause = self._paused = 0.0
+        self._loading = self._collating = self._last_pause = self._paused = 0.0
         if brief.shared:
             self._baseline = survey_worker([dataset, job.collate_fn], brief.survey_budget, brief.verify)
             self._seeder = Seeder(self._baseline.generators, self._baseline.names)
 
     def run(self, task: Task) -> Done | Retry:
+        self._profiler.begin()
+        reply = self._run(task)
+        trace = self._profiler.end()
+        return reply._replace(trace=trace) if isinstance(reply, Done) else reply
+
+    def _run(self, task: Task) -> Done | Retry:
         if isinstance(task, Pull):
             return self._pull(task)
         stamp = task.stamp
         if stamp is not None and not self._enter(stamp, loads=not isinstance(task, Collate)):
             return Retry(task.id, "changed")
-        self._loading, start = 0.0, perf_counter()
+        self._loading, self._collating, start, cpu = 0.0, 0.0, perf_counter(), process_time()
         self._last_pause, self._paused = start, 0.0
         surprises = self._seeder.surprises if stamp is not None else 0
         try:
@@ -85,7 +93,13 @@ class Runner:
             self._seeder.end_task(self._loading / (cost.samples or 1))
             if self._seeder.surprises != surprises:
                 return Retry(task.id, "unseeded")
-        cost = cost._replace(loading=self._loading, total=perf_counter() - start - self._paused, warm=self._warm)
+        cost = cost._replace(
+            loading=self._loading,
+            total=perf_counter() - start - self._paused,
+            warm=self._warm,
+            collating=self._collating,
+            cpu=process_time() - cpu,
+        )
         self._warm = True
         self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
         return Done(task.id, outcomes, cost)
@@ -183,9 +197,11 @@ class Runner:
         if self._brief.shared and not self._stock_collation:
             self._seeder.seed("collate", wanted.number)
         self._stacker.write_to(region if self._stock_collation else None)
+        start = perf_counter()
         try:
             return _fetch.collate(self._job.collate_fn, samples, wanted.keys)
         finally:
+            self._collating += perf_counter() - start
             self._stacker.write_to(None)
 
     def _load_samples(self, task: LoadSamples) -> tuple[list[Parcel | Failure], Cost]:

@@ -1,6 +1,7 @@
 """A worker's life, from its start to the trainer's goodbye."""
 
 import gc
+import os
 from collections.abc import Callable
 
 from unstall._errors import Failure
@@ -31,10 +32,10 @@ def serve(
         doing = "starting, or running worker_init_fn"
         runner = Runner(job, brief, worker_id, memfd, give_way)
     except Exception as error:
-        send(encode_reply(Started(worker_id, Failure.capture(error, doing, worker_id))))
+        send(encode_reply(Started(worker_id, os.getpid(), Failure.capture(error, doing, worker_id))))
         while receive() is not None:
             pass
         return
-    send(encode_reply(Started(worker_id, None)))
+    send(encode_reply(Started(worker_id, os.getpid(), None)))
     while (payload := receive()) is not None:
         send(encode_reply(runner.run(decode_task(payload))))

@@ -21,7 +21,13 @@ def test_public_names():
     assert unstall.__all__ == ["BadSample", "DataLoader", "Finding", "PackedList", "Report", *functions]
     assert [name for name in dir(unstall) if not name.startswith("_") and name != "integrations"] == unstall.__all__
     added = {name for name in dir(unstall.DataLoader) if not name.startswith("_")} - set(dir(data.DataLoader))
-    assert {name for name in added if callable(getattr(unstall.DataLoader, name))} == {"close", "refresh", "report"}
+    assert {name for name in added if callable(getattr(unstall.DataLoader, name))} == {
+        "close",
+        "load_state_dict",
+        "refresh",
+        "report",
+        "state_dict",
+    }
 
 
 def test_the_docstring_is_true():

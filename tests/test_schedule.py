@@ -8,7 +8,7 @@ import types
 import pytest
 
 from unstall._messages import Collate, Cost, Done, LoadBatches, LoadSamples
-from unstall._plan.order import Request
+from unstall._plan.reader import Request
 from unstall._plan.seeds import Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.schedule import Limits, Schedule

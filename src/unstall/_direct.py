@@ -13,6 +13,7 @@ from unstall import _torch
 from unstall._engine import Engine
 from unstall._feeds.inline import freeze_if_small, is_small, load_here
 from unstall._gather import Gatherer
+from unstall._plan.position import Position
 from unstall._settings import Settings
 
 
@@ -70,6 +71,7 @@ class _TinyLap:
         with torch.inference_mode(False):
             self.order = torch.arange(self.count)
         self._indices = self.order.split(batching.batch_size)[: len(batching)][::-1]
+        self.length = len(self._indices)
 
     def holds_for(self, settings: Settings) -> bool:
         batching: Any = settings.index_sampler
@@ -88,15 +90,31 @@ class _TinyLap:
         return [tensors.index_select(0, index) for index in self._indices]
 
 
+def _position(count: int, delivered: int, length: int | None, seed: int | None) -> Position:
+    return Position(count - 1, delivered, shuffle_seed=seed, read=delivered, ended=delivered == length)
+
+
 class GatheredPass:
-    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_number")
+    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_number", "_seed")
+
+    bookmarks = None
 
     def __init__(self, engine: Engine, lap: _TinyLap) -> None:
         engine.laps.begin(lap.settings, on_cpu=True)
         if lap.shuffles:
             engine.laps.permutation(lap.count, lap.order)
         self._engine, self._lap, self._generation, self._number = engine, lap, engine.generation, engine.laps.count
-        self._batches = lap.gather()
+        self._batches, self._seed = lap.gather(), engine.laps.shuffle_seed
+
+    @property
+    def cursor(self) -> "GatheredPass":
+        return self
+
+    def position(self) -> Position:
+        lap = self._lap
+        return _position(
+            self._number, lap.length - len(self._batches), lap.length, self._seed if lap.shuffles else None
+        )
 
     def follow_set_epoch(self) -> None:
         """These samplers have no epoch."""
@@ -113,23 +131,48 @@ class GatheredPass:
 class DirectPass:
     """Draws what an `Order` would draw, at the same moments."""
 
-    __slots__ = ("_end", "_engine", "_frozen", "_generation", "_next", "_order", "_settings", "_size")
+    __slots__ = (
+        "_end",
+        "_engine",
+        "_frozen",
+        "_generation",
+        "_next",
+        "_number",
+        "_order",
+        "_seed",
+        "_settings",
+        "_size",
+    )
+
+    bookmarks = None
 
     def __init__(self, engine: Engine, settings: Settings, gatherer: Gatherer) -> None:
         self._engine, self._settings, self._generation = engine, settings, engine.generation
         self._next = 0
         self._order: Any = None
         self._frozen: Gatherer | None = None
+        self._seed: int | None = None
         engine.laps.begin(settings)
+        self._number = engine.laps.count
         if settings.workers:  # torch then shuffles inside iter(), and later edits do not reach its workers
             self._shuffle()
             self._frozen = gatherer.frozen()
+
+    @property
+    def cursor(self) -> "DirectPass":
+        return self
+
+    def position(self) -> Position:
+        if self._order is None:
+            return _position(self._number, 0, None, None)
+        return _position(self._number, self._next // self._size, -(-self._end // self._size), self._seed)
 
     def _shuffle(self) -> None:
         batching: Any = self._settings.index_sampler
         count, self._size = len(batching.sampler.data_source), batching.batch_size
         if type(batching.sampler) is RandomSampler:
             self._order = self._engine.laps.permutation(count).numpy()
+            self._seed = self._engine.laps.shuffle_seed
         else:
             self._order = np.arange(count)
         self._end = count - self._size + 1 if batching.drop_last else count
@@ -150,4 +193,4 @@ class DirectPass:
         keys = self._order[start : self._next]
         gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
         batch = None if gatherer is None else gatherer.gather(keys)
-        return load_here(settings, self._frozen, keys.tolist()) if batch is None else batch
+        return load_here(settings, self._frozen, keys.tolist(), self._engine.events) if batch is None else batch

@@ -14,6 +14,7 @@ from unstall._feeds.shared import SharedFeed
 from unstall._feeds.staff import Staff
 from unstall._plan.forecast import Origin
 from unstall._plan.order import Order
+from unstall._plan.position import Bookmarks, Position
 from unstall._plan.seeds import Laps
 from unstall._settings import Settings
 from unstall._watch.kinds import Unwatched
@@ -29,10 +30,10 @@ class Engine(Unwatched):
         self.staff = Staff(self.events)
         self.generation = 0  # advances when what was loaded ahead must be dropped
 
-    def refresh(self) -> None:
+    def refresh(self, reason: str = "refresh() was called") -> None:
         with self.lock:
             self.generation += 1
-            self.staff.dismiss("refresh() was called", spare_streams=True)
+            self.staff.dismiss(reason, spare_streams=True)
 
     def close(self) -> None:
         with self.lock:
@@ -44,12 +45,20 @@ class Engine(Unwatched):
 class Pass:
     """One lap, from the draws that begin it to its last batch. It outlives any of its feeds."""
 
-    def __init__(self, engine: Engine, settings: Settings, mover: Mover | None, steps: int | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        mover: Mover | None,
+        steps: int | None = None,
+        position: Position | None = None,
+        bookmarks: Bookmarks | None = None,
+    ) -> None:
         self._engine, self._settings, self._mover = engine, settings, mover
-        self.order = Order(settings, engine.laps, steps)
+        self.order = self.cursor = Order(settings, engine.laps, engine.events, steps, position)
         self.holds_stateful_workers = False
         self._origin: Origin | None = None
-        self._feed: Feed | None = self._new_feed()
+        self._feed: Feed | None = self._new_feed(bookmarks)
         self.order.start()
         self._begin(self._feed)
 
@@ -71,7 +80,7 @@ class Pass:
         try:
             return feed.take()
         except StopIteration:
-            self._feed = None
+            self._feed, self.order.ended = None, True
             feed.close()
             raise
 
@@ -103,17 +112,17 @@ class Pass:
         self._feed = feed
         return feed
 
-    def _new_feed(self) -> Feed:
+    def _new_feed(self, bookmarks: Bookmarks | None = None) -> Feed:
         settings, order, staff = self._settings, self.order, self._engine.staff
         self._generation = self._engine.generation
         if not settings.workers:
-            return InlineFeed(settings, order, self._mover)
+            return InlineFeed(settings, order, self._mover, saved=bookmarks)
         if (frozen := freeze_if_small(settings)) is not None:
             return InlineFeed(settings, order, self._mover, frozen)
         snapshot = staff.snapshot(settings)
         if not snapshot.inspection.shared:
             self.holds_stateful_workers = snapshot.keeps
-            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover))
+            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover), bookmarks)
         self._origin = self._origin or Origin(order, self._engine.laps)
         return SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._mover))
 

@@ -13,23 +13,25 @@ from unstall import _torch
 from unstall._device.movers import Mover
 from unstall._direct import Direct, DirectPass, GatheredPass
 from unstall._engine import Engine, Pass
+from unstall._progress import Progress, ResumedPass
 from unstall._settings import Settings
 from unstall._stream import Cut, Stream
 from unstall._watch.kinds import Unwatched
 
-Source = Pass | DirectPass | GatheredPass | Cut
+Source = Pass | ResumedPass | DirectPass | GatheredPass | Cut
 
 
 class Epoch(Iterator[Any], Unwatched):
     """Not a generator, since iteration can go on after an exception."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, progress: Progress) -> None:
+        self._engine, self._progress = engine, progress
 
     def start(self, source: Source, settings: Settings, steps: int | None, reported: int | None) -> None:
         self._source, self._settings, self._steps, self._reported = source, settings, steps, reported
         self._taken = 0
         self._begun = False
+        self._progress.cursor = source.cursor
 
     def __len__(self) -> int:
         return len(self._settings.index_sampler) if self._steps is None else self._steps  # type: ignore[arg-type]
@@ -43,13 +45,15 @@ class Epoch(Iterator[Any], Unwatched):
             raise RuntimeError("This iterator's workers belong to the process that made it. Call iter(loader) again.")
         with engine.lock:
             if not self._begun:
-                self._begun = True
+                self._begun, self._progress.loaded = True, None
                 self._source.follow_set_epoch()
             try:
                 batch = self._source.take()
             except StopIteration:
                 engine.events.ended(asked, perf_counter())
                 raise
+            finally:
+                self._progress.cursor = self._source.cursor
         self._taken += 1
         engine.events.delivered(asked, perf_counter())
         if self._reported is not None and self._taken == self._reported + 1 and self._steps is None:
@@ -69,6 +73,7 @@ class Epochs(Unwatched):
 
     def __init__(self) -> None:
         self.engine = Engine()
+        self.progress = Progress(self.engine)
         self._direct = Direct(self.engine)
         self.settings: Settings | None = None
         self.attributes: tuple[Any, ...] = ()  # those of the loader that `settings` was made from
@@ -79,18 +84,30 @@ class Epochs(Unwatched):
         engine, epoch = self.engine, None
         with engine.lock:
             source: Source
-            if steps is None:
+            if self.progress.loaded is not None:
+                source = self._resume(settings, mover, steps)
+            elif steps is None:
                 self._stream = None
                 direct = self._direct.open(settings) if mover is None else None
                 source = direct or Pass(engine, settings, mover)
-                # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
-                if type(source) is Pass and source.holds_stateful_workers:
-                    epoch = None if self._stateful is None else self._stateful()
-                    epoch = Epoch(engine) if epoch is None else epoch
-                    self._stateful = weakref.ref(epoch)
             else:
                 self._stream = self._stream or Stream(engine)
                 source = self._stream.cut(settings, mover, steps)
-        epoch = Epoch(engine) if epoch is None else epoch
+            # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
+            if getattr(source, "holds_stateful_workers", False):
+                epoch = None if self._stateful is None else self._stateful()
+                epoch = Epoch(engine, self.progress) if epoch is None else epoch
+                self._stateful = weakref.ref(epoch)
+        epoch = Epoch(engine, self.progress) if epoch is None else epoch
         epoch.start(source, settings, steps, reported)
         return epoch
+
+    def _resume(self, settings: Settings, mover: Mover | None, steps: int | None) -> Source:
+        self._stream = None
+        saved = self.progress.begin(settings, follows_set_epoch=steps is None)
+        if steps is not None:
+            self._stream = Stream(self.engine)
+            return self._stream.resume(settings, mover, steps, saved)
+        if saved.position is None:
+            return Pass(self.engine, settings, mover, bookmarks=saved.bookmarks)
+        return ResumedPass(self.engine, settings, mover, saved)

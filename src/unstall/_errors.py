@@ -37,6 +37,10 @@ def name_exit(code: int | None) -> str:
     return f"was killed by {name}" + (" (most often, the system ran out of memory)" if name == "SIGKILL" else "")
 
 
+class UsageError(ValueError):
+    """A mistake in the program, raised while loading a sample. It is never skipped as a bad sample."""
+
+
 class UserCodeError(Exception):
     """Takes an exception of the user's, and what was being done, up to the code that reports it."""
 

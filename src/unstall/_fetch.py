@@ -100,12 +100,13 @@ class StreamBatches:
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
         self._items: Iterator[Any] = iter(dataset)
         self._collate_fn, self._batch_size, self._drop_last = collate_fn, batch_size, drop_last
+        self.begun = self.spent = False
 
     def __next__(self) -> Any:
-        size = self._batch_size or 1
+        size, self.begun = self._batch_size or 1, True
         items = list(itertools.islice(self._items, size))
         if len(items) < size:
-            self._items = iter(())  # an iterator that rewinds by itself must not be asked again
+            self._items, self.spent = iter(()), True  # an iterator that rewinds by itself must not be asked again
             if not items or self._drop_last:
                 raise StopIteration
         try:

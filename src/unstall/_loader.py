@@ -3,7 +3,8 @@
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _STATE = "_unstall_epochs"
+_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 # All that `_settings` reads. While they are the same objects, it need not run again.
 _read_attributes = operator.attrgetter(
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "in_order"),
@@ -113,6 +115,22 @@ class DataLoader(data.DataLoader[_T_co]):
             in_order=in_order,
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
+        epochs = self._epochs()
+        # Lightning stops at len(), so it never makes the draws with which a sampler runs out.
+        stops_at_length = sys._getframe(1).f_globals.get("__name__", "").startswith(_LIGHTNING)
+        return epochs.progress.save(epochs.settings or self._current_settings(epochs), stops_at_length)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next ``iter()`` go on from where `state_dict` was called.
+
+        Raises:
+            ValueError: The state is foreign, damaged or newer, or its pass cannot go on here. Nothing has changed.
+        """
+        epochs = self._epochs()
+        epochs.progress.load(state, self._current_settings(epochs))
+
     def refresh(self) -> None:
         """Drop what was loaded ahead, and give the workers the dataset as it is now.
 
@@ -144,13 +162,12 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def _get_iterator(self) -> Any:
         """Libraries such as torch_geometric wrap what this returns."""
-        asked, epochs, values = perf_counter(), self._epochs(), _read_attributes(self)
-        if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
-            epochs.settings, epochs.attributes = self._settings(), values
+        asked, epochs = perf_counter(), self._epochs()
+        settings = self._current_settings(epochs)
         mover = None
         if self.pin_memory or self.device is not None:
             mover = epochs.engine.movers.get(self.device, self.pin_memory, self.pin_memory_device)
-        epoch = epochs.begin(epochs.settings, mover, self.steps_per_epoch, _torch.reported_length(self))
+        epoch = epochs.begin(settings, mover, self.steps_per_epoch, _torch.reported_length(self))
         epochs.engine.events.started(self, asked, perf_counter())
         return epoch
 
@@ -170,6 +187,12 @@ class DataLoader(data.DataLoader[_T_co]):
         if epochs is None or epochs.engine.owner != os.getpid():
             epochs = vars(self)[_STATE] = Epochs()
         return epochs
+
+    def _current_settings(self, epochs: Epochs) -> Settings:
+        values = _read_attributes(self)
+        if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
+            epochs.settings, epochs.attributes = self._settings(), values
+        return epochs.settings
 
     def _check_additions(self) -> None:
         if self.device is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from unstall._bookmarks import Bookmark
 from unstall._errors import Failure
 from unstall._plan.seeds import Lap
 from unstall._transport.memory import Block
@@ -33,6 +34,7 @@ class Brief(NamedTuple):
     ranks: int
     base_seed: int = 0
     pipe_seed: int | None = None
+    bookmarks: tuple[Bookmark | None, ...] = ()  # where each worker is to go on
 
 
 class Stamp(NamedTuple):
@@ -119,6 +121,7 @@ class Done(NamedTuple):
     outcomes: list[Parcel | Failure]  # one for each batch or sample; none once an iterable dataset has ended
     cost: Cost
     trace: Any = None  # from the worker's `Profiler`
+    bookmark: Bookmark | None = None  # in torch's mode
 
 
 class Retry(NamedTuple):

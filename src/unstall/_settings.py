@@ -29,6 +29,11 @@ class Settings(NamedTuple):
     max_buffer_bytes: int | None
 
     @property
+    def epoch_holder(self) -> Any:
+        """What ``set_epoch`` is called on."""
+        return self.dataset if self.iterable else self.index_sampler
+
+    @property
     def lead(self) -> int:
         """How many batches ahead of the trainer torch would read the sampler."""
         return (self.prefetch_factor or TORCH_PREFETCH_FACTOR) * self.workers

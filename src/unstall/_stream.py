@@ -1,10 +1,14 @@
 """``steps_per_epoch``: an endless stream of passes, cut into epochs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from unstall._device.movers import Mover
 from unstall._engine import Engine, Pass
 from unstall._plan import samplers
+from unstall._plan.position import Bookmarks, Position
+from unstall._resume.fit import length_of
+from unstall._resume.format import Saved
 from unstall._settings import Settings
 
 
@@ -14,8 +18,18 @@ class Stream:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._pass: Pass | None = None
-        self._wrap = -1
+        self.wrap = -1
         self._length: int | None = None
+
+    def resume(self, settings: Settings, mover: Mover | None, steps: int, saved: Saved) -> "Cut":
+        self._settings, self._mover, self.wrap = settings, mover, saved.wrap
+        left = steps - saved.steps if saved.steps < steps else steps
+        if saved.position is None:
+            self._begin_wrap(left, saved.bookmarks)
+        else:
+            samplers.restore_epochs(settings.epoch_holder, saved.epochs)
+            self._adopt(Pass(self._engine, settings, mover, left, saved.position, saved.bookmarks))
+        return Cut(self, steps, left)
 
     def cut(self, settings: Settings, mover: Mover | None, steps: int) -> "Cut":
         self._settings, self._mover = settings, mover
@@ -24,13 +38,13 @@ class Stream:
         else:
             self.restore_epoch()
             self._pass.begin_epoch(settings, mover, steps)
-        return Cut(self, steps)
+        return Cut(self, steps, steps)
 
     def restore_epoch(self) -> None:
         """The wrap keeps its own epoch, whatever the trainer set."""
         sampler = self._settings.index_sampler
         if self._pass is not None and samplers.epochs_of(sampler) != self._epochs:
-            samplers.set_epoch(sampler, self._wrap)
+            samplers.set_epoch(sampler, self.wrap)
 
     def take(self, cut: "Cut") -> Any:
         while True:
@@ -48,22 +62,40 @@ class Stream:
                     "Is the dataset empty, smaller than one batch with drop_last=True, or readable only once?"
                 )
 
-    def _begin_wrap(self, steps: int) -> Pass:
-        settings = self._settings
-        samplers.set_epoch(settings.dataset if settings.iterable else settings.index_sampler, self._wrap + 1)
+    def _begin_wrap(self, steps: int, bookmarks: Bookmarks | None = None) -> Pass:
+        samplers.set_epoch(self._settings.epoch_holder, self.wrap + 1)
         self._pass = None  # first, so that two sets of workers never run at once
-        self._pass = Pass(self._engine, settings, self._mover, steps)
-        self._wrap += 1
-        self._length, self._epochs = _length_of(settings), samplers.epochs_of(settings.index_sampler)
-        return self._pass
+        wrap = Pass(self._engine, self._settings, self._mover, steps, None, bookmarks)
+        self.wrap += 1
+        self._adopt(wrap)
+        return wrap
+
+    def _adopt(self, wrap: Pass) -> None:
+        self._pass, self.order = wrap, wrap.order
+        self._length, self._epochs = _length_of(self._settings), samplers.epochs_of(self._settings.index_sampler)
 
 
 class Cut:
     """One epoch of the stream."""
 
-    def __init__(self, stream: Stream, steps: int) -> None:
+    def __init__(self, stream: Stream, steps: int, left: int) -> None:
         self._stream = stream
-        self.left = steps
+        self.steps, self.left = steps, left
+
+    @property
+    def cursor(self) -> "Cut":
+        return self
+
+    @property
+    def bookmarks(self) -> Callable[[], Bookmarks] | None:
+        return self._stream.order.bookmarks
+
+    @property
+    def wrap(self) -> int:
+        return self._stream.wrap
+
+    def position(self) -> Position:
+        return self._stream.order.position()
 
     def follow_set_epoch(self) -> None:
         self._stream.restore_epoch()
@@ -76,7 +108,4 @@ class Cut:
 
 def _length_of(settings: Settings) -> int | None:
     """A wrap's remaining indices mean nothing once the dataset has another length."""
-    try:
-        return None if settings.iterable else len(settings.dataset)
-    except TypeError:
-        return None
+    return None if settings.iterable else length_of(settings.dataset)

@@ -60,12 +60,12 @@ def encode_reply(reply: Reply) -> bytes:
     if not isinstance(reply, Done):
         return pickle.dumps(reply, 5)
     outcomes = [tuple(outcome) if type(outcome) is Parcel else outcome for outcome in reply.outcomes]
-    return pickle.dumps((reply.id, outcomes, tuple(reply.cost), reply.trace), 5)
+    return pickle.dumps((reply.id, outcomes, tuple(reply.cost), *reply[3:]), 5)
 
 
 def decode_reply(payload: bytes) -> Reply:
     flat: Any = pickle.loads(payload)
     if type(flat) is not tuple:
         return flat  # type: ignore[no-any-return]
-    number, outcomes, cost, trace = flat
-    return Done(number, [_new(Parcel, one) if type(one) is tuple else one for one in outcomes], _new(Cost, cost), trace)
+    number, outcomes, cost, *rest = flat
+    return Done(number, [_new(Parcel, one) if type(one) is tuple else one for one in outcomes], _new(Cost, cost), *rest)

@@ -7,7 +7,8 @@ from unstall._errors import Failure
 from unstall._feeds.snapshot import Snapshot
 from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
-from unstall._plan.order import Order, Request
+from unstall._plan.order import Order
+from unstall._plan.reader import Request
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Batch
 from unstall._schedule.schedule import Limits, Schedule

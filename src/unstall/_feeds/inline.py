@@ -1,11 +1,16 @@
 """Loading in the trainer itself."""
 
+from time import perf_counter, thread_time
 from typing import Any
 
 from unstall import _fetch, _torch
+from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
 from unstall._device.movers import Mover
+from unstall._events import Events
 from unstall._gather import Gatherer
+from unstall._messages import Cost
 from unstall._plan.order import Order
+from unstall._plan.position import Bookmarks
 from unstall._settings import Settings
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
@@ -25,14 +30,43 @@ def freeze_if_small(settings: Settings) -> Gatherer | None:
     return gatherer.frozen() if gatherer is not None and is_small(settings, gatherer) else None
 
 
-def load_here(settings: Settings, frozen: Gatherer | None, keys: Any) -> Any:
+def load_here(settings: Settings, frozen: Gatherer | None, keys: Any, events: Events) -> Any:
     dataset = settings.dataset if frozen is None else frozen.dataset()
+    start, cpu = perf_counter(), thread_time()
     samples = _fetch.in_trainer(_fetch.load_batch, dataset, keys, settings.batched)
-    return _fetch.in_trainer(_fetch.collate, settings.collate_fn, samples, keys)
+    loaded = perf_counter()
+    batch = _fetch.in_trainer(_fetch.collate, settings.collate_fn, samples, keys)
+    end, count = perf_counter(), len(keys) if settings.batched else 1
+    events.worked(Cost(count, loaded - start, 0.0, end - start, collating=end - loaded, cpu=thread_time() - cpu), None)
+    return batch
+
+
+class _OwnPlace:
+    """The bookmark of the trainer's own dataset, taken only when it is asked for."""
+
+    def __init__(self, settings: Settings, stream: _fetch.StreamBatches | None, resumed: Bookmark | None) -> None:
+        self._settings, self._stream, self._resumed = settings, stream, resumed
+        self._bookmarker: Bookmarker | None = None
+
+    def bookmarks(self) -> Bookmarks:
+        settings, mark = self._settings, self._resumed
+        if self._stream is None:
+            self._bookmarker = self._bookmarker or Bookmarker(settings.dataset, settings.collate_fn, in_worker=False)
+            mark = Bookmark(self._bookmarker.generators())
+        elif self._stream.begun:
+            mark = mark_stream(settings.dataset, self._stream.spent, None)
+        return Bookmarks(_torch.world()[0], 0, 0, 0, (mark,))
 
 
 class InlineFeed:
-    def __init__(self, settings: Settings, order: Order, mover: Mover | None, frozen: Gatherer | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        order: Order,
+        mover: Mover | None,
+        frozen: Gatherer | None = None,
+        saved: Bookmarks | None = None,
+    ) -> None:
         self.closed = False
         self._settings, self._order, self._mover, self._frozen = settings, order, mover, frozen
         self._stream: _fetch.StreamBatches | None = None
@@ -42,10 +76,14 @@ class InlineFeed:
         if frozen is None:
             _torch.seed_pipe(settings.dataset, order.pipe_seed)
             _torch.shard_pipe(settings.dataset, *_torch.world())
+        mark = None if saved is None else saved.marks[0]
+        if mark is not None and mark.generators is not None:
+            Bookmarker(settings.dataset, settings.collate_fn, in_worker=False).restore_generators(mark)
         if settings.iterable:
-            self._stream = _fetch.StreamBatches(
-                settings.dataset, settings.collate_fn, settings.batch_size, settings.drop_last
-            )
+            items = resume_stream(settings.dataset, mark)
+            self._stream = _fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
+        if frozen is None:
+            order.bookmarks = _OwnPlace(settings, self._stream, mark).bookmarks
 
     def begin(self) -> None:
         pass
@@ -55,6 +93,7 @@ class InlineFeed:
         return batch if self._mover is None else self._mover.move(batch)
 
     def _pull(self, stream: _fetch.StreamBatches) -> Any:
+        start, cpu = perf_counter(), thread_time()
         try:
             batch = next(stream)
         except StopIteration:
@@ -63,6 +102,8 @@ class InlineFeed:
             self._order.deliver(None)
             raise
         self._order.deliver(None)
+        seconds = perf_counter() - start
+        self._order.events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
         return batch
 
     def _load(self) -> Any:
@@ -77,7 +118,7 @@ class InlineFeed:
             gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
             if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
                 return batch
-        return load_here(settings, self._frozen, request.keys)
+        return load_here(settings, self._frozen, request.keys, order.events)
 
     def begin_epoch(self, settings: Settings) -> None:
         self.close()

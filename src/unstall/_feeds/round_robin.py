@@ -4,13 +4,17 @@ import itertools
 from collections import deque
 from typing import Any
 
+from unstall import _torch
+from unstall._bookmarks import Bookmark
 from unstall._errors import Failure, name_indices
 from unstall._feeds.delivery import Delivery
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.staff import Staff
 from unstall._feeds.team import Team, TimedOutError, deadline_after, timed_out
 from unstall._messages import Done, LoadBatches, Pull, Task, Wanted
-from unstall._plan.order import Order, Request
+from unstall._plan.order import Order
+from unstall._plan.position import Bookmarks
+from unstall._plan.reader import Request
 from unstall._plan.seeds import mix
 from unstall._settings import Settings
 from unstall._transport.parcel import Parcel
@@ -20,23 +24,50 @@ _SPARE_SLOTS = 4
 
 
 class _Ticket:
-    __slots__ = ("outcome", "request", "slot", "worker")
+    __slots__ = ("bookmark", "outcome", "request", "slot", "worker")
 
     def __init__(self, request: Request | None, worker: int) -> None:
         self.request, self.worker = request, worker
         self.outcome: Parcel | Failure | Exception | None = None if request is None else request.error
         self.slot: Any = None
+        self.bookmark: Bookmark | None = None
+
+
+class _Progress:
+    """What the delivered batches say of the workers. It outlives them, for ``state_dict``."""
+
+    def __init__(self, team: Team, turn: int) -> None:
+        self.marks, self.turn, self._base_seed = team.marks, turn, team.base_seed
+        self.last_words: dict[int, Bookmark] = {}  # from workers whose streams have ended
+
+    def note(self, worker: int, bookmark: Bookmark | None) -> None:
+        self.turn = (worker + 1) % len(self.marks)
+        if bookmark is not None:
+            self.marks[worker] = bookmark.after(self.marks[worker])
+
+    def bookmarks(self) -> Bookmarks:
+        return Bookmarks(_torch.world()[0], len(self.marks), self._base_seed, self.turn, tuple(self.marks))
 
 
 class RoundRobinFeed:
-    def __init__(self, settings: Settings, order: Order, staff: Staff, snapshot: Snapshot, delivery: Delivery) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        order: Order,
+        staff: Staff,
+        snapshot: Snapshot,
+        delivery: Delivery,
+        saved: Bookmarks | None,
+    ) -> None:
         self._settings, self._order, self._staff = settings, order, staff
         self._snapshot, self._delivery = snapshot, delivery
+        if saved is not None and order.resumed is None and not snapshot.keeps:
+            saved = None
         # Workers that start in mid-lap must not repeat the draws of those that began it.
-        delivered = order.delivered
-        self._team: Team | None = staff.team(
-            snapshot, order, mix(order.base_seed, delivered) >> 2 if delivered else order.base_seed
-        )
+        seed = mix(order.base_seed, order.delivered) >> 2 if order.delivered else order.base_seed
+        self._hiring = (seed, ()) if saved is None else (saved.base_seed, saved.marks)
+        self._first_turn = 0 if saved is None else saved.turn
+        self._team: Team | None = staff.team(snapshot, order, *self._hiring)
         self._tickets: deque[_Ticket] = deque()
         self._awaited: dict[int, _Ticket] = {}
         self._turns: deque[int] = deque()
@@ -49,8 +80,14 @@ class RoundRobinFeed:
         assert self._team is not None
         if self._tickets:  # the order began anew, and the workers have drawn for the old one
             self._team.close()
-            self._team = self._staff.team(self._snapshot, self._order, self._order.base_seed)
-        self._tickets, self._awaited, self._turns = deque(), {}, deque(range(self._team.workers))
+            self._team = self._staff.team(self._snapshot, self._order, *self._hiring)
+        team = self._team
+        if team.used:
+            team.marks = [mark and mark.carried_over() for mark in team.marks]
+        team.used, self._progress = True, _Progress(team, self._first_turn)
+        self._order.bookmarks = self._progress.bookmarks
+        self._tickets, self._awaited, self._turns = deque(), {}, deque(range(team.workers))
+        self._turns.rotate(-self._first_turn)
         self._delivery.reset()
         if not self._settings.iterable and not self._order.window:
             self._order.advance()
@@ -64,6 +101,7 @@ class RoundRobinFeed:
             if ticket is not None:
                 self._tickets.remove(ticket)
                 self._order.deliver(ticket.request)
+                self._progress.note(ticket.worker, ticket.bookmark)
                 if ticket.request is not None:
                     self._order.advance()
                 self._hand_out(team)
@@ -73,6 +111,8 @@ class RoundRobinFeed:
             team.close()
             raise
         if ticket is None:
+            for worker, bookmark in self._progress.last_words.items():
+                self._progress.note(worker, bookmark)
             raise StopIteration
         opened = self._delivery.open(ticket.outcome, ticket.slot)
         if self._delivery.moves and (upcoming := self._ready()):
@@ -101,8 +141,10 @@ class RoundRobinFeed:
         if ticket is None:
             return
         if done.outcomes:
-            ticket.outcome = done.outcomes[0]
+            ticket.outcome, ticket.bookmark = done.outcomes[0], done.bookmark
             return
+        if done.bookmark is not None:
+            self._progress.last_words[ticket.worker] = done.bookmark
         self._tickets.remove(ticket)
         if ticket.worker in self._turns:
             self._turns.remove(ticket.worker)

@@ -5,6 +5,7 @@ import weakref
 from typing import Any
 
 from unstall import _fetch, _torch
+from unstall._bookmarks import Bookmark
 from unstall._events import Events
 from unstall._feeds.team import Team
 from unstall._messages import Brief, Job
@@ -103,11 +104,11 @@ class Snapshot:
     def is_usable(self) -> bool:
         return self._launcher is not None and self._launcher.is_alive()
 
-    def hire(self, base_seed: int, pipe_seed: int | None, reason: str) -> Team:
+    def hire(self, base_seed: int, pipe_seed: int | None, reason: str, marks: tuple[Bookmark | None, ...] = ()) -> Team:
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
-        brief = self._brief._replace(base_seed=base_seed, pipe_seed=pipe_seed)
-        self.teams.add(team := Team(self._launcher.start(brief), brief.workers, self.inspection.forks, self.events))
+        brief = self._brief._replace(base_seed=base_seed, pipe_seed=pipe_seed, bookmarks=marks)
+        self.teams.add(team := Team(self._launcher.start(brief), brief, self.inspection.forks, self.events))
         return team
 
     def close(self) -> None:

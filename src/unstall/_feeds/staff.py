@@ -2,6 +2,7 @@
 
 import weakref
 
+from unstall._bookmarks import Bookmark
 from unstall._events import Events
 from unstall._feeds.crew import Crew
 from unstall._feeds.snapshot import Inspection, Snapshot
@@ -56,10 +57,10 @@ class Staff:
                 self._crew = crew
         return crew
 
-    def team(self, snapshot: Snapshot, order: Order, base_seed: int) -> Team:
+    def team(self, snapshot: Snapshot, order: Order, base_seed: int, marks: tuple[Bookmark | None, ...] = ()) -> Team:
         team = self._team
         if team is None or snapshot is not self._snapshot or team.closed:
-            team = snapshot.hire(base_seed, order.pipe_seed, self._take_reason())
+            team = snapshot.hire(base_seed, order.pipe_seed, self._take_reason(), marks)
             if snapshot is self._snapshot:
                 self._team = team
         return team

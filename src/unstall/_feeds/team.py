@@ -6,7 +6,7 @@ from typing import Any
 
 from unstall._errors import name_exit
 from unstall._events import Events
-from unstall._messages import Done, Exited, Retry, Started
+from unstall._messages import Brief, Done, Exited, Retry, Started
 from unstall._pool.base import GUARD_HINT, Pool
 
 
@@ -23,12 +23,14 @@ def timed_out(timeout: float, waiting_for: str) -> RuntimeError:
 
 
 class Team:
-    def __init__(self, pool: Pool, workers: int, forked: bool, events: Events) -> None:
+    def __init__(self, pool: Pool, brief: Brief, forked: bool, events: Events) -> None:
         self._events = events
-        self.pool, self.workers = pool, workers
+        self.pool, self.workers, self.base_seed = pool, brief.workers, brief.base_seed
+        self.marks = list(brief.bookmarks or [None] * brief.workers)  # as of each worker's last delivered batch
+        self.used = False
         self.closed = False
         self.slots: dict[int, Any] = {}  # for tasks that no schedule follows
-        self.starting = set(range(workers))
+        self.starting = set(range(brief.workers))
         self._forked = forked
 
     def collect(self, deadline: float | None = None) -> list[Done | Retry]:

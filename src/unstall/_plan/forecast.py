@@ -1,20 +1,20 @@
 """Guesses at the order, from copies of the sampler and its generator. The real ones are never touched."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler
+from torch.utils.data import DistributedSampler, RandomSampler
 
 from unstall import _torch
 from unstall._plan import samplers
-from unstall._plan.order import Order, Reader, Request
+from unstall._plan.order import Order
+from unstall._plan.reader import Reader, Request
 from unstall._plan.seeds import Lap, Laps
 
 
 class Origin:
-    """What decides the order and the seeds of a lap. Take it before the order starts."""
+    """What decides the order and the seeds of a lap."""
 
     def __init__(self, order: Order, laps: Laps) -> None:
         self._laps = laps
@@ -30,7 +30,6 @@ class Origin:
             if generator.device.type != "cpu" or _torch.has_default_device():
                 self.core = None
                 return
-            self.state = generator.get_state()
             self.shares_generator = not settings.persistent and generator is (
                 settings.generator or torch.default_generator
             )
@@ -38,8 +37,13 @@ class Origin:
     def settle(self, order: Order) -> None:
         """Find the lap itself, once the order has started."""
         self.settled, self.number, self.epochs = True, order.number, order.epochs
-        first_keys = order.window[0].keys if order.window else None
-        self.lap = self._laps.settle(self.lap_after(0), order.epochs, order.drawn_seed, first_keys)
+        if self.core is not None and order.at_first:
+            (self.state,) = order.at_first.values()
+        self.shuffle_seed = order.shuffle_seed
+        number, epochs = self._laps.settle(order.number, order.epochs, order.drawn_seed, order.reader.first_keys)
+        self.lap = self._laps.predict(number, epochs, self._ranks, self.indices is not None)._replace(
+            number=order.number
+        )
         self.fresh = self.lap == self.lap_after(0)  # not a repeat of an earlier lap
 
     def epochs_after(self, laps: int) -> tuple[int, ...]:
@@ -54,9 +58,8 @@ class Forecast:
 
     def __init__(self, origin: Origin, skip: int) -> None:
         self._origin, self._skip = origin, skip
-        self._generator = None
-        if origin.state is not None:
-            self._generator = torch.Generator()
+        self._generator = torch.Generator() if type(origin.core) in samplers.DRAWING else None
+        if self._generator is not None and origin.state is not None:
             self._generator.set_state(origin.state)
         self._laps_on = 0
         self._reader: Reader | None = None
@@ -66,7 +69,7 @@ class Forecast:
     def read(self) -> Request | None:
         """The next batch of `lap`, or None at its end."""
         if self._reader is None:
-            self._reader = Reader(self._run(), self._origin.settings.batched)
+            self._reader = Reader(self._run(), self._origin.settings)
         while not self.between_laps:
             try:
                 request = self._reader.read()
@@ -84,7 +87,7 @@ class Forecast:
         self._reader, self._skip, self.between_laps = None, 0, False
 
     def abandon_lap(self) -> None:
-        self._reader, self.between_laps = Reader(iter(()), False), True
+        self._reader, self.between_laps = Reader(iter(()), self._origin.settings), True
 
     def expects(self, origin: Origin) -> bool:
         """Between laps: would the next have been right, going by its seed and its generator alone?"""
@@ -100,14 +103,10 @@ class Forecast:
             _torch.draw_seed(self._generator)
 
     def _run(self) -> Iterator[Any]:
-        core: Any = copy.copy(self._origin.core)
-        if type(core) is DistributedSampler:
-            (core.epoch,) = self._origin.epochs_after(self._laps_on)
-        elif type(core) is RandomSampler and core.generator is None:
-            core.generator = torch.Generator().manual_seed(_torch.draw_seed(self._generator))
-        elif self._generator is not None:
-            core.generator = self._generator
-        batching: Any = self._origin.settings.index_sampler
-        yield from (
-            BatchSampler(core, batching.batch_size, batching.drop_last) if self._origin.settings.batched else core
-        )
+        origin, generator, epoch = self._origin, self._generator, None
+        if type(origin.core) is DistributedSampler:
+            (epoch,) = origin.epochs_after(self._laps_on)
+        elif type(origin.core) is RandomSampler and origin.core.generator is None:
+            seed = None if self._laps_on else origin.shuffle_seed
+            generator = torch.Generator().manual_seed(_torch.draw_seed(generator) if seed is None else seed)
+        yield from samplers.drawing_from(origin.settings, generator, epoch)

@@ -3,74 +3,56 @@
 Samplers draw from generators that the user shares, so reading sooner or later would change other random numbers.
 """
 
+import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
 from typing import Any
 
 import torch
+from torch.utils.data import BatchSampler
 
-from unstall import _torch
+from unstall import _generators, _torch
+from unstall._events import Events
+from unstall._generators import States
 from unstall._plan import samplers
-from unstall._plan.seeds import Laps
+from unstall._plan.position import Bookmarks, Position
+from unstall._plan.reader import Reader, Request
+from unstall._plan.seeds import Laps, mix
 from unstall._settings import Settings
-
-
-class Request:
-    """One batch that a sampler asked for, or the exception that it raised instead."""
-
-    __slots__ = ("error", "keys", "number", "offset", "size")
-
-    def __init__(self, number: int, offset: int, keys: Any, size: int, error: Exception | None = None) -> None:
-        self.number = number
-        self.offset = offset  # how many samples come before it in the lap
-        self.keys = keys
-        self.size = size
-        self.error = error
-
-
-class Reader:
-    """Numbers what a sampler yields."""
-
-    def __init__(self, source: Iterator[Any], batched: bool) -> None:
-        self.count = 0
-        self._source, self._batched = source, batched
-        self._offset = 0
-
-    def read(self) -> Request | None:
-        try:
-            keys = next(self._source)
-        except StopIteration:
-            return None
-        size = 1
-        if self._batched:
-            if type(keys) is list or not hasattr(keys, "__len__"):  # some samplers refill one list
-                keys = list(keys)
-            size = len(keys)
-        request = Request(self.count, self._offset, keys, size)
-        self.count += 1
-        self._offset += size
-        return request
-
-
-_NOT_STARTED = Reader(iter(()), False)
 
 
 class Order:
     """One lap. Workers start between its construction and `start`, as they do in torch."""
 
-    def __init__(self, settings: Settings, laps: Laps, steps_left: int | None) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, laps: Laps, events: Events, steps_left: int | None, resumed: Position | None = None
+    ) -> None:
+        self.settings, self.resumed, self.events = settings, resumed, events
         self.steps_left = steps_left  # until the epoch ends, if that is not when the lap does
         self.delivered = 0
         self.window: deque[Request] = deque()  # read, and not yet delivered
         self.ended = False
-        self.pipe_seed = _torch.draw_pipe_seed(settings.dataset, settings.generator) if settings.iterable else None
-        self.epochs = samplers.epochs_of(settings.index_sampler)
-        self._lead = settings.lead
+        self.reader = Reader(iter(()), settings)
+        self.bookmarks: Callable[[], Bookmarks] | None = None  # set by a feed whose batches depend on earlier ones
+        self.at_first: States | None = None
+        self.shuffle_seed: int | None = None
+        self._at_iter: States | None = None
         self._source: Iterator[Any] | None = None
-        self.reader = _NOT_STARTED
+        self._lead = settings.lead
+        self._generators = {} if settings.iterable else samplers.generators_of(settings)
+        if resumed is None:
+            self._draw(laps)
+        else:
+            self.number, self.delivered, self.epochs = resumed.number, resumed.delivered, resumed.epochs
+            self.base_seed, self.drawn_seed, self.pipe_seed = resumed.base_seed, resumed.drawn_seed, resumed.pipe_seed
+
+    def _draw(self, laps: Laps) -> None:
+        settings = self.settings
+        self.pipe_seed = _torch.draw_pipe_seed(settings.dataset, settings.generator) if settings.iterable else None
+        self.epochs = samplers.epochs_of(settings.epoch_holder)
         anew = laps.draws_for(settings)
-        source = iter(settings.index_sampler) if anew else None
+        source = self._open(settings.index_sampler) if anew else None
         self.base_seed = laps.begin(settings)
         self.number = laps.count - 1
         self.drawn_seed = self.base_seed if anew else None
@@ -80,47 +62,61 @@ class Order:
             # With workers, torch throws away that first iterator, and a DataPipe's second seed.
             _torch.draw_pipe_seed(settings.dataset, settings.generator)
 
+    def _open(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        if type(sampler) is not BatchSampler:  # which does nothing until it is read
+            self._at_iter = _generators.get_states(self._generators)
+        return iter(sampler)
+
     def start(self) -> None:
         settings = self.settings
-        if settings.iterable:
-            return
-        self.reader = Reader(iter(settings.index_sampler) if self._source is None else self._source, settings.batched)
-        while len(self.window) < self._lead and not self.ended:
-            if (request := self.reader.read()) is None:
-                self.ended = True
+        if not settings.iterable:
+            if self.resumed is not None:
+                self._replay(self.resumed)
             else:
-                self.window.append(request)
-        self._epochs_after_start = samplers.epochs_of(settings.index_sampler)  # some advance their own
+                source = self._open(settings.index_sampler) if self._source is None else self._source
+                self.reader = Reader(source, settings)
+            while len(self.window) < self._lead and not self.ended:
+                self._read()
+        self._epochs_after_start = samplers.epochs_of(settings.epoch_holder)  # some advance their own
 
-    def advance(self) -> Request | None:
-        """Read one more batch, as torch does at each delivery. A sampler's exception waits for its turn."""
-        if self.ended:
-            return None
-        try:
-            request = self.reader.read()
-        except Exception as error:
-            request = Request(self.reader.count, 0, None, 0, error)
+    def _read(self) -> Request | None:
+        if self.at_first is None:
+            self.at_first = _generators.get_states(self._generators)
+        start = perf_counter()
+        request = self.reader.read()
+        self.events.sampler_seconds += perf_counter() - start
         if request is None:
             self.ended = True
         else:
             self.window.append(request)
         return request
 
+    def advance(self) -> Request | None:
+        """Read one more batch, as torch does at each delivery. A sampler's exception waits for its turn."""
+        if self.ended:
+            return None
+        try:
+            return self._read()
+        except Exception as error:
+            self.window.append(request := Request(self.reader.count, 0, None, 0, error))
+            return request
+
+    def has_new_epoch(self) -> bool:
+        """Whether ``set_epoch`` was called since `start`."""
+        epochs = samplers.epochs_of(self.settings.epoch_holder)
+        return epochs != self._epochs_after_start and (self.resumed is None or epochs != self.epochs)
+
     def follow_set_epoch(self) -> bool:
-        """Begin anew if ``set_epoch`` was called since `start`. Returns whether it was."""
-        if self.settings.iterable:
+        """Begin anew if the epoch has changed. Returns whether it had."""
+        if self.settings.iterable or not self.has_new_epoch():
             return False
-        epochs = samplers.epochs_of(self.settings.index_sampler)
-        if epochs == self._epochs_after_start:
-            return False
-        self.epochs, self.ended, self._source = epochs, False, None
+        self.epochs = samplers.epochs_of(self.settings.index_sampler)
+        self.ended, self._source, self.at_first = False, None, None
         self.window.clear()
         # torch reads the sampler once, so a second reading must leave no trace in the generators.
-        shared = {torch.default_generator, self.settings.generator or torch.default_generator}
-        states = [(generator, generator.get_state()) for generator in shared] if self._lead else []
-        self.start()
-        for generator, state in states:
-            generator.set_state(state)
+        shared = {"global": torch.default_generator, "own": self.settings.generator or torch.default_generator}
+        with _generators.untouched(shared if self._lead else {}):
+            self.start()
         return True
 
     def deliver(self, request: Request | None) -> None:
@@ -134,3 +130,54 @@ class Order:
     @property
     def finished(self) -> bool:
         return self.ended and not self.window
+
+    def position(self) -> Position:
+        return Position(
+            number=self.number,
+            delivered=self.delivered,
+            base_seed=self.base_seed,
+            drawn_seed=self.drawn_seed,
+            pipe_seed=self.pipe_seed,
+            epochs=self.epochs,
+            at_iter=self._at_iter,
+            at_first=self.at_first,
+            shuffle_seed=self.shuffle_seed,
+            read=self.reader.count,
+            ended=self.ended,
+            waiting=tuple(request.number for request in self.window if request.error is None),
+            proof=self._proof(),
+        )
+
+    def _proof(self) -> tuple[int, int] | None:
+        settings, reader = self.settings, self.reader
+        if samplers.known_core(settings.index_sampler, settings.batched) is not None or not reader.count:
+            return None
+        digest = repr((reader.first_keys, reader.last_keys))
+        rank = _torch.world()[0] or samplers.rank_of(settings.index_sampler)
+        return None if " at 0x" in digest else (rank, mix(digest))
+
+    def _replay(self, saved: Position) -> None:
+        """Read the sampler as far as it had been read, from the same random state, and leave no trace of that."""
+        settings, generators, waiting = self.settings, self._generators, set(saved.waiting)
+        self._at_iter, self.at_first, self.shuffle_seed = saved.at_iter, saved.at_first, saved.shuffle_seed
+        sampler = settings.index_sampler
+        if saved.shuffle_seed is not None:
+            sampler = samplers.drawing_from(settings, torch.Generator().manual_seed(saved.shuffle_seed))
+        samplers.restore_epochs(settings.index_sampler, saved.epochs)
+        with _generators.untouched(generators):
+            _generators.set_states(generators, saved.at_iter or {})
+            self.reader = Reader(iter(sampler), settings)
+            _generators.set_states(generators, saved.at_first or {})
+            while not self.ended and self.reader.count < saved.read + saved.ended:
+                if (request := self.reader.read()) is None:
+                    self.ended = True
+                elif request.number in waiting or request.number >= saved.read:
+                    self.window.append(request)
+        proof = self._proof()
+        if proof and saved.proof and proof[0] == saved.proof[0] and proof != saved.proof:
+            warnings.warn(
+                "The sampler did not give the saved pass again when it was replayed, so the rest of this epoch may "
+                "repeat or miss samples. To resume exactly, its order must follow from its epoch and from the state "
+                "of its generators at the start of the pass.",
+                stacklevel=2,
+            )

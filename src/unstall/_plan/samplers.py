@@ -1,8 +1,11 @@
 """What can be known of a sampler without running it."""
 
+import copy
 from collections.abc import Iterator
+from random import SystemRandom
 from typing import Any
 
+import torch
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -12,9 +15,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from unstall._generators import name_of
+from unstall._settings import Settings
+from unstall._watch.kinds import GENERATORS, global_generators, is_global_generator
+
 DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _KNOWN = (*DRAWING, SequentialSampler, DistributedSampler, range)
 _DEEPEST = 8
+_EPOCH_NAMES = ("epoch", "_epoch")
 
 
 def layers(sampler: Any) -> Iterator[Any]:
@@ -33,7 +41,7 @@ def epochs_of(sampler: Any) -> tuple[int, ...]:
         sampler = sampler.sampler
     if type(sampler) is RandomSampler or type(sampler) is SequentialSampler:
         return ()
-    values = (getattr(layer, name, None) for layer in layers(sampler) for name in ("epoch", "_epoch"))
+    values = (getattr(layer, name, None) for layer in layers(sampler) for name in _EPOCH_NAMES)
     return tuple(int(value) for value in values if value is not None and hasattr(value, "__index__"))
 
 
@@ -43,6 +51,19 @@ def set_epoch(sampler: Any, epoch: int) -> None:
         if callable(getattr(layer, "set_epoch", None)):
             layer.set_epoch(epoch)
             return
+
+
+def restore_epochs(sampler: Any, epochs: tuple[int, ...]) -> None:
+    """Undo whatever has changed `epochs_of` since it gave this."""
+    now = epochs_of(sampler)
+    if now == epochs or len(now) != len(epochs):
+        return
+    set_epoch(sampler, epochs[0])
+    places = [(layer, name) for layer in layers(sampler) for name in _EPOCH_NAMES]
+    places = [(layer, name) for layer, name in places if hasattr(getattr(layer, name, None), "__index__")]
+    for (layer, name), epoch in zip(places, epochs, strict=False):  # counters that advance by themselves
+        if type(getattr(layer, "__dict__", {}).get(name)) is int:
+            setattr(layer, name, epoch)
 
 
 def rank_of(sampler: Any) -> int:
@@ -58,6 +79,46 @@ def known_core(index_sampler: Any, batched: bool) -> Any:
     else:
         return None
     return core if type(core) in _KNOWN else None
+
+
+def drawing_from(settings: Settings, generator: torch.Generator | None, epoch: int | None = None) -> Any:
+    """A copy of a known sampler, with another generator or epoch."""
+    batching: Any = settings.index_sampler
+    core = copy.copy(known_core(batching, settings.batched))
+    if generator is not None:
+        core.generator = generator
+    if epoch is not None:
+        core.epoch = epoch
+    return BatchSampler(core, batching.batch_size, batching.drop_last) if settings.batched else core
+
+
+def generators_of(settings: Settings) -> dict[str, Any]:
+    """All that the sampler may draw from."""
+    core = known_core(settings.index_sampler, settings.batched)
+    if core is None:
+        return {**dict(zip(("torch", "random", "numpy"), global_generators(), strict=True)), **own_generators(settings)}
+    if type(core) not in DRAWING:
+        return {}
+    return (
+        {"torch": torch.default_generator} if core.generator is None else {name_of(0, core.generator): core.generator}
+    )
+
+
+def own_generators(settings: Settings) -> dict[str, Any]:
+    """``generator=``, and those that the sampler, or one that it wraps, stores."""
+    found: list[Any] = [settings.generator]
+    holders = [] if settings.iterable else [settings.index_sampler]
+    for holder in holders:
+        for name, value in getattr(holder, "__dict__", {}).items():
+            if isinstance(value, GENERATORS):
+                found.append(value)
+            elif "sampler" in f"{name}{type(value).__name__}".lower() and len(holders) < 4 * _DEEPEST:
+                holders.append(value)
+    return {
+        name_of(place, generator): generator
+        for place, generator in enumerate(found)
+        if generator is not None and not is_global_generator(generator) and not isinstance(generator, SystemRandom)
+    }
 
 
 def shuffled_indices(core: Any) -> Any | None:

@@ -3,6 +3,7 @@
 A lap is one pass over the sampler.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from unstall._settings import Settings
 
 _MASK = (1 << 64) - 1
 _REMEMBERED_LAPS = 4096
+_SAVED_LAPS = 32
 
 
 def mix(*values: Any) -> int:
@@ -44,6 +46,15 @@ class Series:
         return (self._start + self._step * place) & _MASK
 
 
+class Past(NamedTuple):
+    """All of `Laps` that bears on later batches. The fields are part of the saved format."""
+
+    laps: int
+    first_seed: int | None
+    kept_seed: int | None
+    seen: tuple[tuple[int, int, tuple[int, ...]], ...]
+
+
 class Laps:
     """What a loader remembers from lap to lap."""
 
@@ -53,9 +64,19 @@ class Laps:
         self.epoch_step = 1  # by how much set_epoch is expected to advance
         self._first_seed: int | None = None
         self._last_epochs: tuple[int, ...] = ()
-        self._seen: dict[int, Lap] = {}
+        self._seen: dict[int, tuple[int, tuple[int, ...]]] = {}  # the number and epochs of the first lap with a mark
+        self.shuffle_seed = 0  # of the latest `permutation`
         with torch.inference_mode(False):  # reused, since making them is a large part of a tiny epoch
             self._cell, self._shuffler = torch.empty((), dtype=torch.int64, device="cpu"), torch.Generator()
+
+    def past(self) -> Past:
+        latest = [(mark, *self._seen[mark]) for mark in itertools.islice(reversed(self._seen), _SAVED_LAPS)]
+        return Past(self.count, self._first_seed, self.kept_seed, tuple(reversed(latest)))
+
+    def restore(self, past: Past, settings: Settings) -> None:
+        self.count, self._first_seed, self._last_epochs = past.laps, past.first_seed, ()
+        self.kept_seed = past.kept_seed if settings.persistent else None
+        self._seen = {mark: (number, epochs) for mark, number, epochs in past.seen}
 
     def draws_for(self, settings: Settings) -> bool:
         """Whether the next lap draws a base seed."""
@@ -79,6 +100,7 @@ class Laps:
     def permutation(self, count: int, out: torch.Tensor | None = None) -> torch.Tensor:
         """What a default RandomSampler would yield, with no default device in force."""
         seed: Any = self._cell.random_().item()
+        self.shuffle_seed = seed
         return torch.randperm(count, generator=self._shuffler.manual_seed(seed), out=out)
 
     def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> Lap:
@@ -87,16 +109,18 @@ class Laps:
         seed = mix(self._first_seed, number, epochs, ranks)
         return Lap(number, seed, by_index, seed >> 2 if number else self._first_seed)
 
-    def settle(self, lap: Lap, epochs: tuple[int, ...], drawn_seed: int | None, first_keys: Any) -> Lap:
-        """The predicted lap; or an earlier one again, if its base seed and the start of its order have come again."""
+    def settle(
+        self, number: int, epochs: tuple[int, ...], drawn_seed: int | None, first_keys: Any
+    ) -> tuple[int, tuple[int, ...]]:
+        """The number and epochs that seed a lap: its own, or those of one with the same base seed and first batch."""
         if epochs and self._last_epochs:
             self.epoch_step = int(epochs != self._last_epochs)
         self._last_epochs = epochs
         if drawn_seed is None:
-            return lap
+            return number, epochs
         mark = mix(drawn_seed, first_keys)
-        earlier = self._seen.pop(mark, lap)
-        earlier = self._seen[mark] = lap if earlier.number == lap.number else earlier
+        earlier = self._seen.pop(mark, (number, epochs))
+        earlier = self._seen[mark] = (number, epochs) if earlier[0] == number else earlier
         if len(self._seen) > _REMEMBERED_LAPS:
             del self._seen[next(iter(self._seen))]
-        return earlier._replace(number=lap.number)
+        return earlier

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from unstall._errors import Failure
 from unstall._messages import Collate, LoadBatches, LoadSamples
-from unstall._plan.order import Request
+from unstall._plan.reader import Request
 from unstall._plan.seeds import Lap
 from unstall._transport.parcel import Parcel
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from unstall._errors import Failure
 from unstall._messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
-from unstall._plan.order import Request
+from unstall._plan.reader import Request
 from unstall._plan.seeds import Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock

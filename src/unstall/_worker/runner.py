@@ -6,6 +6,7 @@ from time import perf_counter, process_time
 from typing import Any
 
 from unstall import _fetch, _torch
+from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
 from unstall._errors import Failure, UserCodeError, name_indices
 from unstall._gather import Gatherer
 from unstall._messages import (
@@ -64,6 +65,11 @@ class Runner:
         if brief.shared:
             self._baseline = survey_worker([dataset, job.collate_fn], brief.survey_budget, brief.verify)
             self._seeder = Seeder(self._baseline.generators, self._baseline.names)
+        else:
+            self._bookmarker = Bookmarker(dataset, job.collate_fn, in_worker=True)
+            self._bookmark = brief.bookmarks[worker_id] if brief.bookmarks else None
+            if self._bookmark is not None:
+                self._bookmarker.restore_generators(self._bookmark)
 
     def run(self, task: Task) -> Done | Retry:
         self._profiler.begin()
@@ -102,7 +108,7 @@ class Runner:
         )
         self._warm = True
         self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
-        return Done(task.id, outcomes, cost)
+        return Done(task.id, outcomes, cost, None, None if stamp else Bookmark(self._bookmarker.generators()))
 
     def run_between_samples(self, task: Task) -> Done | Retry:
         stamp, attempt, loading, paused = self._stamp, self._attempt, self._loading, self._paused
@@ -256,24 +262,32 @@ class Runner:
         return lambda start, size: address + start
 
     def _pull(self, task: Pull) -> Done:
-        brief, packer = self._brief, Packer(Region(self._map(task.block), 0, task.block.size))
+        packer, outcomes = Packer(Region(self._map(task.block), 0, task.block.size)), list[Parcel | Failure]()
+        generators, start, cpu = None, perf_counter(), process_time()
         try:
             if task.lap != self._stream_lap:
-                if self._stream_lap is not None:
-                    _torch.seed_pipe(self._dataset, task.pipe_seed)
-                self._stream_lap, self._stream = task.lap, None
-                self._stream = _fetch.StreamBatches(
-                    self._dataset, self._job.collate_fn, brief.batch_size, brief.drop_last
-                )
-            if self._stream is None:
-                raise StopIteration
-            return Done(task.id, [self._pack(packer, next(self._stream), None)], Cost(largest=packer.packed_bytes))
+                generators = self._bookmarker.generators()
+                self._begin_stream(task)
+            if self._stream is not None:
+                outcomes.append(self._pack(packer, next(self._stream), None))
         except StopIteration:
-            return Done(task.id, [], Cost())
+            pass
         except UserCodeError as caught:
-            return Done(task.id, [self._failure(caught)], Cost())
+            outcomes.append(self._failure(caught))
         except Exception as error:
-            return Done(task.id, [Failure.capture(error, "reading the iterable dataset", self._id)], Cost())
+            outcomes.append(Failure.capture(error, "reading the iterable dataset", self._id))
+        seconds, spent = perf_counter() - start, self._stream is None or self._stream.spent
+        if not outcomes and self._brief.keeps_state:  # for the next pass
+            generators = self._bookmarker.generators()
+        cost = Cost(loading=seconds, total=seconds, largest=packer.packed_bytes, cpu=process_time() - cpu)
+        return Done(task.id, outcomes, cost, None, mark_stream(self._dataset, spent, generators))
+
+    def _begin_stream(self, task: Pull) -> None:
+        if self._stream_lap is not None:
+            _torch.seed_pipe(self._dataset, task.pipe_seed)
+        bookmark, self._bookmark, self._stream_lap, self._stream = self._bookmark, None, task.lap, None
+        items, brief = resume_stream(self._dataset, bookmark), self._brief
+        self._stream = _fetch.StreamBatches(items, self._job.collate_fn, brief.batch_size, brief.drop_last)
 
     def _pack(self, packer: Packer, batch: Any, keys: Any) -> Parcel:
         try:

@@ -5,7 +5,6 @@ parked in a known state, and a task after which a parked one has moved is refuse
 """
 
 import copy
-import json
 import random
 from collections.abc import Callable
 from typing import Any, Literal
@@ -13,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from unstall import _torch
+from unstall import _text, _torch
+from unstall._generators import get_state
 from unstall._plan.seeds import Series
 from unstall._watch.kinds import global_generators
 
@@ -50,16 +50,6 @@ def _controls(generator: Any) -> tuple[Callable[[int], object], Callable[[], obj
     return bits.__init__, bits.random_raw  # unlike setting the state, this also renews what `spawn` draws on
 
 
-def _state_of(generator: Any) -> str:
-    if isinstance(generator, torch.Generator):
-        return str(generator.get_state().tolist())
-    if isinstance(generator, random.Random):
-        return str(generator.getstate())
-    is_legacy = isinstance(generator, np.random.RandomState)
-    state = generator.get_state(legacy=False) if is_legacy else getattr(generator, "bit_generator", generator).state
-    return json.dumps(state, default=np.ndarray.tolist)
-
-
 class _Source:
     """A generator, and a twin that shows what it would give next if nothing had drawn from it."""
 
@@ -81,7 +71,9 @@ class Seeder:
         self._sources = [_Source(number, generator) for number, generator in enumerate(global_generators())]
         numbers: dict[str, int] = {}
         for generator in stored:  # ones that start alike stay alike: users pair them to augment an image and its mask
-            self._sources.append(_Source(numbers.setdefault(_state_of(generator), len(self._sources)), generator))
+            self._sources.append(
+                _Source(numbers.setdefault(_text.write(get_state(generator)), len(self._sources)), generator)
+            )
         for source in self._sources:
             source.used = not names.isdisjoint(_TRACELESS)
         self._seeded, self._parked = self._sources, list[_Source]()

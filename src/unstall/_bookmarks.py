@@ -1,0 +1,95 @@
+"""The place of one copy of a dataset: where its stream stands, and the state of the generators that it draws from.
+
+In torch's mode a worker's batches depend on all that it did before, so it sends its bookmark with each.
+"""
+
+import sys
+from typing import Any, Literal, NamedTuple
+
+from unstall import _generators, _text
+from unstall._watch.kinds import global_generators
+from unstall._watch.survey import survey_worker
+
+
+class Bookmark(NamedTuple):
+    # A stream's generators are those of its start, so that a shuffle made there is made again.
+    generators: str | None = None  # None if they are as in the last bookmark
+    stream: str | None = None
+    trouble: str | None = None  # why a stream has no state
+    stage: Literal["going", "spent", "earlier"] = "going"  # "earlier": it is from a pass that has ended
+
+    def after(self, last: "Bookmark | None") -> "Bookmark":
+        return self._replace(generators=last.generators) if self.generators is None and last is not None else self
+
+    def carried_over(self) -> "Bookmark":
+        """For a copy of the dataset that lives on into the next pass."""
+        return self._replace(stage="earlier", stream=None if self.stage == "going" else self.stream, trouble=None)
+
+
+class Bookmarker:
+    def __init__(self, dataset: Any, collate_fn: Any, in_worker: bool) -> None:
+        """The trainer's global generators are the user's to save."""
+        self._dataset = dataset
+        found = survey_worker([dataset, collate_fn], 0.0, False).generators
+        found = [*global_generators(), *found] if in_worker else found
+        self._generators = {_generators.name_of(place, one): one for place, one in enumerate(found)}
+
+    def generators(self) -> str:
+        return _text.write(_generators.get_states(self._generators))
+
+    def restore_generators(self, bookmark: Bookmark) -> None:
+        if bookmark.generators is not None:
+            _generators.set_states(self._generators, _text.read(bookmark.generators))
+
+
+def mark_stream(dataset: Any, spent: bool, generators: str | None) -> Bookmark:
+    bookmark = Bookmark(generators, stage="spent" if spent else "going")
+    if not (callable(getattr(dataset, "state_dict", None)) and callable(getattr(dataset, "load_state_dict", None))):
+        return bookmark._replace(trouble="the dataset has no state_dict and load_state_dict methods")
+    try:
+        return bookmark._replace(stream=_text.write(dataset.state_dict()))
+    except Exception as error:
+        return bookmark._replace(trouble=f"the dataset's state_dict could not be saved: {error}")
+
+
+def resume_stream(dataset: Any, bookmark: Bookmark | None) -> Any:
+    """What to iterate over in place of the dataset."""
+    if bookmark is not None and bookmark.stream is not None:
+        return _Resumed(dataset, bookmark)
+    return () if bookmark is not None and bookmark.stage == "spent" else dataset
+
+
+class _Resumed:
+    """Loads the state only when the first item is asked for. Not a generator, which an exception would end."""
+
+    def __init__(self, dataset: Any, bookmark: Bookmark) -> None:
+        self._dataset, self._bookmark = dataset, bookmark
+        self._items: Any = None
+
+    def __iter__(self) -> "_Resumed":
+        return self
+
+    def __next__(self) -> Any:
+        if self._items is not None:
+            return next(self._items)
+        self._items = iter(())
+        self._dataset.load_state_dict(_text.read(self._bookmark.stream or ""))
+        if self._bookmark.stage != "spent":
+            self._items = iter(self._dataset)
+        try:
+            return next(self._items)
+        except StopIteration:
+            if self._bookmark.stage != "earlier":
+                raise
+        finally:
+            _forget_loaded_state(self._dataset)
+        self._items = iter(self._dataset)  # the state stood at the end of the last pass, not the start of this one
+        return next(self._items)
+
+
+def _forget_loaded_state(dataset: Any) -> None:
+    """A ``datasets.IterableDataset`` would begin each later pass at the same place."""
+    kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    for candidate in (dataset, *getattr(dataset, "__dict__", {}).values()):
+        if isinstance(candidate, kind):
+            candidate.load_state_dict(None)

@@ -1,0 +1,121 @@
+"""``state_dict`` and ``load_state_dict``: the place of the latest iterator, and a pass that begins from one."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from unstall import _generators
+from unstall._device.movers import Mover
+from unstall._engine import Engine, Pass
+from unstall._plan import samplers
+from unstall._plan.position import Bookmarks, Position
+from unstall._resume.fit import fit, shape_of, without_position
+from unstall._resume.format import Saved, seal, unseal
+from unstall._settings import Settings
+from unstall._stream import Cut
+
+
+class Cursor(Protocol):
+    """The place in a pass. It holds no worker, so it can be kept after the iterator is dropped."""
+
+    @property
+    def bookmarks(self) -> Callable[[], Bookmarks] | None: ...
+
+    def position(self) -> Position: ...
+
+
+class Progress:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.cursor: Cursor | None = None  # of the iterator that was last made or advanced
+        self.loaded: Saved | None = None  # until a batch is asked for, since trainers call iter() twice
+
+    def save(self, settings: Settings, stops_at_length: bool) -> dict[str, Any]:
+        with self._engine.lock:
+            cursor = self.cursor
+            if cursor is None and self.loaded is not None:
+                return seal(self.loaded)
+            position = None if cursor is None else cursor.position()
+            saved = Saved(
+                shape=shape_of(settings),
+                past=self._engine.laps.past(),
+                generators=_generators.get_states(samplers.own_generators(settings)),
+                epochs=samplers.epochs_of(settings.epoch_holder),
+                position=position,
+                bookmarks=None if cursor is None or cursor.bookmarks is None else cursor.bookmarks(),
+                wrap=cursor.wrap if isinstance(cursor, Cut) else self._engine.laps.count - 1,
+                steps=(cursor.steps - cursor.left) % cursor.steps if isinstance(cursor, Cut) else 0,
+            )
+        if position is not None:
+            at_length = stops_at_length and not isinstance(cursor, Cut) and position.delivered == saved.shape.batches
+            if at_length or (position.ended and not position.waiting):
+                saved = without_position(saved)
+        return seal(saved)
+
+    def load(self, state: Any, settings: Settings) -> None:
+        saved = fit(unseal(state), settings)
+        with self._engine.lock:
+            samplers.restore_epochs(settings.epoch_holder, saved.epochs)
+            self._rewind(saved, settings)
+            self.cursor, self.loaded = None, saved
+
+    def begin(self, settings: Settings, follows_set_epoch: bool) -> Saved:
+        """What the pass that ``iter()`` opens now is to begin from."""
+        saved = self.loaded
+        assert saved is not None
+        if self.cursor is not None and saved.past.laps:
+            self._rewind(saved, settings)
+        saved = fit(saved, settings)  # the arguments may have been changed since
+        if saved.position is not None and follows_set_epoch:
+            epochs = samplers.epochs_of(settings.epoch_holder)
+            if epochs not in (saved.epochs, saved.position.epochs):
+                _warn_if_earlier(saved, epochs)
+                saved = without_position(saved)
+        self.loaded = saved
+        return saved
+
+    def _rewind(self, saved: Saved, settings: Settings) -> None:
+        self._engine.refresh("a state was loaded")
+        self._engine.laps.restore(saved.past, settings)
+        _generators.set_states(samplers.own_generators(settings), saved.generators)
+
+
+def _warn_if_earlier(saved: Saved, epochs: tuple[int, ...]) -> None:
+    """A later epoch means that the trainer had left the pass unfinished. An earlier one is a mistake."""
+    if saved.position is not None and epochs < saved.position.epochs:
+        warnings.warn(
+            f"The loaded state is from the middle of epoch {saved.position.epochs[0]}, but set_epoch({epochs[0]}) "
+            "was called, so a whole pass begins instead. To resume, call set_epoch with the saved epoch.",
+            stacklevel=2,
+        )
+
+
+class ResumedPass:
+    """The rest of a saved pass. A whole one takes its place if nothing is left, or if the trainer has moved on."""
+
+    def __init__(self, engine: Engine, settings: Settings, mover: Mover | None, saved: Saved) -> None:
+        self._opening, self._saved = (engine, settings, mover), saved
+        self._pass = Pass(engine, settings, mover, None, saved.position, saved.bookmarks)
+        self.cursor, self.holds_stateful_workers = self._pass.order, self._pass.holds_stateful_workers
+        self._may_be_spent = self.cursor.delivered > 0
+
+    def follow_set_epoch(self) -> None:
+        if self.cursor.has_new_epoch():
+            engine, settings, _ = self._opening
+            _warn_if_earlier(self._saved, samplers.epochs_of(settings.epoch_holder))
+            engine.refresh("set_epoch was called after a state was loaded")
+            self._begin_whole(without_position(self._saved).bookmarks)
+
+    def take(self) -> Any:
+        may_be_spent, self._may_be_spent = self._may_be_spent, False
+        try:
+            return self._pass.take()
+        except StopIteration:
+            if not may_be_spent:
+                raise
+        self._begin_whole(None)
+        return self._pass.take()
+
+    def _begin_whole(self, bookmarks: Bookmarks | None) -> None:
+        self._pass = Pass(*self._opening, bookmarks=bookmarks)
+        self.cursor, self._may_be_spent = self._pass.order, False

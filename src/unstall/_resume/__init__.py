@@ -1,0 +1,1 @@
+"""What ``state_dict`` holds, and what may be resumed from it."""

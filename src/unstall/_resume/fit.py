@@ -1,0 +1,73 @@
+"""Whether a saved pass can go on in this loader."""
+
+import warnings
+from typing import Any
+
+from unstall import _torch
+from unstall._plan import samplers
+from unstall._resume.format import Saved, Shape
+from unstall._settings import Settings
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception:
+        return None
+
+
+def shape_of(settings: Settings) -> Shape:
+    sampler, world_size = settings.index_sampler, _torch.world()[1]
+    if settings.iterable:
+        return Shape(True, None, None, settings.batch_size, world_size, "", ())
+    core = samplers.known_core(sampler, settings.batched)
+    replicas = (count for layer in samplers.layers(sampler) if type(count := getattr(layer, "num_replicas", 0)) is int)
+    batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
+    return Shape(
+        iterable=False,
+        dataset_length=length_of(settings.dataset),
+        batches=length_of(sampler),
+        batch_size=batch_size if type(batch_size) is int else None,
+        world_size=max(world_size, *replicas, 1),
+        sampler="another sampler" if core is None else type(core).__name__,
+        generators=tuple(samplers.generators_of(settings)),
+    )
+
+
+def fit(saved: Saved, settings: Settings) -> Saved:
+    """As much of the state as applies. Raises if it is in mid-pass, and the pass would be another one here."""
+    position, bookmarks, shape = saved.position, saved.bookmarks, shape_of(settings)
+    if position is not None and shape != saved.shape:
+        if 0 < position.delivered != saved.shape.batches:
+            raise ValueError(
+                f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
+                f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
+            )
+        return without_position(saved)._replace(bookmarks=None)
+    if bookmarks is not None and (bookmarks.rank, bookmarks.workers) != (_torch.world()[0], settings.workers):
+        saved = saved._replace(bookmarks=None)
+    if position is not None and settings.iterable and (trouble := _why_stream_restarts(saved, bookmarks)):
+        if position.delivered:
+            warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {trouble}.", stacklevel=4)
+        return without_position(saved)
+    return saved
+
+
+def without_position(saved: Saved) -> Saved:
+    return saved._replace(position=None, bookmarks=saved.bookmarks and saved.bookmarks.carried_over())
+
+
+def _differences(saved: Shape, now: Shape) -> str:
+    return "; ".join(
+        f"{name.replace('_', ' ')} was {before} and is {after}"
+        for name, before, after in zip(Shape._fields, saved, now, strict=True)
+        if before != after
+    )
+
+
+def _why_stream_restarts(saved: Saved, bookmarks: Any) -> str | None:
+    if bookmarks is None:
+        return "its place was not saved"
+    if saved.bookmarks is None:
+        return f"its state was saved on rank {bookmarks.rank}, with num_workers={bookmarks.workers}"
+    return next((mark.trouble for mark in bookmarks.marks if mark and mark.stage == "going" and mark.trouble), None)

@@ -1,10 +1,16 @@
 """The interface by which batches are pinned or copied to a device, and the choice of what does it."""
 
+import numbers
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
+import torch
+
 from unstall import _torch
+from unstall._device import cuda
+from unstall._device.plain import PlainMover
+from unstall._device.uploads import Uploader
 
 
 class Mover(Protocol):
@@ -31,17 +37,72 @@ class Pinner:
         return self._thread.submit(self._pin, batch).result
 
 
+class CudaMover:
+    """CUDA is first touched at the first batch: on the consumer's thread, and after the workers have been forked."""
+
+    def __init__(self, device: torch.device, uploader: Uploader) -> None:
+        self._device, self._uploader = device, uploader
+        self._link: cuda.Link | None = None
+
+    def move(self, batch: Any) -> Any:
+        return self._uploader.start(self._linked(), batch, ahead=False)()
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        return self._uploader.start(self._linked(), batch, ahead=True)
+
+    def _linked(self) -> cuda.Link:
+        self._link = self._link or cuda.link_to(self._device)
+        return self._link
+
+
 def check_device(device: Any) -> None:
     """Raises if batches cannot go to this ``device=``. It starts nothing."""
+    target = _parse(device)
+    if target.type in ("cpu", "meta"):
+        return
+    # Unlike is_available(), CUDA's count leaves forked children able to use the GPU.
+    count_devices = getattr(getattr(torch, target.type, None), "device_count", None)
+    if count_devices is None:
+        try:
+            torch.empty(0, device=target)
+        except Exception as error:  # each backend has its own kind
+            raise RuntimeError(f"device={device!r} is not available: this torch has no such backend.") from error
+    elif (target.index or 0) >= (count := count_devices()):
+        found = f"only {count}, numbered from 0" if count else "none"
+        raise RuntimeError(
+            f"device={device!r} is not available: of {target.type.upper()} devices, torch finds {found}. "
+            "Name a device that exists, or leave device=None to keep batches on the CPU."
+        )
+
+
+def _parse(device: Any) -> torch.device:
+    if isinstance(device, bool) or not isinstance(device, torch.device | str | numbers.Integral):
+        raise TypeError(f"device should be a torch.device, a string or an index, but got device={device!r}")
+    try:
+        return torch.device(device if isinstance(device, torch.device | str) else int(device))
+    except RuntimeError as error:
+        if isinstance(device, numbers.Integral) and int(device) >= 0:
+            raise RuntimeError(f"device={device!r} is not available: torch finds no accelerator.") from error
+        raise ValueError(f"device={device!r} names no device: {error}") from None
 
 
 class Movers:
     """One for each loader. It owns whatever a mover keeps from epoch to epoch."""
 
+    def __init__(self) -> None:
+        self._uploader = Uploader()
+
     def get(self, device: Any, pin_memory: bool, pin_memory_device: str) -> Mover | None:
         """The mover for an epoch, or None if batches stay as they are. Called in ``iter()``, before workers start."""
+        target = None if device is None else _parse(device)
+        if target is not None and target.type != "cpu":
+            return CudaMover(target, self._uploader) if target.type == "cuda" else PlainMover(target)
+        plain = None if target is None else PlainMover(target)
         pin = _torch.pinner(pin_memory_device) if pin_memory else None
-        return None if pin is None else Pinner(pin)
+        if pin is None:
+            return plain
+        return Pinner(pin if plain is None else lambda batch: pin(plain.move(batch)))
 
     def close(self) -> None:
         """Free the buffers. Batches stay valid, and so do the movers of iterators that are still in use."""
+        self._uploader.close()

@@ -1,0 +1,1 @@
+"""Background loading for any iterable. Knows nothing of samplers or workers."""

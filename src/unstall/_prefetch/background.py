@@ -1,0 +1,107 @@
+"""A thread that runs jobs in order, and that can never keep the program from ending."""
+
+import atexit
+import contextlib
+import contextvars
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from unstall._device import cuda
+
+_T = TypeVar("_T")
+
+# How long to wait for a call into the source to return. It cannot be interrupted, and may never return.
+GRACE_SECONDS = 2.0
+
+_running: "weakref.WeakSet[Background]" = weakref.WeakSet()
+
+
+class Setting(NamedTuple):
+    """What torch keeps for each thread apart, so that the source runs as it would on the consumer's."""
+
+    inference: bool
+    grad: bool
+    gpu: int
+
+    @classmethod
+    def here(cls) -> "Setting":
+        return cls(torch.is_inference_mode_enabled(), torch.is_grad_enabled(), cuda.current_index())
+
+
+class Background:
+    """A thread pool would do, but for this: Python waits at exit for a pool's threads, however long they block."""
+
+    def __init__(self, setting: Setting, after: "Background | None") -> None:
+        """It begins once the thread of `after` has ended, so that a source is never in use on two threads."""
+        self.setting = setting
+        self.stopping = False
+        self._jobs: queue.SimpleQueue[tuple[Future[Any] | None, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._serve, None if after is None else after._thread),
+            name="unstall-prefetch",
+            daemon=True,
+        )
+        self._thread.start()
+        _running.add(self)
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        """Once the thread is stopping, jobs that have not begun are cancelled."""
+        future: Future[_T] = Future()
+        self._jobs.put((future, job))
+        if self.stopping:
+            future.cancel()
+        return future
+
+    def clean_up(self, job: Callable[[], None]) -> None:
+        """Queue a job that is not cancelled. Like `stop`, this is safe in a finalizer."""
+        self._jobs.put((None, job))
+
+    def stop(self, seconds: float) -> None:
+        self.stopping = True
+        self._jobs.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(seconds)
+
+    def _serve(self, before: threading.Thread | None) -> None:
+        if before is not None:
+            before.join()
+        cuda.select_on_new_thread(self.setting.gpu)
+        with torch.inference_mode(self.setting.inference), torch.set_grad_enabled(self.setting.grad):
+            while self._run_next():
+                pass
+
+    def _run_next(self) -> bool:
+        """A call of its own, so that the idle thread refers to no job and keeps no source alive."""
+        if (entry := self._jobs.get()) is None:
+            return False
+        future, job = entry
+        if future is None:
+            job()
+        elif self.stopping:
+            future.cancel()
+        elif future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+                del entry, future  # the traceback refers to this frame
+        return True
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A daemon thread that is inside torch when the interpreter ends aborts the process: let each finish its call."""
+    running, deadline = list(_running), time.monotonic() + GRACE_SECONDS
+    for background in running:
+        background.stop(0)
+    with contextlib.suppress(KeyboardInterrupt):
+        for background in running:
+            background.stop(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,72 @@
+"""The batches of one pass that are loaded ahead, on the consumer's side."""
+
+import contextlib
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from unstall._device.movers import Mover
+from unstall._prefetch.background import Background
+from unstall._prefetch.source import Lap, Loaded, Source
+
+# One batch is copied to the device during the step, while the one after it is staged.
+_MOVED_AHEAD = 2
+
+
+class _Slot:
+    def __init__(self, future: Future[Loaded | None]) -> None:
+        self.future = future
+        self.finish: Callable[[], Any] | None = None
+
+
+class Buffer:
+    """There are always `depth` requests out, so how far the source gets in a pass does not depend on timing."""
+
+    def __init__(self, source: Source, lap: Lap, depth: int) -> None:
+        self.lap = lap
+        self.taken = 0
+        self.ended = False
+        self._source, self._depth = source, depth
+        self._slots: deque[_Slot] = deque()
+
+    def fill(self, background: Background) -> None:
+        while len(self._slots) < self._depth:
+            self._slots.append(_Slot(background.submit(functools.partial(self._source.pull, self.lap))))
+
+    def wait(self) -> bool:
+        """Whether `take` can follow. If not, the thread was stopped before it read the batch: `fill` again."""
+        try:
+            self._slots[0].future.exception()
+        except CancelledError:
+            self._slots.popleft()
+            return False
+        return True
+
+    def take(self, mover: Mover | None) -> Any:
+        slot = self._slots.popleft()
+        try:
+            if slot.future.exception() is None and slot.future.result() is None:
+                self.ended = True
+                self._slots.clear()
+                raise StopIteration
+            self.taken += 1
+            loaded = slot.future.result()
+            assert loaded is not None
+            loaded.handover.accept()
+            if mover is None:
+                return loaded.batch
+            return mover.move(loaded.batch) if slot.finish is None else slot.finish()
+        finally:
+            del slot  # an error's traceback would hold it, and it holds the error
+
+    def move_ahead(self, mover: Mover) -> None:
+        for slot in itertools.islice(self._slots, _MOVED_AHEAD):
+            future = slot.future
+            if slot.finish is not None or not future.done() or future.cancelled() or future.exception() is not None:
+                continue
+            if (loaded := future.result()) is not None:
+                with contextlib.suppress(Exception):  # `take` will raise it at its turn
+                    slot.finish = mover.start(loaded.batch)

@@ -1,0 +1,175 @@
+"""What ``iter(wrapper)`` returns, and the running state that the passes share."""
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from unstall._device.movers import Mover, Movers
+from unstall._events import Events
+from unstall._plan.samplers import layers
+from unstall._prefetch.background import GRACE_SECONDS, Background, Setting
+from unstall._prefetch.buffer import Buffer
+from unstall._prefetch.source import Source
+from unstall._watch.kinds import Unwatched
+
+# Dropping a wrapper waits only as long as an idle thread needs to end. A busy one ends when its call returns.
+_DROP_SECONDS = 0.05
+
+
+class Reader(Unwatched):
+    """Owns the thread, which ends once the wrapper and its iterators are gone."""
+
+    def __init__(self, iterable: Iterable[Any], depth: int, copies: bool) -> None:
+        self.owner = os.getpid()
+        self.lock = threading.RLock()
+        self.events, self.movers = Events(), Movers()
+        self.source, self._depth = Source(iterable, copies), depth
+        self.shared: Buffer | None = None  # of a source that is its own iterator: the next pass may go on with it
+        self._shared_epochs: list[int] = []
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self._background: Background | None = None
+
+    def begin(self, mover: Mover | None) -> "Pass":
+        with self.lock:
+            if self.shared is not None:
+                self._retire("A newer iterator has taken over this source, which can serve only one at a time.")
+            self._follow(Setting.here())
+            buffer = self.shared
+            if buffer is not None and self._goes_on(buffer):
+                buffer.fill(self.background())
+            else:
+                buffer = self.open()
+            self._passes.add(new := Pass(self, buffer, mover))
+            return new
+
+    def open(self) -> Buffer:
+        """The consumer waits meanwhile, so whatever the source's ``__iter__`` draws or raises, it does so in order."""
+        background, self.shared = self.background(), None
+        lap = background.submit(functools.partial(self.source.open, lambda: background.stopping)).result()
+        buffer = Buffer(self.source, lap, self._depth)
+        if lap.is_source:
+            self.shared, self._shared_epochs = buffer, self.epochs()
+        buffer.fill(background)
+        return buffer
+
+    def background(self) -> Background:
+        if self._background is None or self._background.stopping:
+            self._background = Background(Setting.here(), after=self._background)
+        return self._background
+
+    def abandon(self, buffer: Buffer | None) -> None:
+        if buffer is not None and not buffer.lap.is_source and self._background is not None:
+            self._background.clean_up(buffer.lap.abandon)
+
+    def epochs(self) -> list[int]:
+        """Only of samplers that never advance their own, so that a change means a call to ``set_epoch``."""
+        stock = DistributedSampler.__iter__
+        return [one.epoch for one in layers(self.source.iterable) if getattr(type(one), "__iter__", None) is stock]
+
+    def close(self) -> None:
+        """It takes no lock, since another thread may be waiting for a batch."""
+        self._retire("This iterator's unstall.prefetch was closed in the middle of the pass.")
+        if self._background is not None:
+            self._background.stop(GRACE_SECONDS)
+        self.movers.close()
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        if self._background is not None and not self._background.stopping and self.owner == getpid():
+            self._background.stop(_DROP_SECONDS)
+
+    def _follow(self, setting: Setting) -> None:
+        """The thread takes its setting once: a generator may have changed it for itself, as with ``no_grad``."""
+        if self._background is not None and self._background.setting != setting:
+            with contextlib.suppress(CancelledError):
+                self._background.submit(lambda: None).result()
+            self._background.stop(0)
+
+    def _goes_on(self, buffer: Buffer) -> bool:
+        """An unsized iterator may have no end to drain to, and a pass that gave nothing is still whole."""
+        if buffer.lap.length is None:
+            return not buffer.ended
+        return not (buffer.ended or buffer.taken) and self._shared_epochs == self.epochs()
+
+    def _retire(self, reason: str) -> None:
+        for old in list(self._passes):
+            old.retire(reason)
+        self._passes.clear()
+
+
+class Pass(Iterator[Any], Unwatched):
+    """Not a generator, since iteration can go on after an exception."""
+
+    def __init__(self, reader: Reader, buffer: Buffer, mover: Mover | None) -> None:
+        self._reader, self._mover = reader, mover
+        self._buffer: Buffer | None = buffer
+        self._epochs = reader.epochs()
+        self._begun = False
+        self._refusal: str | None = None
+
+    def __next__(self) -> Any:
+        reader, asked = self._reader, perf_counter()
+        if reader.owner != os.getpid():
+            raise RuntimeError("This iterator's thread belongs to the process that made it. Call iter() again.")
+        with reader.lock:
+            try:
+                batch = self._take() if self._begun else self._take_first()
+            except StopIteration:
+                reader.events.ended(asked, perf_counter())
+                raise
+        reader.events.delivered(asked, perf_counter())
+        return batch
+
+    def retire(self, reason: str) -> None:
+        if self._buffer is not None and not self._buffer.ended:
+            self._refusal = f"{reason} Iterate over the wrapper again to begin a new pass."
+        self._reader.abandon(self._buffer)
+        self._buffer = None
+
+    def __del__(self) -> None:
+        self._reader.abandon(self._buffer)
+
+    def _take_first(self) -> Any:
+        reader, buffer = self._reader, self._buffer
+        if buffer is None:
+            return self._take()
+        # Lightning calls set_epoch after iter() when it resumes.
+        if self._epochs != reader.epochs() and not (buffer.lap.is_source and buffer.lap.length is None):
+            reader.abandon(buffer)
+            self._buffer, self._epochs = reader.open(), reader.epochs()
+        try:
+            return self._take()
+        except StopIteration:
+            if not buffer.taken:
+                raise
+        # The last pass was left just before its end, which is not the end of this one.
+        self._buffer = reader.open()
+        return self._take()
+
+    def _take(self) -> Any:
+        while True:
+            buffer = self._buffer
+            if self._refusal is not None:
+                raise RuntimeError(self._refusal)
+            if buffer is None or buffer.ended:
+                raise StopIteration
+            background = self._reader.background()
+            buffer.fill(background)
+            if buffer.wait():
+                break
+        self._begun = True
+        try:
+            batch = buffer.take(self._mover)
+        finally:
+            if not buffer.ended:
+                buffer.fill(background)
+        if self._mover is not None:
+            buffer.move_ahead(self._mover)
+        return batch

@@ -1,0 +1,109 @@
+"""The user's iterable, and the rules that make each pass over it whole. It is read on the background thread alone."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from unstall._device.cuda import Handover
+from unstall._device.nested import map_contents
+
+# A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
+_SPARE_BATCHES = 100
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    handover: Handover
+
+
+class Lap:
+    """One pass over the source."""
+
+    def __init__(self, iterator: Iterator[Any], is_source: bool, length: int | None) -> None:
+        self.iterator: Iterator[Any] | None = iterator  # None once it has raised StopIteration
+        self.is_source = is_source  # the source is its own iterator, and so has one place for all passes
+        self.length = length  # as it was before anything was read: some count down, and DALI's changes at the end
+        self.pulls = 0
+        self.suspect = False  # an earlier pass has had batches from this very iterator
+
+    def abandon(self) -> None:
+        """A generator's ``finally`` runs now, on the thread that ran the rest of it."""
+        self.iterator = None
+
+
+class Source:
+    def __init__(self, iterable: Iterable[Any], copies: bool) -> None:
+        self.iterable, self.copies = iterable, copies
+        self.shared: Lap | None = None  # the latest lap, if the source is its own iterator
+        self._fruitful: object = None  # the last iterator that gave a batch and then ended
+
+    def length(self) -> int | None:
+        """None if it is unknown, which DALI says with a length of zero or less."""
+        try:
+            length = len(self.iterable)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError, ValueError):
+            return None
+        return None if length == 0 and isinstance(self.iterable, Iterator) else length
+
+    def open(self, stopping: Callable[[], bool]) -> Lap:
+        if self.shared is not None and self.shared.pulls and self.shared.length is not None:
+            self._drain(self.shared, 2 * self.shared.length + _SPARE_BATCHES, stopping)
+        iterator = iter(self.iterable)
+        lap = Lap(iterator, iterator is self.iterable, self.length())
+        lap.suspect = iterator is self._fruitful
+        self.shared, self._fruitful = lap if lap.is_source else None, iterator if lap.suspect else None
+        return lap
+
+    def pull(self, lap: Lap) -> Loaded | None:
+        """The next batch, or None at the end. The source is never asked again after its StopIteration."""
+        try:
+            batch = self._next(lap)
+        except StopIteration:
+            return None
+        if self.copies:
+            batch = map_contents(batch, _clone, copy.deepcopy)
+        return Loaded(batch, Handover(batch))
+
+    def _next(self, lap: Lap) -> Any:
+        if (iterator := lap.iterator) is None:
+            raise StopIteration
+        lap.pulls += 1
+        try:
+            return next(iterator)
+        except StopIteration:
+            lap.iterator = None
+            if lap.pulls > 1:
+                self._fruitful = iterator
+            elif lap.suspect:
+                raise RuntimeError(
+                    f"The {type(self.iterable).__name__} given to unstall.prefetch is used up, so this epoch would be "
+                    "empty. Pass an object whose __iter__ begins anew, or call prefetch on a new iterator each epoch."
+                ) from None
+            raise
+
+    def _drain(self, lap: Lap, limit: int, stopping: Callable[[], bool]) -> None:
+        """Such a source rewinds only at its end. What it gives or raises on the way belongs to an abandoned pass."""
+        failure = None
+        for _ in range(limit):
+            if stopping():
+                raise RuntimeError("unstall.prefetch was closed while it was finishing the last pass.")
+            try:
+                self._next(lap)
+            except StopIteration:
+                return
+            except Exception as error:
+                failure = error
+        raise RuntimeError(
+            f"The {type(self.iterable).__name__} given to unstall.prefetch has a length of {lap.length}, but has not "
+            f"ended after {lap.pulls} batches, so no new pass can begin. If it is endless, hide its length: "
+            "prefetch(batch for batch in source) goes on where it was at each iter()."
+        ) from failure
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    clone = tensor.detach().clone().requires_grad_() if tensor.requires_grad and tensor.is_leaf else tensor.clone()
+    if vars(tensor):
+        vars(clone).update({**vars(tensor), **vars(clone)})
+    return clone

@@ -1,0 +1,118 @@
+"""``unstall.prefetch``, and the wrapper that it returns."""
+
+import numbers
+import os
+from collections.abc import Iterable, Iterator
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+
+import torch
+from torch.utils import data
+
+from unstall._device.movers import check_device
+from unstall._loader import DataLoader
+from unstall._prefetch.passes import Reader
+from unstall._prefetch.stock import on_engine
+
+if TYPE_CHECKING:
+    from unstall._doctor.report import Report
+
+_T = TypeVar("_T")
+_Wrapper = TypeVar("_Wrapper", bound="Prefetcher[Any]")
+_Device = torch.device | str | int | None
+
+# What trainers look for on a loader. Not `state_dict` or `reset`: the source is ahead of what was delivered.
+_FORWARDED = frozenset({"batch_sampler", "batch_size", "dataset", "sampler", "set_epoch"})
+
+
+class Prefetcher(Generic[_T]):
+    """An iterable that is read on a background thread. `prefetch` makes it."""
+
+    def __init__(self, iterable: Iterable[_T], depth: int, device: _Device, copy: bool) -> None:
+        self._iterable, self._depth, self._device, self._copy = iterable, depth, device, copy
+        self._state = Reader(iterable, depth, copy)
+
+    def __iter__(self) -> Iterator[_T]:
+        asked, reader = perf_counter(), self._reader()
+        batches = reader.begin(reader.movers.get(self._device, False, ""))
+        reader.events.started(self, asked, perf_counter())
+        return batches
+
+    def report(self) -> "Report":
+        """How much of its time training has waited for this source."""
+        from unstall._doctor.loaders import report_for
+
+        return report_for(self, self._reader().events)
+
+    def close(self) -> None:
+        """End the thread. Batches stay valid, the source stays open, and iterating again restarts the wrapper."""
+        self._reader().close()
+
+    def __enter__(self: _Wrapper) -> _Wrapper:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _FORWARDED:
+            return getattr(self._iterable, name)
+        raise AttributeError(f"what unstall.prefetch returns has no attribute {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._iterable, self._depth, self._device, self._copy)
+
+    def __repr__(self) -> str:
+        return f"unstall.prefetch({type(self._iterable).__name__}, depth={self._depth}, device={self._device!r})"
+
+    def _reader(self) -> Reader:
+        if self._state.owner != os.getpid():  # a fork leaves the thread behind
+            self._state = Reader(self._iterable, self._depth, self._copy)
+        return self._state
+
+
+class SizedPrefetcher(Prefetcher[_T]):
+    """Some trainers ask only whether a loader has ``__len__``, so it has one only if its source does."""
+
+    def __len__(self) -> int:
+        reader = self._reader()
+        buffer = reader.shared
+        length = reader.source.length() if buffer is None or buffer.ended else buffer.lap.length
+        if length is None:
+            raise TypeError(f"the {type(self._iterable).__name__} given to unstall.prefetch does not know its length")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@overload
+def prefetch(iterable: DataLoader[_T], depth: int = 2, device: _Device = None, copy: bool = True) -> DataLoader[_T]: ...
+@overload
+def prefetch(iterable: Iterable[_T], depth: int = 2, device: _Device = None, copy: bool = True) -> Prefetcher[_T]: ...
+def prefetch(iterable: Iterable[Any], depth: int = 2, device: _Device = None, copy: bool = True) -> Iterable[Any]:
+    """Read any iterable of batches on a background thread, with no epoch empty or short by accident.
+
+    >>> with prefetch(range(3)) as batches:
+    ...     list(batches), list(batches)
+    ([0, 1, 2], [0, 1, 2])
+
+    Args:
+        iterable: The source. A stock ``DataLoader`` comes back as the same loader, as an `unstall.DataLoader`.
+        depth: How many batches are read ahead.
+        device: Batches arrive on this device.
+        copy: Copy each batch before the next is read, since some sources write over what they returned.
+    """
+    if not isinstance(iterable, Iterable) and not hasattr(type(iterable), "__getitem__"):
+        hint = " Call it, and pass what it returns." if callable(iterable) else ""
+        raise TypeError(f"unstall.prefetch needs an iterable, but got a {type(iterable).__name__}.{hint}")
+    if isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or depth < 1:
+        raise ValueError(f"depth should be a whole number of at least 1, but got depth={depth!r}")
+    if copy not in (True, False):
+        raise ValueError(f"copy should be True or False, but got copy={copy!r}")
+    if device is not None:
+        check_device(device)
+    if type(iterable) is data.DataLoader or isinstance(iterable, DataLoader):
+        return on_engine(iterable, device)
+    kind = SizedPrefetcher if hasattr(type(iterable), "__len__") else Prefetcher
+    return kind(iterable, int(depth), device, bool(copy))

@@ -306,6 +306,9 @@ def test_the_device_can_be_changed_between_epochs():
     for device in ("meta", "cpu"):
         loader.device = device
         assert [batch.device.type for batch in loader] == [device] * 2
+    loader.device = "cuda:99"
+    with pytest.raises(RuntimeError, match="not available"):
+        iter(loader)
 
 
 def test_an_error_in_to_comes_at_its_batchs_turn(device):

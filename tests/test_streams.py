@@ -184,8 +184,17 @@ def test_running_out_of_memory_in_a_batch_spoils_no_other(gpu, size):
     with pytest.raises(torch.OutOfMemoryError):
         mover.start(sample(7))()
     block = next(iter(gpu.blocks.values()))
-    assert train(gpu, one_ahead(mover), waits=True) == right()
-    assert block.bytes.view("float32")[0] != 0
+    assert gpu.value(mover.move(sample(8))["x"]) == [8, 8, 8]
+    assert block.bytes.view("float32")[:3].tolist() == [7, 7, 7]
+
+
+def test_a_tensor_subclass_goes_by_the_side_stream_unless_it_holds_more(gpu):
+    simple, holding = (torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {})) for _ in range(2))
+    simple.tag, holding.affine = "a", torch.eye(2)
+    arrived = new_mover().move([simple, holding])
+    assert (list(map(type, arrived)), arrived[0].tag) == ([type(simple), type(holding)], "a")
+    assert [gpu.value(tensor) for tensor in arrived] == [[1, 1]] * 2
+    assert (gpu.side_copies, gpu.blocking_copies) == (1, 1)
 
 
 def test_a_loader_serves_validation_under_inference_mode_and_then_training(gpu, size):

@@ -91,10 +91,14 @@ class Movers:
 
     def __init__(self) -> None:
         self._uploader = Uploader()
+        self._checked: torch.device | None = None
 
     def get(self, device: Any, pin_memory: bool, pin_memory_device: str) -> Mover | None:
         """The mover for an epoch, or None if batches stay as they are. Called in ``iter()``, before workers start."""
         target = None if device is None else _parse(device)
+        if target is not None and target != self._checked:  # the attribute can be assigned between epochs
+            check_device(device)
+            self._checked = target
         if target is not None and target.type != "cpu":
             return CudaMover(target, self._uploader) if target.type == "cuda" else PlainMover(target)
         plain = None if target is None else PlainMover(target)

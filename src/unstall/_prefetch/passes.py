@@ -31,7 +31,7 @@ class Reader(Unwatched):
         self.owner = os.getpid()
         self.lock = threading.RLock()
         self.events, self.movers = Events(), Movers()
-        self.source, self._depth = Source(iterable, copies), depth
+        self.source, self._depth = Source(iterable, copies, self.events), depth
         self.shared: Buffer | None = None  # of a source that is its own iterator: the next pass may go on with it
         self._shared_epochs: list[int] = []
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()

@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 import torch
 
 from unstall._device.cuda import Handover
 from unstall._device.nested import map_contents
+from unstall._events import Events
+from unstall._messages import Cost
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
 _SPARE_BATCHES = 100
@@ -34,8 +37,8 @@ class Lap:
 
 
 class Source:
-    def __init__(self, iterable: Iterable[Any], copies: bool) -> None:
-        self.iterable, self.copies = iterable, copies
+    def __init__(self, iterable: Iterable[Any], copies: bool, events: Events) -> None:
+        self.iterable, self._copies, self._events = iterable, copies, events
         self.shared: Lap | None = None  # the latest lap, if the source is its own iterator
         self._fruitful: object = None  # the last iterator that gave a batch and then ended
 
@@ -58,12 +61,15 @@ class Source:
 
     def pull(self, lap: Lap) -> Loaded | None:
         """The next batch, or None at the end. The source is never asked again after its StopIteration."""
+        began, cpu = perf_counter(), thread_time()
         try:
             batch = self._next(lap)
         except StopIteration:
             return None
-        if self.copies:
+        loading = perf_counter() - began
+        if self._copies:
             batch = map_contents(batch, _clone, copy.deepcopy)
+        self._events.worked(Cost(loading=loading, total=perf_counter() - began, cpu=thread_time() - cpu), None)
         return Loaded(batch, Handover(batch))
 
     def _next(self, lap: Lap) -> Any:

@@ -440,11 +440,12 @@ def test_a_stock_loader_comes_back_as_the_same_loader_on_the_engine(dataset, opt
     assert seen[0] == seen[1]
 
 
-def test_a_loader_gets_the_device_and_the_given_one_does_not():
-    ours = unstall.DataLoader(range(9), steps_per_epoch=2)
-    assert unstall.prefetch(ours) is ours
-    assert [batch.is_meta for batch in unstall.prefetch(ours, device="meta")] == [True] * 2
-    assert ours.device is None
+def test_a_loader_gets_the_device_and_keeps_its_place():
+    first, resumed = (unstall.DataLoader(range(5)) for _ in range(2))
+    next(batches := iter(first))
+    resumed.load_state_dict(first.state_dict())
+    assert unstall.prefetch(resumed, device="meta") is resumed
+    assert [batch.is_meta for batch in resumed] == [True] * len(list(batches))
     assert next(iter(unstall.prefetch(data.DataLoader(range(2)), device="meta"))).is_meta
 
 

@@ -53,7 +53,12 @@ class Reader(Unwatched):
     def open(self) -> Buffer:
         """The consumer waits meanwhile, so whatever the source's ``__iter__`` draws or raises, it does so in order."""
         background, self.shared = self.background(), None
-        lap = background.submit(functools.partial(self.source.open, lambda: background.stopping)).result()
+        try:
+            lap = background.submit(functools.partial(self.source.open, lambda: background.stopping)).result()
+        except CancelledError:
+            if not background.stopping:
+                raise
+            raise RuntimeError("unstall.prefetch was closed while a pass was beginning.") from None
         buffer = Buffer(self.source, lap, self._depth)
         if lap.is_source:
             self.shared, self._shared_epochs = buffer, self.epochs()

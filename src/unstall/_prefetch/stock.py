@@ -1,6 +1,5 @@
 """Turns a DataLoader into the same loader on the engine, which trainers can still rebuild and shard."""
 
-import copy
 from typing import Any
 
 from torch.utils import data
@@ -15,11 +14,9 @@ _AS_THEY_ARE = (
 
 
 def on_engine(loader: data.DataLoader[Any], device: Any) -> DataLoader[Any]:
-    """The loader that was given is left as it is."""
     if not isinstance(loader, DataLoader):
         return _from_stock(loader, device)
-    if device is not None and device != loader.device:
-        loader = copy.copy(loader)
+    if device is not None:  # not on a copy, which would lose a loaded state
         loader.device = device
     return loader
 

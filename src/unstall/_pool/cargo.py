@@ -17,6 +17,7 @@ import torch
 
 from unstall import _torch
 from unstall._messages import Job
+from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.memory import PAGE, round_up, view_of
 from unstall._transport.parcel import ALIGNMENT
 from unstall._transport.pickling import register_classes
@@ -105,7 +106,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_definition(value)
         if kind is types.ModuleType:
             self.modules[value.__name__] = None
-        elif _must_be_inherited(value):
+        elif issubclass(kind, HoldsFiles):
+            return value.reduce_for_child()
+        elif kind is SharedFile or _must_be_inherited(value):
             self.inherited.append(value)
             return _take_inherited, (len(self.inherited) - 1,)
         elif kind is torch.TypedStorage and _torch.is_on_cpu(value):

@@ -1,13 +1,14 @@
 """Every use of a private name of torch. ``tests/test_torch_internals.py`` pins each."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
 
 _COLLATORS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
@@ -148,3 +149,61 @@ def seed_pipe(dataset: Any, seed: int | None) -> None:
 def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         graph_settings.apply_sharding(dataset, shards, shard)
+
+
+def wrap_stock_iterators(
+    opening: Callable[[Any, Any, Callable[[], None]], None],
+    stepping: Callable[[Any, Callable[[Any], Any]], Any],
+    indexing: Callable[[Any, Callable[[Any], Any]], Any],
+) -> None:
+    """Route the work of torch's own iterators, and of their subclasses, through these. Each must make the call.
+
+    ``opening(iterator, loader, call)`` makes or rewinds an iterator, and such calls nest.
+    ``stepping(iterator, call)`` gives a batch, and ``indexing(iterator, call)`` reads the sampler.
+    """
+    base: Any = dataloader._BaseDataLoaderIter
+
+    def wrap_opening(method: Any) -> Any:
+        @functools.wraps(method)
+        def opened(self: Any, *args: Any, **kwargs: Any) -> None:
+            loader = args[0] if args else kwargs.get("loader")
+            opening(self, loader, functools.partial(method, self, *args, **kwargs))
+
+        return opened
+
+    def wrap_class(cls: Any) -> None:
+        for name in {"__init__", "_reset"} & vars(cls).keys():
+            setattr(cls, name, wrap_opening(vars(cls)[name]))
+        for subclass in cls.__subclasses__():
+            wrap_class(subclass)
+
+    step, index = base.__next__, base._next_index
+    wrap_class(base)
+    base.__init_subclass__ = classmethod(wrap_class)
+    base.__next__ = functools.wraps(step)(lambda self: stepping(self, step))
+    base._next_index = functools.wraps(index)(lambda self: indexing(self, index))
+
+
+def stock_worker_pids(iterator: Any) -> list[int]:
+    return [process.pid for process in getattr(iterator, "_workers", ())]
+
+
+def wrap_worker_fetchers(wrap: Callable[[Any], Any]) -> None:
+    """Give torch's own workers `wrap` of their fetcher.
+
+    A fetcher has ``dataset``, ``collate_fn``, ``auto_collation`` and ``fetch(keys)``.
+    """
+    kinds: Any = dataloader._DatasetKind
+    create = kinds.create_fetcher
+
+    def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+        fetcher = create(*args, **kwargs)
+        return wrap(fetcher) if sys._getframe(1).f_globals is vars(worker) else fetcher
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
+
+
+def wrap_trainer_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+    """The same for a new iterator, if it is torch's own and has no workers."""
+    if type(iterator) is dataloader._SingleProcessDataLoaderIter:
+        iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)

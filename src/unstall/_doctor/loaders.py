@@ -1,0 +1,65 @@
+"""From a live loader to its report."""
+
+import os
+from typing import Any
+
+from torch.utils import data
+
+from unstall import _fetch, _system, _torch
+from unstall._doctor.holdings import heaviest
+from unstall._doctor.report import Report, report_on
+from unstall._events import Events
+from unstall._loader import DataLoader
+from unstall._plan import samplers
+from unstall._recording import probes
+from unstall._recording.records import Setup
+
+
+def report_for(loader: Any, events: Events) -> Report:
+    return report_on(describe(loader, events.made_at), events.journal())
+
+
+def describe(loader: Any, made_at: str | None) -> Setup:
+    """`loader` is a ``DataLoader`` of either kind, or what ``prefetch`` returns."""
+    common: dict[str, Any] = {
+        "made_at": made_at,
+        "rank": _rank(),
+        "local_ranks": getattr(_system, "local_ranks", lambda: 1)(),
+        "cores": getattr(_system, "usable_cores", os.cpu_count)(),
+    }
+    if not isinstance(loader, data.DataLoader):
+        return Setup("prefetch", _name_of(loader._iterable), iterable=True, by_sample=False, **common)
+    dataset, iterable, is_ours = loader.dataset, probes.is_stream(loader), isinstance(loader, DataLoader)
+    *_, sampler = layers = list(samplers.layers(probes.index_sampler_of(loader)))
+    sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
+    is_default = loader.collate_fn in (data.default_collate, data.default_convert)
+    factor = loader.prefetch_factor
+    return Setup(
+        kind="unstall" if is_ours else "torch",
+        dataset=_name_of(dataset.dataset if type(dataset) is data.Subset else dataset),
+        workers=int(loader.num_workers),
+        threads=getattr(loader, "threads_per_worker", 1) if is_ours else 1,
+        batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
+        batches=probes.certain_length(loader),
+        iterable=iterable,
+        by_sample=not iterable and not (loader.batch_sampler is not None and _fetch.takes_batches(dataset)),
+        torch_mode=is_ours and getattr(loader, "mode", None) == "torch",
+        persistent=loader.persistent_workers,
+        capped=is_ours and type(factor) is int,
+        sampler=_name_of(sampler),
+        collate_fn=None if is_default else _name_of(loader.collate_fn),
+        holding=heaviest(dataset) if loader.num_workers else None,
+        **common,
+    )
+
+
+def _rank() -> int:
+    rank, ranks = _torch.world()
+    given = os.environ.get("RANK", "")  # by a launcher, to a script that may make no process group
+    return int(given) if ranks == 1 and given.isdecimal() else rank
+
+
+def _name_of(value: Any) -> str:
+    """A function's or a generator's own name, or else its class's. No ``__getattr__`` of the user's runs."""
+    is_named = type(value).__name__ in ("function", "method", "generator")
+    return str(value.__name__ if is_named else type(value).__name__)

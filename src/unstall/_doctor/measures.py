@@ -1,0 +1,168 @@
+"""Rates, and the wait split by cause. Pure arithmetic on a loader's record."""
+
+import itertools
+import statistics
+from dataclasses import dataclass
+
+from unstall._recording.journal import Journal
+from unstall._recording.records import Setup, Work
+from unstall._recording.steps import DELIVERED, Steps
+
+# A gap between steps is a pause (validation, a checkpoint, compiling) if it is this long, and this rare.
+_PAUSE_FACTOR, _PAUSE_RARITY = 10, 0.05
+_STRAGGLER_FACTOR, _STRAGGLER_RARITY = 8, 0.15
+_BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
+
+
+@dataclass(frozen=True)
+class Load:
+    """The seconds that one batch takes whoever loads it, stragglers aside."""
+
+    seconds: float = 0.0
+    cpu: float = 0.0
+    queued: float = 0.0  # ready to run, with no core free
+    collating: float = 0.0
+    straggling: float = 0.0  # what stragglers add, on average
+    samples: float = 0.0
+
+    @property
+    def blocked(self) -> float:
+        return max(0.0, self.seconds - self.cpu - self.queued)
+
+
+class Measures:
+    """All times are in seconds."""
+
+    def __init__(self, setup: Setup, journal: Journal) -> None:
+        self.setup, self.journal = setup, journal
+        steps, tasks = journal.steps, journal.tasks
+        self.batches = steps.batches
+        self.step, self.pauses = _step_and_pauses(steps)
+        self.wait = steps.wait
+        self.loop = self.wait + self.step * self.batches  # the time in the loop over this loader, less the pauses
+        self.wait_share = min(1.0, self.wait / self.loop) if self.loop > 0 else 0.0
+        self.steady = self.loop - steps.first.starting - steps.first.imports  # what every later epoch is like
+
+        self.workers = setup.workers if setup.kind == "torch" else tasks.workers
+        self.overlaps = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1  # with the training step
+        self.lanes = max(1, self.workers)
+        self.stragglers, straggling = self._stragglers()
+        self.load = self._load(straggling)
+        self.interval = self.load.seconds / self.lanes  # between two batches, if the workers never rest
+        self.cores = max(1.0, setup.cores / setup.local_ranks)
+        self._split_wait(straggling)
+
+    @property
+    def rate(self) -> float:
+        """Steps per second."""
+        return self.batches / self.steady if self.steady > 0 else 0.0
+
+    @property
+    def trainer_cpu(self) -> float:
+        """The CPU time of one step."""
+        journal, tasks = self.journal, self.journal.tasks
+        cpu = journal.trainer_cpu - (0.0 if self.workers else tasks.warm.cpu + tasks.cold.cpu)
+        share = min(1.0, self.loop / journal.steps.span) if journal.steps.span > 0 else 0.0
+        return min(max(0.0, cpu) * share / max(1, self.batches), self.step * self.cores)
+
+    def rate_without(self, seconds: float) -> float:
+        return self.batches / max(self.steady - seconds, self.step * self.batches, 1e-9)
+
+    def rate_with(self, interval: float, cpu: float) -> float:
+        """The rate if workers that stay gave a batch at each `interval`, for `cpu` seconds on a core."""
+        in_trainer = self.step + self.journal.steps.sampler / max(1, self.batches)
+        return 1 / max(in_trainer, interval, (cpu + self.trainer_cpu) / self.cores, 1e-9)
+
+    def _stragglers(self) -> tuple[int, float]:
+        tasks = self.journal.tasks
+        work = tasks.warm
+        if self.has_indices:
+            loading = max(0.0, work.seconds - work.collating) * self.setup.threads
+            among = work.samples
+            count, seconds = tasks.long_samples.outliers(among, loading, _STRAGGLER_FACTOR)
+        else:
+            among = work.tasks
+            count, seconds = tasks.long_tasks.outliers(among, work.seconds, _STRAGGLER_FACTOR)
+        return (count, seconds) if count <= _STRAGGLER_RARITY * among else (0, 0.0)
+
+    @property
+    def has_indices(self) -> bool:
+        """Whether slow samples were seen one by one, or only their batches."""
+        return self.setup.by_sample and bool(self.journal.tasks.spots)
+
+    def _load(self, straggling: float) -> Load:
+        setup, steps, tasks = self.setup, self.journal.steps, self.journal.tasks
+        both = tasks.warm + tasks.cold
+        if not both.tasks:  # all that is known is how long the trainer waited
+            if self.workers:
+                return Load()
+            wait = steps.midway / max(1, self.batches - steps.epochs)
+            seconds = wait + self.step if self.overlaps and wait > 0.1 * self.step else wait
+            return Load(seconds, cpu=seconds, samples=setup.batch_size or 0)
+        work = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else both
+        batches = self._batches_in(work, both)
+        usual = max(0.0, work.seconds - straggling / setup.threads)
+        return Load(
+            seconds=usual / batches,
+            cpu=min(work.cpu, usual * tasks.busy_threads) / batches,
+            queued=min(work.queued, usual) / batches,
+            collating=min(work.collating, usual) / batches,
+            straggling=(work.seconds - usual) / batches,
+            samples=work.samples / batches,
+        )
+
+    def _batches_in(self, work: Work, both: Work) -> float:
+        """unstall's tasks are parts or bundles of batches, and some are loaded that no step asks for."""
+        if self.setup.kind != "unstall" or self.setup.iterable or not work.samples:
+            return work.tasks
+        size = both.samples / max(1, self.batches)
+        return work.samples / min(size, self.setup.batch_size or size)
+
+    def _split_wait(self, straggling: float) -> None:
+        steps = self.journal.steps
+        later_epochs = max(0, steps.epochs - 1)
+        deficit = self.batches * max(0.0, self.interval - (self.step if self.overlaps else 0.0))
+        # Workers that cannot keep up are as busy during an epoch's first wait as during any other.
+        self.lost_to_supply = min(deficit, steps.midway + steps.later.refilling + steps.first.refilling)
+        in_first_waits = max(0.0, self.lost_to_supply - steps.midway)
+        if not self.overlaps:
+            in_first_waits = self.interval * steps.epochs
+        self.refilling = max(0.0, steps.later.refilling - in_first_waits * later_epochs / max(1, steps.epochs))
+        self.closing = steps.closing * min(1.0, later_epochs / max(1, steps.ends))
+        self.lost_at_boundaries = steps.later.starting + steps.later.imports + self.refilling + self.closing
+
+        left = max(0.0, steps.midway - self.lost_to_supply)
+        self.lost_to_stragglers = min(left, straggling)
+        self.unexplained = left - self.lost_to_stragglers
+        if self.interval >= _BARELY_KEEPS_UP * self.step and self.interval >= self.usual_wait():
+            self.lost_to_supply += self.unexplained
+            self.unexplained = 0.0
+
+    def latest_waits(self) -> list[float]:
+        return [returned - asked for kind, asked, returned, _ in self.journal.steps.calls if kind == DELIVERED]
+
+    def usual_wait(self) -> float:
+        """What three steps in four wait at least."""
+        waits = sorted(self.latest_waits())
+        sampler = self.journal.steps.sampler / max(1, self.batches)
+        return max(0.0, waits[len(waits) // 4] - sampler) if waits else 0.0
+
+    def pause_period(self) -> int | None:
+        """The number of steps from one long wait to the next, if that is regular."""
+        waits = self.latest_waits()
+        least = 1.3 * statistics.fmean(waits or [0.0])
+        long = [place for place, wait in enumerate(waits) if wait > least]
+        distances = [after - before for before, after in itertools.pairwise(long)]
+        if len(distances) < 4:
+            return None
+        period = statistics.mode(distances)
+        return period if period > 1 and distances.count(period) >= 0.7 * len(distances) else None
+
+
+def _step_and_pauses(steps: Steps) -> tuple[float, float]:
+    if not steps.gaps:  # no epoch went beyond one batch, as with ``next(iter(loader))``
+        return steps.away_seconds / max(1, steps.away), 0.0
+    count, seconds = steps.long_gaps.outliers(steps.gaps, steps.gap_seconds, _PAUSE_FACTOR)
+    if count > max(1, _PAUSE_RARITY * steps.gaps):
+        count, seconds = 0, 0.0
+    return max(0.0, steps.gap_seconds - seconds) / max(1, steps.gaps - count), seconds

@@ -1,0 +1,69 @@
+"""What the system knows of this process. Where it does not say, the answer is zero or None."""
+
+import os
+import sys
+import time
+
+import psutil
+
+_BUSY_SHARE = 0.2  # of the busiest thread's CPU time
+_FORK_CPU_SECONDS = 0.3  # a fork starts from none, and importing torch takes well over this
+
+
+def queued_seconds() -> float:
+    """How long this thread has been ready to run, with no core to run on."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return 0.0
+    try:
+        return int(os.read(descriptor, 96).split()[1]) / 1e9
+    except (OSError, IndexError, ValueError):
+        return 0.0
+    finally:
+        os.close(descriptor)
+
+
+def private_bytes() -> int | None:
+    """The memory that this process shares with no other, less the batches that it has written."""
+    try:
+        with open("/proc/self/smaps_rollup") as file:
+            sizes = {words[0]: int(words[1]) << 10 for words in map(str.split, file) if words[-1] == "kB"}
+        return max(0, sizes["Private_Dirty:"] - sizes.get("Pss_Shmem:", 0))
+    except (OSError, KeyError):
+        try:
+            return int(psutil.Process().memory_full_info().uss)
+        except (OSError, psutil.Error):
+            return None
+
+
+def faulted_bytes() -> int:
+    """The pages that this process has touched for the first time, or copied. It costs next to nothing to ask."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
+
+
+def busy_threads() -> int | None:
+    """How many threads do a fair share of this process's computing."""
+    try:
+        used = [thread.user_time + thread.system_time for thread in psutil.Process().threads()]
+    except (OSError, psutil.Error):
+        return None
+    least = _BUSY_SHARE * max(used, default=0.0)
+    return max(1, sum(seconds > least for seconds in used))
+
+
+def import_seconds() -> float:
+    """The age of a worker that has only just become ready, unless it was forked."""
+    if time.process_time() < _FORK_CPU_SECONDS:
+        return 0.0
+    try:
+        born = psutil.Process().create_time()
+        if sys.platform == "linux":  # which gives its boot time in whole seconds
+            return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - (born - psutil.boot_time()))
+        return max(0.0, time.time() - born)
+    except (OSError, psutil.Error):
+        return time.process_time()

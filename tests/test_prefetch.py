@@ -312,6 +312,22 @@ def test_set_epoch_after_iter_takes_effect_through_the_forwarded_sampler():
     assert not hasattr(unstall.prefetch(torch.nn.Sequential()), "state_dict")
 
 
+def test_the_report_tells_of_a_slow_source():
+    loader = unstall.prefetch(time.sleep(0.02) for _ in range(30))
+    assert loader.report().findings == []
+    list(loader)
+    assert loader.report().wait_share > 0.5
+    assert "prefetch" in str(loader.report())
+
+
+@pytest.mark.parametrize(("sizes", "is_short"), [((20,), False), ((20, 5), True)])
+def test_the_report_tells_a_short_epoch_from_a_break(sizes, is_short):
+    loader = unstall.prefetch(SelfResetting(*sizes))
+    for count in (99, 99, 15, 99, 20, 20, 0, 99):
+        pull(loader, count)
+    assert ("short-epoch" in [finding.kind for finding in loader.report().findings]) == is_short
+
+
 def test_the_thread_starts_at_iter_and_ends_at_close():
     before = threads()
     with unstall.prefetch(range(9)) as loader:

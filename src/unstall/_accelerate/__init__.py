@@ -1,0 +1,26 @@
+"""Every use of a private name of Accelerate. ``tests/test_accelerate.py`` pins each.
+
+Accelerate rebuilds any loader as a stock one. This module, which imports nothing of it, notices that coming.
+"""
+
+import sys
+from typing import Any, TypeVar
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class _Unprepared:
+    """Accelerate asks a loader whether it is prepared just before it rebuilds it, which is the moment to step in."""
+
+    def __get__(self, loader: Any, kind: type | None = None) -> bool:
+        if loader is not None and "accelerate.accelerator" in sys.modules:
+            from unstall._accelerate import adapters
+
+            adapters.enable()
+        return False
+
+
+def survives_accelerate(kind: _Class) -> _Class:
+    """Makes ``Accelerator.prepare`` keep this class of loader, whichever package was imported first."""
+    kind._is_accelerate_prepared = _Unprepared()  # type: ignore[attr-defined]
+    return kind

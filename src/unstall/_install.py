@@ -1,0 +1,174 @@
+"""Put stock loaders on the engine.
+
+torch's class is patched in place, so that earlier imports, subclasses and existing loaders all follow. Each stock
+loader stays what it is, and is served by a shadow: an ``unstall.DataLoader`` with the same attributes.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import data
+
+from unstall import _startup
+from unstall._loader import DataLoader, _DefaultFactor
+from unstall._watch.kinds import Unwatched
+
+_SETUP = "unstall._install:install"
+_SEAT = "_unstall_shadow"
+_ABSENT = object()
+
+
+def install() -> None:
+    """Run every ``torch.utils.data.DataLoader`` on unstall's engine, from its next epoch on.
+
+    It applies to loaders that exist already or that a library builds, and in the Python processes that this one
+    launches. A subclass with an iterator of its own is left alone. Calling it again does nothing.
+    """
+    _startup.pass_on(_SETUP)
+    _patches.apply()
+
+
+def uninstall() -> None:
+    """Give stock loaders back to torch, and stop their workers. An epoch under way ends on the engine."""
+    _startup.withdraw(_SETUP)
+    _patches.revert()
+    for seat in list(_seats):
+        seat.shadow = None
+
+
+def shadow_of(loader: object) -> DataLoader[Any] | None:
+    """The loader that has served this stock one, if there is any."""
+    seat = vars(loader).get(_SEAT)
+    return seat.shadow if isinstance(seat, _Seat) and seat.owner() is loader else None
+
+
+class _Seat(Unwatched):
+    """Holds the shadow, inside the stock loader: in a table, a dataset that refers to its loader would never die."""
+
+    def __init__(self, owner: object) -> None:
+        self.owner = weakref.ref(owner)  # tells a shallow copy of the loader that this seat is not its own
+        self.shadow: DataLoader[Any] | None = DataLoader.__new__(DataLoader)
+        _seats.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # a saved loader takes no workers with it
+
+
+_seats: weakref.WeakSet[_Seat] = weakref.WeakSet()
+
+
+def _serve(loader: Any) -> Any:
+    if shadow_of(loader) is None:
+        vars(loader)[_SEAT] = _Seat(loader)
+    shadow = vars(loader)[_SEAT].shadow
+    vars(shadow).update({name: getattr(loader, name) for name in _stock_attributes() if hasattr(loader, name)})
+    vars(shadow)["persistent_workers"] = loader.persistent_workers or None
+    return iter(shadow)
+
+
+@functools.cache
+def _stock_attributes() -> tuple[str, ...]:
+    """What torch's constructor stores. A subclass's own ``device`` or ``mode`` is not the option of that name."""
+    return tuple(name for name in vars(data.DataLoader(data.Dataset())) if name != "_iterator")
+
+
+def _suits_the_engine(loader: Any) -> bool:
+    kind, stock = type(loader), data.DataLoader
+    return (
+        # An `__iter__` of the subclass that asks for an iterator, and not through ours, expects one of torch's.
+        (_iterating.loader is loader or kind.__iter__ is stock.__iter__)
+        and kind._index_sampler is stock._index_sampler
+        and kind._auto_collation is stock._auto_collation
+        and data.get_worker_info() is None  # there, a shadow would look like a change to the dataset that holds it
+    )
+
+
+class _Iterating(threading.local):
+    loader: object = None
+
+
+_iterating = _Iterating()
+
+
+def _init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+    original(loader, *args, **kwargs)
+    # torch writes its default as a plain 2, which would be taken for the user's hard cap.
+    if kwargs.get("prefetch_factor") is None and type(factor := vars(loader).get("prefetch_factor")) is int:
+        vars(loader)["prefetch_factor"] = _DefaultFactor(factor)
+
+
+def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
+    outer, _iterating.loader = _iterating.loader, loader
+    try:
+        epoch = original(loader)
+    finally:
+        _iterating.loader = outer
+    if shadow_of(loader) is not None:
+        vars(loader)["_iterator"] = None  # torch would keep a persistent iterator, and rewind it
+    return epoch
+
+
+def _get_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
+    return _serve(loader) if _suits_the_engine(loader) else original(loader)
+
+
+class _IteratorAttribute:
+    """Trainers release a loader's workers by clearing ``_iterator``.
+
+    Not a patch of ``__setattr__``, which Lightning swaps out and back around its hooks.
+    """
+
+    def __get__(self, loader: Any, kind: type | None = None) -> Any:
+        return self if loader is None else vars(loader).get("_iterator")
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)["_iterator"] = value
+        if value is None and (shadow := shadow_of(loader)) is not None:
+            shadow._iterator = None
+
+    def __delete__(self, loader: Any) -> None:
+        self.__set__(loader, None)
+
+
+class _Patches:
+    """Others may patch the same methods on top. Ours then cannot be taken out, and pass each call through."""
+
+    def __init__(self) -> None:
+        self._placed: dict[str, tuple[Any, Any]] = {}  # what we put under each name, and what was there before
+        self._active = False
+
+    def apply(self) -> None:
+        if self._active:
+            return
+        self._active = True
+        for name, patch in (("__init__", _init), ("__iter__", _iter), ("_get_iterator", _get_iterator)):
+            self._place(name, self._wrap(getattr(data.DataLoader, name), patch))
+        self._place("_iterator", _IteratorAttribute())
+
+    def revert(self) -> None:
+        self._active = False
+        while self._placed:
+            name, (ours, before) = self._placed.popitem()
+            if vars(data.DataLoader).get(name) is not ours:
+                continue
+            if before is _ABSENT:
+                delattr(data.DataLoader, name)
+            else:
+                setattr(data.DataLoader, name, before)
+
+    def _place(self, name: str, ours: Any) -> None:
+        self._placed[name] = ours, vars(data.DataLoader).get(name, _ABSENT)
+        setattr(data.DataLoader, name, ours)
+
+    def _wrap(self, original: Callable[..., Any], patch: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return patch(original, *args, **kwargs) if self._active else original(*args, **kwargs)
+
+        return method
+
+
+_patches = _Patches()

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 from unstall import _generators, _text
 from unstall._watch.kinds import global_generators
-from unstall._watch.survey import survey_worker
 
 
 class Bookmark(NamedTuple):
@@ -27,11 +26,9 @@ class Bookmark(NamedTuple):
 
 
 class Bookmarker:
-    def __init__(self, dataset: Any, collate_fn: Any, in_worker: bool) -> None:
+    def __init__(self, stored: list[Any], in_worker: bool) -> None:
         """The trainer's global generators are the user's to save."""
-        self._dataset = dataset
-        found = survey_worker([dataset, collate_fn], 0.0, False).generators
-        found = [*global_generators(), *found] if in_worker else found
+        found = [*global_generators(), *stored] if in_worker else stored
         self._generators = {_generators.name_of(place, one): one for place, one in enumerate(found)}
 
     def generators(self) -> str:

@@ -26,7 +26,12 @@ class Direct:
 
     def open(self, settings: Settings) -> "DirectPass | GatheredPass | None":
         batching: Any = settings.index_sampler
-        if not settings.batched or type(batching) is not BatchSampler or _torch.has_default_device():
+        if (
+            settings.on_error != "raise"
+            or not settings.batched
+            or type(batching) is not BatchSampler
+            or _torch.has_default_device()
+        ):
             return None
         core: Any = batching.sampler
         if type(core) is RandomSampler:

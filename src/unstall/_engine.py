@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from typing import Any
 
 from unstall._device.movers import Mover, Movers
@@ -12,10 +13,12 @@ from unstall._feeds.inline import InlineFeed, freeze_if_small
 from unstall._feeds.round_robin import RoundRobinFeed
 from unstall._feeds.shared import SharedFeed
 from unstall._feeds.staff import Staff
+from unstall._feeds.threaded import ThreadedFeed
 from unstall._plan.forecast import Origin
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks, Position
 from unstall._plan.seeds import Laps
+from unstall._pool.base import NurseryLostError
 from unstall._settings import Settings
 from unstall._watch.kinds import Unwatched
 
@@ -28,6 +31,7 @@ class Engine(Unwatched):
         self.laps = Laps()
         self.movers = Movers()
         self.staff = Staff(self.events)
+        self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
         self.generation = 0  # advances when what was loaded ahead must be dropped
 
     def refresh(self, reason: str = "refresh() was called") -> None:
@@ -56,7 +60,9 @@ class Pass:
     ) -> None:
         self._engine, self._settings, self._mover = engine, settings, mover
         self.order = self.cursor = Order(settings, engine.laps, engine.events, steps, position)
+        self.order.bad = engine.bad
         self.holds_stateful_workers = False
+        self._lost_at: int | None = None
         self._origin: Origin | None = None
         self._feed: Feed | None = self._new_feed(bookmarks)
         self.order.start()
@@ -83,6 +89,12 @@ class Pass:
             self._feed, self.order.ended = None, True
             feed.close()
             raise
+        except NurseryLostError as error:
+            if not isinstance(feed, SharedFeed) or self._lost_at == self.order.delivered:
+                raise RuntimeError(str(error)) from None
+            self._lost_at = self.order.delivered
+            warnings.warn(f"{error} New workers go on, with the dataset as it is now.", stacklevel=2)
+        return self.take()
 
     def is_over(self) -> bool:
         """True if no batch can come: all were delivered, or a stream has lost its workers."""
@@ -115,6 +127,8 @@ class Pass:
     def _new_feed(self, bookmarks: Bookmarks | None = None) -> Feed:
         settings, order, staff = self._settings, self.order, self._engine.staff
         self._generation = self._engine.generation
+        if not settings.workers and settings.threads > 1:
+            return ThreadedFeed(settings, order, Origin(order, self._engine.laps), self._mover, bookmarks)
         if not settings.workers:
             return InlineFeed(settings, order, self._mover, saved=bookmarks)
         if (frozen := freeze_if_small(settings)) is not None:

@@ -16,6 +16,7 @@ from unstall._engine import Engine, Pass
 from unstall._progress import Progress, ResumedPass
 from unstall._settings import Settings
 from unstall._stream import Cut, Stream
+from unstall._tally import Tally
 from unstall._watch.kinds import Unwatched
 
 Source = Pass | ResumedPass | DirectPass | GatheredPass | Cut
@@ -29,6 +30,7 @@ class Epoch(Iterator[Any], Unwatched):
 
     def start(self, source: Source, settings: Settings, steps: int | None, reported: int | None) -> None:
         self._source, self._settings, self._steps, self._reported = source, settings, steps, reported
+        self.tally = None if settings.on_error == "raise" else Tally(settings, steps)
         self._taken = 0
         self._begun = False
         self._progress.cursor = source.cursor
@@ -54,6 +56,8 @@ class Epoch(Iterator[Any], Unwatched):
                 raise
             finally:
                 self._progress.cursor = self._source.cursor
+                if engine.bad:
+                    self._count_bad()
         self._taken += 1
         engine.events.delivered(asked, perf_counter())
         if self._reported is not None and self._taken == self._reported + 1 and self._steps is None:
@@ -63,6 +67,12 @@ class Epoch(Iterator[Any], Unwatched):
                 stacklevel=2,
             )
         return batch
+
+    def _count_bad(self) -> None:
+        found = list(self._engine.bad)
+        self._engine.bad.clear()
+        assert self.tally is not None
+        self.tally.count(found)
 
     def __reduce__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled. Pickle the loader instead.")
@@ -76,6 +86,7 @@ class Epochs(Unwatched):
         self.progress = Progress(self.engine)
         self._direct = Direct(self.engine)
         self.settings: Settings | None = None
+        self.tally: Tally | None = None  # of the latest epoch
         self.attributes: tuple[Any, ...] = ()  # those of the loader that `settings` was made from
         self._stream: Stream | None = None
         self._stateful: weakref.ref[Epoch] | None = None
@@ -100,11 +111,14 @@ class Epochs(Unwatched):
                 self._stateful = weakref.ref(epoch)
         epoch = Epoch(engine, self.progress) if epoch is None else epoch
         epoch.start(source, settings, steps, reported)
+        self.tally = epoch.tally
         return epoch
 
     def _resume(self, settings: Settings, mover: Mover | None, steps: int | None) -> Source:
         self._stream = None
         saved = self.progress.begin(settings, follows_set_epoch=steps is None)
+        if saved.position is not None or saved.steps:
+            self.engine.events.resumed()
         if steps is not None:
             self._stream = Stream(self.engine)
             return self._stream.resume(settings, mover, steps, saved)

@@ -1,6 +1,7 @@
 """Exceptions from the user's code: naming the sample, and carrying them from a worker with their type."""
 
 import contextlib
+import errno
 import pickle
 import reprlib
 import signal
@@ -8,10 +9,16 @@ import sys
 import traceback
 from typing import Any, NamedTuple
 
+import torch
+
 from unstall._transport.pickling import dumps
 
 # Exceptions such as OSError and UnicodeError print one of these in place of their arguments.
 _TEXT_ATTRIBUTES = ("strerror", "msg", "message", "reason")
+_USUAL_CAUSES = {
+    "SIGKILL": " (most often, the system ran out of memory)",
+    "SIGBUS": " (most often, a mapped file was cut short, or its disk is full)",
+}
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = _SHORT.maxtuple = 16
 _SHORT.maxstring = _SHORT.maxother = 200
@@ -34,11 +41,19 @@ def name_exit(code: int | None) -> str:
         name = signal.Signals(-code).name
     except ValueError:
         name = f"signal {-code}"
-    return f"was killed by {name}" + (" (most often, the system ran out of memory)" if name == "SIGKILL" else "")
+    return f"was killed by {name}{_USUAL_CAUSES.get(name, '')}"
 
 
 class UsageError(ValueError):
     """A mistake in the program, raised while loading a sample. It is never skipped as a bad sample."""
+
+
+def is_fatal(error: Exception) -> bool:
+    """Whether an error is no fault of the sample, so that skipping the sample would only hide it."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+    is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in _text(error)
+    return is_torchs or isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
 
 
 class UserCodeError(Exception):
@@ -75,6 +90,7 @@ class Failure(NamedTuple):
     attributes: dict[str, bytes | None]
     text: str
     context: str
+    fatal: bool
 
     @classmethod
     def capture(cls, error: Exception, doing: str, worker: int) -> "Failure":
@@ -85,6 +101,7 @@ class Failure(NamedTuple):
             {name: _try_dumps(value) for name, value in vars(error).items()},
             _text(error),
             f"Raised in DataLoader worker {worker} while {doing}.\n{trace}",
+            is_fatal(error),
         )
 
     def rebuild(self) -> Exception:
@@ -107,6 +124,14 @@ class Failure(NamedTuple):
             error = _without_init(kinds)
         vars(error).update({name: _try_loads(value) for name, value in self.attributes.items()})
         return error
+
+
+class ShippedError(UserCodeError):
+    """One that another worker has captured already."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.rebuild(), "")
+        self.failure = failure
 
 
 def _without_init(kinds: list[type[Exception]]) -> Exception:

@@ -1,13 +1,17 @@
 """Calls the dataset and ``collate_fn`` as torch does, and says which sample an exception came from."""
 
+import contextlib
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
-from unstall._errors import UserCodeError, name_index, name_indices
+from unstall._board import PLACE
+from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
+from unstall._mismatch import find_mismatch
 
 
 def _beneath_subsets(dataset: Any) -> Any:
@@ -61,6 +65,17 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
     return samples
 
 
+def load_samples_in_view(dataset: Any, keys: Any, lane: Any) -> list[Any]:
+    """As `load_samples`, showing on a lane of the board which sample it is at."""
+    samples, key = [], None
+    try:
+        for lane[PLACE], key in enumerate(keys):
+            samples.append(dataset[key])
+    except Exception as error:
+        raise UserCodeError(error, f"loading {name_index(key)}") from None
+    return samples
+
+
 def load_at_once(dataset: Any, keys: Any) -> Any:
     try:
         return dataset.__getitems__(keys)
@@ -72,7 +87,23 @@ def collate(collate_fn: Callable[[Any], Any], samples: Any, keys: Any) -> Any:
     try:
         return collate_fn(samples)
     except Exception as error:
-        raise UserCodeError(error, f"collating {name_indices(keys)}") from None
+        explained = _explain(error, samples, lambda: [f"dataset index {key!r}" for key in keys])
+        raise UserCodeError(explained, f"collating {name_indices(keys)}") from None
+
+
+def _explain(error: Exception, samples: Any, names: Callable[[], list[str]]) -> Exception:
+    """In place of an error from the stock collation, one that says which field of which samples is at fault."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_stock = default_collate.__module__ in modules or "stack expects each tensor" in str(error)
+    mismatch = None
+    with contextlib.suppress(Exception):  # the samples need not be a list
+        mismatch = find_mismatch(samples, names()) if is_stock and not is_fatal(error) else None
+    if mismatch is None:
+        return error
+    advice = "Make them alike in the dataset, or pass a collate_fn that pads them or keeps them in a list."
+    explained = RuntimeError(f"The samples of a batch do not match: {mismatch}. {advice} The error was: {error}")
+    explained.__cause__ = error
+    return explained
 
 
 def load_batch(dataset: Any, keys: Any, batched: bool) -> Any:
@@ -111,5 +142,8 @@ class StreamBatches:
                 raise StopIteration
         try:
             return self._collate_fn(items if self._batch_size else items[0])
-        except StopIteration as error:
-            raise UserCodeError(error, "collating").error from error
+        except Exception as error:
+            explained = _explain(error, items, lambda: [f"item {place} of the batch" for place in range(len(items))])
+            if explained is error and not isinstance(error, StopIteration):
+                raise
+            raise UserCodeError(explained, "collating").error from error

@@ -1,6 +1,5 @@
 """torch's surface: the arguments, and the methods that users call."""
 
-import numbers
 import operator
 import os
 import sys
@@ -12,9 +11,18 @@ import torch
 from torch.utils import data
 
 from unstall import _torch
-from unstall._device.movers import check_device
+from unstall._arguments import (
+    AutoWorkers,
+    DefaultFactor,
+    check_additions,
+    check_for_iteration,
+    read_attributes,
+    read_settings,
+    read_workers,
+)
 from unstall._epochs import Epochs
-from unstall._settings import TORCH_PREFETCH_FACTOR, Settings
+from unstall._settings import OnError, Settings
+from unstall._tally import BadSample
 
 if TYPE_CHECKING:
     from unstall._doctor.report import Report
@@ -23,16 +31,6 @@ _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _STATE = "_unstall_epochs"
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
-# All that `_settings` reads. While they are the same objects, it need not run again.
-_read_attributes = operator.attrgetter(
-    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "in_order"),
-    *("prefetch_factor", "persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
-    *("steps_per_epoch", "mode", "max_buffer_bytes"),
-)
-
-
-class _DefaultFactor(int):
-    """Reads as torch's default, and is still known to be no cap after a trainer has rebuilt the loader from it."""
 
 
 class DataLoader(data.DataLoader[_T_co]):
@@ -45,6 +43,7 @@ class DataLoader(data.DataLoader[_T_co]):
     [tensor([0, 1, 2, 3]), tensor([4, 5])]
 
     Args:
+        num_workers: ``"auto"`` adds workers while training waits for them and more of them help.
         persistent_workers: ``None`` keeps the workers for as long as the dataset is verified unchanged.
             ``True`` keeps them with their own state. ``False`` starts new ones for each epoch.
         prefetch_factor: If given, no more than this many batches for each worker are loaded ahead.
@@ -52,15 +51,21 @@ class DataLoader(data.DataLoader[_T_co]):
         steps_per_epoch: Makes an epoch the next so many batches of an endless, reshuffled stream.
         mode: ``"shared"`` seeds each sample by itself, so that batches are the same for any number of workers.
             ``"torch"`` gives torch's stream of random augmentations, bit for bit, at torch's pace.
+        threads_per_worker: So many ``__getitem__`` calls run at once in each worker, or else in the trainer.
         max_buffer_bytes: A bound on the batches that are loaded but not yet delivered; one is always admitted.
             ``None`` picks an eighth of the free memory.
+        on_error: ``"skip"`` leaves out a sample that raises, and ``"replace"`` loads another in its place.
+        max_errors: How many bad samples an epoch may have. ``None`` is 1%, rounded up, and at most 100.
     """
 
     # The defaults stand here too, for a loader that was made from a stock one's attributes.
     device: torch.device | str | int | None = None
     steps_per_epoch: int | None = None
     mode: Literal["shared", "torch"] = "shared"
+    threads_per_worker: int = 1
     max_buffer_bytes: int | None = None
+    on_error: OnError = "raise"
+    max_errors: int | None = None
 
     def __init__(
         self,
@@ -69,7 +74,7 @@ class DataLoader(data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: data.Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -85,21 +90,27 @@ class DataLoader(data.DataLoader[_T_co]):
         device: torch.device | str | int | None = None,
         steps_per_epoch: int | None = None,
         mode: Literal["shared", "torch"] = "shared",
+        threads_per_worker: int = 1,
         max_buffer_bytes: int | None = None,
+        on_error: OnError = "raise",
+        max_errors: int | None = None,
     ) -> None:
         self.device = device
         self.steps_per_epoch = steps_per_epoch
         self.mode = mode
         self.max_buffer_bytes = max_buffer_bytes
-        self._check_additions()
-        _check_whole("num_workers", num_workers)
+        self.threads_per_worker = threads_per_worker
+        self.on_error = on_error
+        self.max_errors = max_errors
+        workers = read_workers(num_workers)
+        check_additions(self, dataset, workers)
         super().__init__(
             dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=workers,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -107,20 +118,37 @@ class DataLoader(data.DataLoader[_T_co]):
             worker_init_fn=worker_init_fn,
             multiprocessing_context=multiprocessing_context,
             generator=generator,
-            prefetch_factor=_DefaultFactor(TORCH_PREFETCH_FACTOR)
-            if prefetch_factor is None and num_workers > 0
-            else prefetch_factor,
+            prefetch_factor=DefaultFactor() if prefetch_factor is None and workers > 0 else prefetch_factor,
             persistent_workers=persistent_workers,  # type: ignore[arg-type]
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+
+    @property
+    def num_workers(self) -> int:
+        """With ``"auto"``, how many there are now. It is stored under its own name, where trainers look for it."""
+        stored = vars(self)
+        headcount = self._epochs().engine.staff.headcount if type(stored["num_workers"]) is AutoWorkers else None
+        if headcount is not None and headcount.workers != stored["num_workers"]:
+            stored["num_workers"] = AutoWorkers(headcount.workers)
+        return stored["num_workers"]  # type: ignore[no-any-return]
+
+    @num_workers.setter
+    def num_workers(self, value: int | Literal["auto"]) -> None:
+        vars(self)["num_workers"] = read_workers(value)
+
+    @property
+    def bad_samples(self) -> list[BadSample]:
+        """The index and the error of each sample that was skipped or replaced since the latest ``iter()``."""
+        tally = self._epochs().tally
+        return [] if tally is None else list(tally.samples)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
         epochs = self._epochs()
         # Lightning stops at len(), so it never makes the draws with which a sampler runs out.
         stops_at_length = sys._getframe(1).f_globals.get("__name__", "").startswith(_LIGHTNING)
-        return epochs.progress.save(epochs.settings or self._current_settings(epochs), stops_at_length)
+        return epochs.progress.save(epochs.settings or read_settings(self, self._index_sampler), stops_at_length)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from where `state_dict` was called.
@@ -189,58 +217,8 @@ class DataLoader(data.DataLoader[_T_co]):
         return epochs
 
     def _current_settings(self, epochs: Epochs) -> Settings:
-        values = _read_attributes(self)
+        values = read_attributes(self)
         if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
-            epochs.settings, epochs.attributes = self._settings(), values
+            check_for_iteration(self)
+            epochs.settings, epochs.attributes = read_settings(self, self._index_sampler), values
         return epochs.settings
-
-    def _check_additions(self) -> None:
-        if self.device is not None:
-            check_device(self.device)
-        if self.mode not in ("shared", "torch"):
-            raise ValueError(f"mode should be 'shared' or 'torch', but got mode={self.mode!r}")
-        if self.steps_per_epoch is not None:
-            _check_whole("steps_per_epoch", self.steps_per_epoch, least=1)
-        if self.max_buffer_bytes is not None:
-            _check_whole("max_buffer_bytes", self.max_buffer_bytes, least=1, floats=True)
-
-    def _settings(self) -> Settings:
-        """Most attributes can be assigned at any time, so they are read and checked for each epoch."""
-        self._check_additions()
-        workers, factor = self.num_workers, self.prefetch_factor
-        _check_whole("num_workers", workers, least=0)
-        if type(factor) is _DefaultFactor or not workers:
-            factor = None
-        elif factor is not None:
-            _check_whole("prefetch_factor", factor, least=1)
-        if self.timeout < 0 or (self.timeout and not workers):
-            raise ValueError(f"timeout={self.timeout!r} should be 0, or positive with num_workers > 0")
-        batched = self.batch_sampler is not None
-        return Settings(
-            dataset=self.dataset,
-            iterable=isinstance(self.dataset, data.IterableDataset),
-            index_sampler=self._index_sampler,
-            batched=batched,
-            batch_size=self.batch_size,
-            drop_last=self.drop_last,
-            collate_fn=self.collate_fn,
-            workers=int(workers),
-            prefetch_factor=factor,
-            persistent=None if self.persistent_workers is None else bool(self.persistent_workers),
-            torch_mode=self.mode == "torch",
-            in_order=self.in_order,
-            timeout=self.timeout,
-            worker_init_fn=self.worker_init_fn,
-            context=self.multiprocessing_context,
-            generator=self.generator,
-            max_buffer_bytes=None if self.max_buffer_bytes is None else int(self.max_buffer_bytes),
-        )
-
-
-def _check_whole(name: str, value: Any, least: int | None = None, floats: bool = False) -> None:
-    is_whole = isinstance(value, numbers.Integral)
-    if floats and isinstance(value, float):  # people write 2e9
-        is_whole = value.is_integer()
-    if not is_whole or (least is not None and value < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise ValueError(f"{name} should be a whole number{bound}, but got {name}={value!r}")

@@ -1,11 +1,12 @@
 """What the trainer and its workers tell each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from unstall._bookmarks import Bookmark
 from unstall._errors import Failure
 from unstall._plan.seeds import Lap
+from unstall._settings import OnError
 from unstall._transport.memory import Block
 from unstall._transport.parcel import Parcel
 
@@ -22,6 +23,9 @@ class Brief(NamedTuple):
     """How one set of workers is to behave."""
 
     workers: int
+    most_workers: int  # that there may come to be
+    threads: int
+    on_error: OnError
     iterable: bool
     batched: bool
     batch_size: int | None
@@ -32,6 +36,7 @@ class Brief(NamedTuple):
     survey_budget: float
     rank: int
     ranks: int
+    board: Block | None = None
     base_seed: int = 0
     pipe_seed: int | None = None
     bookmarks: tuple[Bookmark | None, ...] = ()  # where each worker is to go on
@@ -42,12 +47,15 @@ class Stamp(NamedTuple):
     attempt: int  # differs whenever a sample may be about to be loaded a second time
     seed_all: bool  # leave no generator unseeded, however idle it seems
     early: bool  # the lap has not begun
+    deadly: dict[tuple[int, int], str] | None = None  # once a worker has died with the task: where not to go, and why
 
 
 class Wanted(NamedTuple):
     number: int
     offset: int
     keys: Any
+    spares: Sequence[Any] = ()  # keys that may take the place of bad samples
+    seed: int = 0  # which decides between them
 
 
 class LoadBatches(NamedTuple):
@@ -87,7 +95,7 @@ class Collate(NamedTuple):
     stamp: Stamp
     batch: Wanted
     blocks: list[Block]
-    samples: list[Parcel]
+    samples: list[Parcel | Failure]
     start: int
 
 
@@ -122,6 +130,7 @@ class Done(NamedTuple):
     cost: Cost
     trace: Any = None  # from the worker's `Profiler`
     bookmark: Bookmark | None = None  # in torch's mode
+    bad: dict[int, list[tuple[Any, Failure]]] | None = None  # for the position of a batch, the keys left out of it
 
 
 class Retry(NamedTuple):
@@ -135,6 +144,7 @@ class Started(NamedTuple):
     worker: int
     pid: int
     failure: Failure | None
+    caution: str | None = None
 
 
 class Exited(NamedTuple):

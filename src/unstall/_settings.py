@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from multiprocessing.context import BaseContext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 TORCH_PREFETCH_FACTOR = 2
+OnError = Literal["raise", "skip", "replace"]
 
 
 class Settings(NamedTuple):
@@ -17,8 +18,11 @@ class Settings(NamedTuple):
     batch_size: int | None
     drop_last: bool
     collate_fn: Callable[[Any], Any]
-    workers: int
+    workers: int  # with `auto`, how many to begin with
+    auto: bool
+    threads: int
     prefetch_factor: int | None  # None unless the user chose one
+    lead: int  # how many batches ahead of the trainer torch would read the sampler
     persistent: bool | None
     torch_mode: bool
     in_order: bool
@@ -27,13 +31,10 @@ class Settings(NamedTuple):
     context: BaseContext | None
     generator: torch.Generator | None
     max_buffer_bytes: int | None
+    on_error: OnError
+    max_errors: int | None
 
     @property
     def epoch_holder(self) -> Any:
         """What ``set_epoch`` is called on."""
         return self.dataset if self.iterable else self.index_sampler
-
-    @property
-    def lead(self) -> int:
-        """How many batches ahead of the trainer torch would read the sampler."""
-        return (self.prefetch_factor or TORCH_PREFETCH_FACTOR) * self.workers

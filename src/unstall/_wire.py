@@ -29,6 +29,14 @@ def _stamp(flat: Any) -> Any:
     return flat and _new(Stamp, (_new(Lap, flat[0]), *flat[1:]))
 
 
+def _flatten_parcels(outcomes: list[Any]) -> list[Any]:
+    return [tuple(outcome) if type(outcome) is Parcel else outcome for outcome in outcomes]
+
+
+def _parcels(flat: list[Any]) -> list[Any]:
+    return [_new(Parcel, outcome) if type(outcome) is tuple else outcome for outcome in flat]
+
+
 def encode_task(task: Task) -> bytes:
     head = type(task).__name__, task.id, tuple(task.block)
     if isinstance(task, LoadBatches):
@@ -36,7 +44,7 @@ def encode_task(task: Task) -> bytes:
     if isinstance(task, LoadSamples):
         return _dumps((*head, _flatten(task.stamp), tuple(task.rows), *task[4:]), task.keys)
     if isinstance(task, Collate):
-        blocks, samples = list(map(tuple, task.blocks)), list(map(tuple, task.samples))
+        blocks, samples = list(map(tuple, task.blocks)), _flatten_parcels(task.samples)
         return _dumps((*head, _flatten(task.stamp), tuple(task.batch), blocks, samples, task.start), task.batch.keys)
     return pickle.dumps(task, 5)
 
@@ -52,15 +60,16 @@ def decode_task(payload: bytes) -> Task:
     if kind == LoadSamples.__name__:
         return LoadSamples(*head, _new(Rows, first), *rest)
     blocks, samples, start = rest
-    blocks, samples = [_new(Block, block) for block in blocks], [_new(Parcel, sample) for sample in samples]
+    blocks, samples = [_new(Block, block) for block in blocks], _parcels(samples)
     return Collate(*head, _new(Wanted, first), blocks, samples, start)
 
 
 def encode_reply(reply: Reply) -> bytes:
     if not isinstance(reply, Done):
         return pickle.dumps(reply, 5)
-    outcomes = [tuple(outcome) if type(outcome) is Parcel else outcome for outcome in reply.outcomes]
-    return pickle.dumps((reply.id, outcomes, tuple(reply.cost), *reply[3:]), 5)
+    outcomes = _flatten_parcels(reply.outcomes)
+    dumps = pickle.dumps if reply.bad is None else pickling.dumps  # keys can be anything
+    return dumps((reply.id, outcomes, tuple(reply.cost), *reply[3:]))
 
 
 def decode_reply(payload: bytes) -> Reply:
@@ -68,4 +77,4 @@ def decode_reply(payload: bytes) -> Reply:
     if type(flat) is not tuple:
         return flat  # type: ignore[no-any-return]
     number, outcomes, cost, *rest = flat
-    return Done(number, [_new(Parcel, one) if type(one) is tuple else one for one in outcomes], _new(Cost, cost), *rest)
+    return Done(number, _parcels(outcomes), _new(Cost, cost), *rest)

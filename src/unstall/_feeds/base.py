@@ -1,7 +1,11 @@
 """The interface that every feed has."""
 
+from collections.abc import Sized
 from typing import Any, Protocol
 
+from unstall._errors import Failure
+from unstall._plan.order import Order
+from unstall._plan.reader import Request
 from unstall._settings import Settings
 
 
@@ -21,3 +25,8 @@ class Feed(Protocol):
         """An epoch begins in mid-lap. The feed closes if it cannot serve it as it is."""
 
     def close(self) -> None: ...
+
+
+def lacks_spares(request: Request, outcome: object, bad: Sized, order: Order) -> bool:
+    """Whether a wholly bad batch is to be loaded again, with the wider choice of spares that it has now been given."""
+    return isinstance(outcome, Failure | Exception) and len(bad) == request.size > 0 and order.widen_spares(request)

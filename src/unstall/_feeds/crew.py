@@ -2,13 +2,15 @@
 
 from time import perf_counter
 
-from unstall import _torch
+from unstall import _system, _torch
 from unstall._errors import Failure
 from unstall._feeds.snapshot import Snapshot
+from unstall._feeds.team import Team, Wait
 from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order
 from unstall._plan.reader import Request
+from unstall._schedule.headcount import Headcount, Room
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Batch
 from unstall._schedule.schedule import Limits, Schedule
@@ -17,18 +19,23 @@ from unstall._schedule.schedule import Limits, Schedule
 _LONGEST_STOCKED_LAP = 16
 _FORECAST_RETRY_LAPS = 16  # while stocking, how often to see whether the order could be forecast after all
 _SPARE_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
+# Each growth of "auto" may take this share of the free memory, since young workers have yet to grow.
+_WORKERS_MEMORY_SHARE = 0.25
+_SMALLEST_WORKER_BYTES = 16 << 20
 
 
 class Crew:
-    def __init__(self, snapshot: Snapshot, pace: Pace, order: Order, reason: str) -> None:
-        self.snapshot, self.order = snapshot, order
-        self.team = snapshot.hire(order.base_seed, None, reason)
+    def __init__(self, snapshot: Snapshot, pace: Pace, headcount: Headcount | None, order: Order, reason: str) -> None:
+        self.snapshot, self.order, self._headcount = snapshot, order, headcount
+        self.team = self._hire(reason)
         self.stuck = False  # a timeout was raised: these workers should not serve another lap
         settings = snapshot.inspection.settings
         self._pace = pace
         self._live = snapshot.inspection.survey.live
         limits = Limits(
-            settings.workers,
+            self.team.workers,
+            settings.threads,
+            settings.on_error != "raise",
             snapshot.splittable,
             _torch.is_stock_collation(settings.collate_fn),
             snapshot.most_bytes,
@@ -71,21 +78,25 @@ class Crew:
         schedule.resize()
         self.top_up()
 
-    def hear(self, deadline: float | None = None) -> None:
-        """Take in the workers' results, waiting for news if there is a deadline."""
-        team = self.team
-        replies = team.collect(deadline)
+    def hear(self, wait: Wait | None = None) -> None:
+        """Take in the workers' results, waiting for news if there is a wait."""
+        team, headcount, start = self.team, self._headcount, perf_counter()
+        replies = team.collect(wait)
+        if headcount is not None and wait is not None:
+            headcount.observe_wait(perf_counter() - start)
         for reply in replies:
             if self.team is not team:
                 break
             if isinstance(reply, Done):
                 self.schedule.settle(reply)
+                if headcount is not None:
+                    headcount.observe_work(reply.cost, self.schedule.limits.threads)
             else:
                 self._retry(reply)
         if replies:
             self.schedule.resize()
             self._hand_out()
-        elif deadline is not None and not team.starting:
+        elif wait is not None and not team.starting:
             self.schedule.take_over_collation()
 
     def deliver(self, batch: Batch) -> None:
@@ -98,6 +109,22 @@ class Crew:
             self._withdraw_needless()
         if (request := self.order.advance()) is not None:
             self._accept(request)
+        if self._headcount is not None:
+            self._review(self._headcount)
+
+    def _review(self, headcount: Headcount) -> None:
+        if reason := headcount.observe_delivery(perf_counter(), bool(self.team.starting), self._room):
+            self.snapshot.events.decide("workers-added", reason)
+        if headcount.workers > self.team.workers:
+            self.team.grow(headcount.workers)
+            self.schedule.limits = self.schedule.limits._replace(workers=headcount.workers)
+            self.schedule.resize()
+
+    def _room(self) -> Room:
+        pid = self.team.pids.get(0)
+        each = max(_SMALLEST_WORKER_BYTES, 0 if pid is None else _system.private_bytes(pid)) + self._pace.batch_bytes
+        free = int(_system.free_bytes() * _WORKERS_MEMORY_SHARE) // _system.local_ranks()
+        return Room(_system.cores_of_this_rank(), free // each)
 
     def top_up(self, lazily: bool = False) -> None:
         """Code that has not run since the last step is slow to run again, so `lazily` waits for work to add up."""
@@ -177,18 +204,18 @@ class Crew:
         if schedule.outbox:
             tasks, schedule.outbox = schedule.outbox, []
             for task in tasks:
-                self.team.pool.submit(task, urgent=type(task) is Collate)
+                self.team.submit(task, urgent=type(task) is Collate)
             most = self.snapshot.most_bytes // (self._pace.batch_bytes * schedule.bundle + 1)
             self.snapshot.arena.spare = max(2, min(schedule.depth + _SPARE_SLOTS, most))
 
     def _withdraw_needless(self) -> None:
         if needless := self.schedule.needless():
             self._hand_out()
-            tasks = self.team.pool.withdraw()
+            tasks = self.team.withdraw()
             self.schedule.forget(task.id for task in tasks if task.id in needless)
             for task in tasks:
                 if task.id not in needless:
-                    self.team.pool.submit(task)
+                    self.team.submit(task)
 
     def _retry(self, retry: Retry) -> None:
         schedule, snapshot, current = self.schedule, self.snapshot, self._origin.lap
@@ -227,4 +254,8 @@ class Crew:
         self.team.close()
         self.schedule.forget()
         self.schedule.reload()
-        self.team = self.snapshot.hire(self.order.base_seed, None, reason)
+        self.team = self._hire(reason)
+
+    def _hire(self, reason: str) -> Team:
+        workers = None if self._headcount is None else self._headcount.workers
+        return self.snapshot.hire(self.order.base_seed, None, reason, workers=workers)

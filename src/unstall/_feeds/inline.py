@@ -7,11 +7,16 @@ from unstall import _fetch, _torch
 from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
 from unstall._device.movers import Mover
 from unstall._events import Events
+from unstall._feeds.base import lacks_spares
 from unstall._gather import Gatherer
+from unstall._loading import Bad, Loader
 from unstall._messages import Cost
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
+from unstall._plan.reader import Request
 from unstall._settings import Settings
+from unstall._threads import Preload
+from unstall._watch.survey import survey_worker
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
 _LARGEST_BATCH = 512 << 10
@@ -34,11 +39,19 @@ def load_here(settings: Settings, frozen: Gatherer | None, keys: Any, events: Ev
     dataset = settings.dataset if frozen is None else frozen.dataset()
     start, cpu = perf_counter(), thread_time()
     samples = _fetch.in_trainer(_fetch.load_batch, dataset, keys, settings.batched)
+    return _collate_here(settings, samples, keys, events, start, cpu)
+
+
+def _collate_here(settings: Settings, samples: Any, keys: Any, events: Events, start: float, cpu: float) -> Any:
     loaded = perf_counter()
     batch = _fetch.in_trainer(_fetch.collate, settings.collate_fn, samples, keys)
     end, count = perf_counter(), len(keys) if settings.batched else 1
     events.worked(Cost(count, loaded - start, 0.0, end - start, collating=end - loaded, cpu=thread_time() - cpu), None)
     return batch
+
+
+def _bookmarker(settings: Settings) -> Bookmarker:
+    return Bookmarker(survey_worker([settings.dataset, settings.collate_fn], 0.0, False).generators, in_worker=False)
 
 
 class _OwnPlace:
@@ -51,7 +64,7 @@ class _OwnPlace:
     def bookmarks(self) -> Bookmarks:
         settings, mark = self._settings, self._resumed
         if self._stream is None:
-            self._bookmarker = self._bookmarker or Bookmarker(settings.dataset, settings.collate_fn, in_worker=False)
+            self._bookmarker = self._bookmarker or _bookmarker(settings)
             mark = Bookmark(self._bookmarker.generators())
         elif self._stream.begun:
             mark = mark_stream(settings.dataset, self._stream.spent, None)
@@ -78,7 +91,7 @@ class InlineFeed:
             _torch.shard_pipe(settings.dataset, *_torch.world())
         mark = None if saved is None else saved.marks[0]
         if mark is not None and mark.generators is not None:
-            Bookmarker(settings.dataset, settings.collate_fn, in_worker=False).restore_generators(mark)
+            _bookmarker(settings).restore_generators(mark)
         if settings.iterable:
             items = resume_stream(settings.dataset, mark)
             self._stream = _fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
@@ -118,7 +131,30 @@ class InlineFeed:
             gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
             if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
                 return batch
-        return load_here(settings, self._frozen, request.keys, order.events)
+        if settings.on_error == "raise" and settings.threads == 1:
+            return load_here(settings, self._frozen, request.keys, order.events)
+        return self._load_with_care(request)
+
+    def _load_with_care(self, request: Request) -> Any:
+        order, settings, preload = self._order, self._settings, self._preload(request)
+        start, cpu = perf_counter() - (0.0 if preload is None else sum(preload.seconds)), thread_time()
+        dataset = settings.dataset if self._frozen is None else self._frozen.dataset()
+        loader, given = Loader(dataset, settings.batched, settings.on_error), preload.results[0] if preload else None
+        while True:
+            bad: Bad = []
+            try:
+                samples, keys = _fetch.in_trainer(loader.load, request.wanted(order.base_seed), 0, given, bad)
+                break
+            except Exception as error:
+                if not lacks_spares(request, error, bad, order):
+                    order.bad += [(key, caught.annotated()) for key, caught in bad]
+                    raise
+        order.bad += [(key, caught.annotated()) for key, caught in bad]
+        return _collate_here(settings, samples, keys, order.events, start, cpu)
+
+    def _preload(self, request: Request) -> Preload | None:
+        """The batch's samples, if other threads have loaded them."""
+        return None
 
     def begin_epoch(self, settings: Settings) -> None:
         self.close()

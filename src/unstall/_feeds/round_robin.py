@@ -7,11 +7,12 @@ from typing import Any
 from unstall import _torch
 from unstall._bookmarks import Bookmark
 from unstall._errors import Failure, name_indices
+from unstall._feeds.base import lacks_spares
 from unstall._feeds.delivery import Delivery
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.staff import Staff
-from unstall._feeds.team import Team, TimedOutError, deadline_after, timed_out
-from unstall._messages import Done, LoadBatches, Pull, Task, Wanted
+from unstall._feeds.team import Team, TimedOutError, Wait
+from unstall._messages import Done, LoadBatches, Pull, Task
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request
@@ -19,17 +20,18 @@ from unstall._plan.seeds import mix
 from unstall._settings import Settings
 from unstall._transport.parcel import Parcel
 
-_task_numbers = itertools.count()  # persistent workers may still answer tasks of an abandoned lap
+_task_numbers = itertools.count(1)  # persistent workers may still answer tasks of an abandoned lap
 _SPARE_SLOTS = 4
 
 
 class _Ticket:
-    __slots__ = ("bookmark", "outcome", "request", "slot", "worker")
+    __slots__ = ("bad", "bookmark", "outcome", "request", "slot", "worker")
 
     def __init__(self, request: Request | None, worker: int) -> None:
         self.request, self.worker = request, worker
         self.outcome: Parcel | Failure | Exception | None = None if request is None else request.error
         self.slot: Any = None
+        self.bad: list[tuple[Any, Failure]] = []
         self.bookmark: Bookmark | None = None
 
 
@@ -105,8 +107,8 @@ class RoundRobinFeed:
                 if ticket.request is not None:
                     self._order.advance()
                 self._hand_out(team)
-        except TimedOutError:
-            raise timed_out(self._settings.timeout, self._waiting_for()) from None
+        except TimedOutError as error:
+            raise RuntimeError(str(error)) from None
         except BaseException:
             team.close()
             raise
@@ -114,21 +116,26 @@ class RoundRobinFeed:
             for worker, bookmark in self._progress.last_words.items():
                 self._progress.note(worker, bookmark)
             raise StopIteration
+        self._order.bad += [(key, failure.rebuild()) for key, failure in ticket.bad]
         opened = self._delivery.open(ticket.outcome, ticket.slot)
         if self._delivery.moves and (upcoming := self._ready()):
             self._delivery.prepare(upcoming.outcome, upcoming.slot)
         return opened
 
     def _wait(self, team: Team) -> _Ticket | None:
-        deadline = None
+        wait = None
         while True:
-            for reply in team.collect(deadline):
+            for reply in team.collect(wait):
                 assert isinstance(reply, Done)
                 self._settle(team, reply)
             self._hand_out(team)
-            if (ticket := self._ready()) is not None or not (self._tickets or team.starting):
+            ticket = self._ready()
+            if ticket and ticket.request and lacks_spares(ticket.request, ticket.outcome, ticket.bad, self._order):
+                ticket.outcome = None
+                self._send(team, ticket)
+            elif ticket is not None or not (self._tickets or team.starting):
                 return ticket
-            deadline = deadline or deadline_after(self._settings.timeout)
+            wait = wait or Wait(self._settings.timeout, self._waiting_for)
 
     def _ready(self) -> _Ticket | None:
         candidates = itertools.islice(self._tickets, 1 if self._settings.in_order else None)
@@ -142,6 +149,7 @@ class RoundRobinFeed:
             return
         if done.outcomes:
             ticket.outcome, ticket.bookmark = done.outcomes[0], done.bookmark
+            ticket.bad = done.bad[0] if done.bad else []
             return
         if done.bookmark is not None:
             self._progress.last_words[ticket.worker] = done.bookmark
@@ -160,8 +168,8 @@ class RoundRobinFeed:
         return depth
 
     def _hand_out(self, team: Team) -> None:
-        order, pace, arena, depth = self._order, self._staff.pace, self._snapshot.arena, self._depth()
-        arena.spare = depth + _SPARE_SLOTS
+        order, depth = self._order, self._depth()
+        self._snapshot.arena.spare = depth + _SPARE_SLOTS
         while self._turns and len(self._tickets) < depth:
             if self._settings.iterable:
                 request = None
@@ -170,15 +178,17 @@ class RoundRobinFeed:
             else:
                 return
             self._tickets.append(ticket := _Ticket(request, self._next_worker()))
-            if ticket.outcome is not None:
-                continue
-            number = next(_task_numbers)
-            ticket.slot = team.slots[number] = arena.take(pace.room_for_batches(1), bool(pace.batch_bytes))
-            self._awaited[number] = ticket
-            task: Task = Pull(number, ticket.slot.block, order.number, order.pipe_seed)
-            if request is not None:
-                task = LoadBatches(number, task.block, None, [Wanted(request.number, request.offset, request.keys)])
-            team.pool.submit(task, ticket.worker)
+            if ticket.outcome is None:
+                self._send(team, ticket)
+
+    def _send(self, team: Team, ticket: _Ticket) -> None:
+        order, pace, request, number = self._order, self._staff.pace, ticket.request, next(_task_numbers)
+        ticket.slot = team.slots[number] = self._snapshot.arena.take(pace.room_for_batches(1), bool(pace.batch_bytes))
+        self._awaited[number] = ticket
+        task: Task = Pull(number, ticket.slot.block, order.number, order.pipe_seed)
+        if request is not None:
+            task = LoadBatches(number, task.block, None, [request.wanted(order.base_seed)])
+        team.submit(task, ticket.worker)
 
     def _next_worker(self) -> int:
         worker = self._turns[0]
@@ -189,11 +199,12 @@ class RoundRobinFeed:
         self._turns.append(worker)
         return worker
 
-    def _waiting_for(self) -> str:
+    def _waiting_for(self) -> tuple[str, set[int]]:
         if not self._tickets:
-            return "the workers to start"
-        ticket = self._tickets[0]
-        return f"worker {ticket.worker}" + (f" to load {name_indices(ticket.request.keys)}" if ticket.request else "")
+            return "the workers to start", set()
+        first = self._tickets[0]
+        what = f"worker {first.worker}" + (f" to load {name_indices(first.request.keys)}" if first.request else "")
+        return what, {number for number, ticket in self._awaited.items() if ticket is first}
 
     def begin_epoch(self, settings: Settings) -> None:
         if settings.iterable:

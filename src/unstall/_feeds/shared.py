@@ -3,11 +3,12 @@
 from typing import Any
 
 from unstall._errors import name_indices
+from unstall._feeds.base import lacks_spares
 from unstall._feeds.crew import Crew
 from unstall._feeds.delivery import Delivery
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.staff import Staff
-from unstall._feeds.team import TimedOutError, deadline_after, timed_out
+from unstall._feeds.team import TimedOutError, Wait
 from unstall._plan.forecast import Origin
 from unstall._plan.order import Order
 from unstall._schedule.records import Batch
@@ -43,40 +44,48 @@ class SharedFeed:
         if crew.order is not self._order:
             if self._order.finished:
                 raise StopIteration
-            crew = self._crew = Crew(crew.snapshot, self._staff.pace, self._order, "two iterators are in use at once")
+            crew = self._crew = self._staff.new_crew(crew.snapshot, self._order, "two iterators are in use at once")
             self.begin()
         try:
             batch = self._wait(crew)
             if batch is not None:
                 crew.deliver(batch)
                 crew.top_up(lazily=True)
-        except TimedOutError:
+        except TimedOutError as error:
             crew.stuck = True
-            window = self._order.window
-            waiting_for = name_indices(window[0].keys) if window else "the workers to start"
-            raise timed_out(self._settings.timeout, waiting_for) from None
+            raise RuntimeError(str(error)) from None
         except BaseException:  # a death, or an interruption that may have cost a message
             crew.team.close()
             raise
         if batch is None:
             raise StopIteration
+        if batch.bad:
+            self._order.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
         opened = self._delivery.open(batch.outcome, batch.slot)
         if self._delivery.moves and (upcoming := crew.schedule.ready(self._settings.in_order)):
             self._delivery.prepare(upcoming.outcome, upcoming.slot)
         return opened
 
     def _wait(self, crew: Crew) -> Batch | None:
-        in_order, deadline = self._settings.in_order, None
+        in_order, wait = self._settings.in_order, None
         if not crew.schedule.has_in_hand(_IN_HAND):
             crew.hear()
-        while (batch := crew.schedule.ready(in_order)) is None:
+        while True:
+            if (batch := crew.schedule.ready(in_order)) is not None:
+                if not (batch.bad and lacks_spares(batch.request, batch.outcome, batch.bad, self._order)):
+                    return batch
+                crew.schedule.redo(batch)
             # As in torch, every worker has run worker_init_fn by the end of the epoch.
-            if not crew.schedule.wanted and not crew.team.starting:
-                break
-            deadline = deadline or deadline_after(self._settings.timeout)
+            elif not crew.schedule.wanted and not crew.team.starting:
+                return None
+            wait = wait or Wait(self._settings.timeout, self._awaited)
             crew.top_up()
-            crew.hear(deadline)
-        return batch
+            crew.hear(wait)
+
+    def _awaited(self) -> tuple[str, set[int]]:
+        assert self._crew is not None
+        window = self._order.window
+        return name_indices(window[0].keys) if window else "the workers to start", self._crew.schedule.tasks_for_next()
 
     def begin_epoch(self, settings: Settings) -> None:
         crew, self._settings = self._crew, settings

@@ -12,7 +12,7 @@ from unstall._messages import Brief, Job
 from unstall._plan import samplers
 from unstall._pool.base import Launcher
 from unstall._settings import Settings
-from unstall._system import default_buffer_bytes
+from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
 from unstall._transport.pickling import register_classes
@@ -28,6 +28,11 @@ def default_context() -> Any:
     # Asking for the default context would fix it, and a later set_start_method would fail.
     method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     return multiprocessing.get_context(method)
+
+
+def most_auto_workers() -> int:
+    """Workers that wait on storage need no core each. Beyond this, threads are the cheaper way to wait."""
+    return max(32, 2 * int(cores_of_this_rank()))
 
 
 class Inspection:
@@ -62,7 +67,8 @@ class Inspection:
     def _arrangement(self) -> tuple[Any, ...]:
         settings = self.settings
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
-        return settings.workers, self.context.get_start_method(), self.shared, buffer
+        staffing = settings.workers, settings.auto, settings.threads, self.context.get_start_method()
+        return staffing, settings.on_error, self.shared, buffer
 
 
 class Snapshot:
@@ -73,6 +79,8 @@ class Snapshot:
         self.keeps_state = bool(settings.persistent)
         self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
         self.splittable = inspection.shared and settings.batched and _fetch.can_split(settings.dataset)
+        if settings.on_error != "raise" and _fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
+            self.splittable = False
         self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
         self.teams: weakref.WeakSet[Team] = weakref.WeakSet()
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
@@ -80,6 +88,9 @@ class Snapshot:
         rank, ranks = _torch.world()
         self._brief = Brief(
             workers=settings.workers,
+            most_workers=most_auto_workers() if settings.auto else settings.workers,
+            threads=settings.threads if inspection.shared else 1,
+            on_error=settings.on_error,
             iterable=settings.iterable,
             batched=settings.batched,
             batch_size=settings.batch_size,
@@ -104,10 +115,19 @@ class Snapshot:
     def is_usable(self) -> bool:
         return self._launcher is not None and self._launcher.is_alive()
 
-    def hire(self, base_seed: int, pipe_seed: int | None, reason: str, marks: tuple[Bookmark | None, ...] = ()) -> Team:
+    def hire(
+        self,
+        base_seed: int,
+        pipe_seed: int | None,
+        reason: str,
+        marks: tuple[Bookmark | None, ...] = (),
+        workers: int | None = None,
+    ) -> Team:
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
-        brief = self._brief._replace(base_seed=base_seed, pipe_seed=pipe_seed, bookmarks=marks)
+        brief = self._brief._replace(
+            base_seed=base_seed, pipe_seed=pipe_seed, bookmarks=marks, workers=workers or self._brief.workers
+        )
         self.teams.add(team := Team(self._launcher.start(brief), brief, self.inspection.forks, self.events))
         return team
 
@@ -121,7 +141,7 @@ def _launcher(inspection: Inspection, arena: Arena) -> Launcher:
     if isinstance(arena.store, MemfdStore):
         from unstall._pool.linux import LinuxLauncher
 
-        return LinuxLauncher(inspection.job, inspection.context, arena.store.memfd)
+        return LinuxLauncher(inspection.job, inspection.context, arena)
     from unstall._pool.portable import PortableLauncher
 
-    return PortableLauncher(inspection.job, inspection.context, arena.store.folder)
+    return PortableLauncher(inspection.job, inspection.context, arena)

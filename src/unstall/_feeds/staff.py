@@ -5,9 +5,10 @@ import weakref
 from unstall._bookmarks import Bookmark
 from unstall._events import Events
 from unstall._feeds.crew import Crew
-from unstall._feeds.snapshot import Inspection, Snapshot
+from unstall._feeds.snapshot import Inspection, Snapshot, most_auto_workers
 from unstall._feeds.team import Team
 from unstall._plan.order import Order
+from unstall._schedule.headcount import Headcount
 from unstall._schedule.pace import Pace
 from unstall._settings import Settings
 from unstall._transport.arena import Arena
@@ -18,6 +19,7 @@ class Staff:
 
     def __init__(self, events: Events) -> None:
         self.pace = Pace()
+        self.headcount: Headcount | None = None
         self._events = events
         self._arena: Arena | None = None
         self._snapshot: Snapshot | None = None
@@ -52,10 +54,15 @@ class Staff:
         crew = self._crew
         if crew is None or crew.snapshot is not snapshot or crew.team.closed or crew.stuck:
             self._crew = crew = None
-            crew = Crew(snapshot, self.pace, order, self._take_reason())
+            crew = self.new_crew(snapshot, order, self._take_reason())
             if snapshot is self._snapshot:
                 self._crew = crew
         return crew
+
+    def new_crew(self, snapshot: Snapshot, order: Order, reason: str) -> Crew:
+        settings = order.settings
+        self.headcount = (self.headcount or Headcount(settings.workers, most_auto_workers())) if settings.auto else None
+        return Crew(snapshot, self.pace, self.headcount, order, reason)
 
     def team(self, snapshot: Snapshot, order: Order, base_seed: int, marks: tuple[Bookmark | None, ...] = ()) -> Team:
         team = self._team

@@ -3,6 +3,7 @@
 Samplers draw from generators that the user shares, so reading sooner or later would change other random numbers.
 """
 
+import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,6 +22,8 @@ from unstall._plan.reader import Reader, Request
 from unstall._plan.seeds import Laps, mix
 from unstall._settings import Settings
 
+_WIDE_SPARES = 1024  # on either side
+
 
 class Order:
     """One lap. Workers start between its construction and `start`, as they do in torch."""
@@ -35,6 +38,7 @@ class Order:
         self.ended = False
         self.reader = Reader(iter(()), settings)
         self.bookmarks: Callable[[], Bookmarks] | None = None  # set by a feed whose batches depend on earlier ones
+        self.bad: list[tuple[Any, Exception]] = []  # samples left out of delivered batches, until they are counted
         self.at_first: States | None = None
         self.shuffle_seed: int | None = None
         self._at_iter: States | None = None
@@ -100,6 +104,21 @@ class Order:
         except Exception as error:
             self.window.append(request := Request(self.reader.count, 0, None, 0, error))
             return request
+
+    def upcoming(self, after: int = -1) -> Iterator[Any]:
+        """The keys of the batches after a number, reading the sampler sooner than torch would if need be."""
+        yield from (request.keys for request in self.window if request.number > after and request.error is None)
+        if not self.ended:
+            yield from self.reader.peek()
+
+    def widen_spares(self, request: Request) -> bool:
+        """For a wholly bad batch whose few spares were bad too. Returns False if that has been done already."""
+        if request.wide_spares is not None:
+            return False
+        later = itertools.chain.from_iterable(map(self.reader.as_list, self.upcoming(request.number)))
+        earlier = itertools.chain.from_iterable(reversed(request.earlier))
+        request.wide_spares = [key for keys in (earlier, later) for key in itertools.islice(keys, _WIDE_SPARES)]
+        return True
 
     def has_new_epoch(self) -> bool:
         """Whether ``set_epoch`` was called since `start`."""

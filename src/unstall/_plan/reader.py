@@ -1,15 +1,21 @@
 """Numbers the batches that a sampler yields."""
 
-from collections.abc import Iterator
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from unstall._messages import Wanted
+from unstall._plan.seeds import mix
 from unstall._settings import Settings
+
+_REMEMBERED_BATCHES = 64  # bad samples are replaced from these
 
 
 class Request:
     """One batch that a sampler asked for, or the exception that it raised instead."""
 
-    __slots__ = ("error", "keys", "number", "offset", "size")
+    __slots__ = ("earlier", "error", "keys", "number", "offset", "size", "wide_spares")
 
     def __init__(self, number: int, offset: int, keys: Any, size: int, error: Exception | None = None) -> None:
         self.number = number
@@ -17,6 +23,22 @@ class Request:
         self.keys = keys
         self.size = size
         self.error = error
+        self.earlier: Sequence[list[Any]] = ()  # the keys of the batches before it, unless errors are raised
+        self.wide_spares: list[Any] | None = None  # see `Order.widen_spares`
+
+    def wanted(self, seed: int) -> Wanted:
+        """As a task names it, with keys that may take the place of bad samples."""
+        spares: Sequence[Any] | None = self.wide_spares
+        if spares is None:
+            spares = self.earlier[mix(seed, self.number) % len(self.earlier)] if self.earlier else ()
+        return Wanted(self.number, self.offset, self.keys, spares, seed)
+
+
+def same_keys(one: Any, other: Any) -> bool:
+    try:
+        return one is other or bool(one == other)
+    except (ValueError, RuntimeError):  # keys that are arrays
+        return False
 
 
 class Reader:
@@ -26,21 +48,44 @@ class Reader:
         self.last_keys: Any = None
         self._source, self._batched = source, settings.batched
         self._offset = 0
+        self._peeked: deque[Any] = deque()  # keys, and perhaps at the end what the sampler raised
+        self._earlier = None if settings.on_error == "raise" else deque[list[Any]](maxlen=_REMEMBERED_BATCHES)
 
     def read(self) -> Request | None:
         try:
-            keys = next(self._source)
+            keys = self._peeked.popleft() if self._peeked else self._next()
+            if isinstance(keys, Exception):
+                raise keys
         except StopIteration:
             return None
-        size = 1
-        if self._batched:
-            if type(keys) is list or not hasattr(keys, "__len__"):  # some samplers refill one list
-                keys = list(keys)
-            size = len(keys)
-        request = Request(self.count, self._offset, keys, size)
+        request = Request(self.count, self._offset, keys, len(keys) if self._batched else 1)
         if not self.count:
             self.first_keys = keys
+        if self._earlier is not None:
+            request.earlier = tuple(self._earlier)
+            self._earlier.append(self.as_list(keys))
         self.last_keys = keys
         self.count += 1
-        self._offset += size
+        self._offset += request.size
         return request
+
+    def peek(self) -> Iterator[Any]:
+        """The keys of the batches that `read` will give. The sampler is read only as far as these are."""
+        for place in itertools.count():
+            if place == len(self._peeked):
+                try:
+                    self._peeked.append(self._next())
+                except Exception as error:
+                    self._peeked.append(error)
+            if isinstance(self._peeked[place], Exception):
+                return
+            yield self._peeked[place]
+
+    def as_list(self, keys: Any) -> list[Any]:
+        return list(keys) if self._batched else [keys]
+
+    def _next(self) -> Any:
+        keys = next(self._source)
+        if self._batched and (type(keys) is list or not hasattr(keys, "__len__")):  # some samplers refill one list
+            return list(keys)
+        return keys

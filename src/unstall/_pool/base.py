@@ -3,25 +3,44 @@
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
+from unstall._board import Activity
 from unstall._messages import Brief, Reply, Task
+from unstall._worker.process import GROUP_SIGNALS
 
 # How long a worker may go on with its sample, once told to stop, before it is killed.
 GRACE_SECONDS = 1.0
 # How often to check on a process whose end would not wake us.
 PATROL_SECONDS = 1.0
+# How long to wait for a worker to show its stack.
+STACK_SECONDS = 1.0
 GUARD_HINT = (
     " Its own error is printed above. Workers that are not forked import the main script again,"
     ' so the script must start its work under `if __name__ == "__main__":`.'
 )
 
 
+class NurseryLostError(Exception):
+    """The process that owned the workers has died, and they with it. A new launcher could go on."""
+
+
 class Pool(Protocol):
     """A set of workers. Each says `Started`, and then answers each task once, or is reported as `Exited`."""
+
+    def hire(self, worker: int) -> None:
+        """Start one more worker, or one in place of a dead one. Tasks that waited in its line are dropped."""
+
+    def activity(self, worker: int) -> Activity:
+        """What a worker is doing, or was doing when it died."""
+
+    def stack(self, worker: int) -> str:
+        """Where its threads are, if it says so promptly."""
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
         """Queue a task for one worker, or for the first that is free. Never blocks."""
@@ -58,5 +77,11 @@ def start_process(context: Any, name: str, target: Callable[..., None], *args: A
         if (file := getattr(main, "__file__", None)) is not None and not os.path.exists(file):
             delattr(main, "__file__")
             undo.callback(setattr, main, "__file__", file)
+        # Until it has its own handlers, a Ctrl-C would make it print a traceback. A fork server would keep the mask.
+        if hasattr(signal, "pthread_sigmask") and context.get_start_method() != "forkserver":
+            if context.get_start_method() == "spawn":
+                resource_tracker.ensure_running()  # starting it would undo the mask
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in GROUP_SIGNALS])
+            undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         process.start()
     return process

@@ -14,16 +14,20 @@ import sys
 import time
 import weakref
 from collections import deque
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
+from unstall._board import Activity
 from unstall._errors import name_exit
-from unstall._messages import Brief, Job, Reply, Task
+from unstall._messages import Brief, Job, Reply, Started, Task
 from unstall._pool import packets
-from unstall._pool.base import GRACE_SECONDS, GUARD_HINT, PATROL_SECONDS, start_process
+from unstall._pool.base import GRACE_SECONDS, GUARD_HINT, PATROL_SECONDS, STACK_SECONDS, NurseryLostError, start_process
 from unstall._pool.cargo import Cargo
-from unstall._pool.nursery import Hire, Surroundings, run_nursery
+from unstall._pool.nursery import STACK_SIGNAL, Hire, Surroundings, run_nursery
+from unstall._pool.watching import Boards, users_frames
+from unstall._transport.arena import Arena
 from unstall._wire import decode_reply, decode_task, encode_task
 
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors
@@ -54,8 +58,9 @@ def _stop_nursery(control: socket.socket, process: BaseProcess) -> None:
 
 
 class LinuxLauncher:
-    def __init__(self, job: Job, context: Any, memfd: int) -> None:
-        self._descriptors = [memfd]
+    def __init__(self, job: Job, context: Any, arena: Arena) -> None:
+        assert arena.store.memfd is not None
+        self._arena, self._descriptors = arena, [arena.store.memfd]
         self._surroundings = None
         if context.get_start_method() == "fork":
             self._nursery = _NurseryHandle(context, job, [])
@@ -73,7 +78,7 @@ class LinuxLauncher:
         self._nursery = nursery
 
     def start(self, brief: Brief) -> "LinuxPool":
-        return LinuxPool(self._nursery, brief, self._descriptors, self._surroundings)
+        return LinuxPool(self._nursery, Boards(self._arena, brief), self._descriptors, self._surroundings)
 
     def is_alive(self) -> bool:
         return self._nursery.process.is_alive()
@@ -87,61 +92,86 @@ class _Outlet:
 
     def __init__(self, end: socket.socket) -> None:
         self.end = end
-        self.backlog: deque[bytes] = deque()
+        self.backlog: deque[tuple[bytes, bytes]] = deque()
 
     def flush(self) -> None:
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the death is reported by itself
-            while self.backlog and packets.send(self.end, self.backlog[0], wait=False):
+            while self.backlog and packets.send(self.end, self.backlog[0][1], False, (), self.backlog[0][0]):
                 self.backlog.popleft()
 
 
 class LinuxPool:
     def __init__(
-        self, nursery: _NurseryHandle, brief: Brief, files: list[int], surroundings: Surroundings | None
+        self, nursery: _NurseryHandle, boards: Boards, files: list[int], surroundings: Surroundings | None
     ) -> None:
-        self._nursery = nursery
-        self._spawned = surroundings is not None
+        self._nursery, self._boards, self._surroundings = nursery, boards, surroundings
         self._heard = False
-        self._lines: list[_Outlet] = []
+        self._lines: dict[int, _Outlet] = {}
+        self._pids: dict[int, int] = {}
         self._backed_up: set[_Outlet] = set()
-        sockets: list[socket.socket] = []
-        self._stop = Finalize(self, _stop_pool, (nursery, self._lines, sockets, brief.workers), exitpriority=20)
-        with contextlib.ExitStack() as theirs:
-            self._replies, their_replies = packets.pair()
-            sockets.append(self._replies)
-            theirs.enter_context(their_replies)
-            urgent, their_urgent = packets.pair()
-            sockets.append(urgent)
-            theirs.enter_context(their_urgent)
-            common, self._unclaimed = packets.pair()
-            sockets += [common, self._unclaimed]
-            self._urgent, self._common = _Outlet(urgent), _Outlet(common)
-            shared = [their_urgent.fileno(), self._unclaimed.fileno(), their_replies.fileno(), *files]
-            for first in range(0, brief.workers, _HIRED_AT_ONCE):
-                ids = range(first, min(brief.workers, first + _HIRED_AT_ONCE))
-                self._hire(Hire(brief, ids, surroundings), shared)
+        ends: list[Any] = []
+        self._stop = Finalize(self, _stop_pool, (nursery, self._lines, ends), exitpriority=20)
+        for _ in range(3):
+            ends += packets.pair()
+        self._replies, their_replies, urgent, their_urgent, common, self._unclaimed = ends
+        self._urgent, self._common = _Outlet(urgent), _Outlet(common)
+        # The dataset's file must outlast its launcher, for the sake of workers that start later.
+        ends += [Connection(os.dup(file)) for file in files]
+        self._shared = [end.fileno() for end in (their_urgent, self._unclaimed, their_replies, *ends[6:])]
+        for first in range(0, boards.brief.workers, _HIRED_AT_ONCE):
+            self._hire(range(first, min(boards.brief.workers, first + _HIRED_AT_ONCE)))
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
-    def _hire(self, hire: Hire, shared: list[int]) -> None:
+    def hire(self, worker: int) -> None:
+        self._pids.pop(worker, None)
+        if (line := self._lines.pop(worker, None)) is not None:
+            self._backed_up.discard(line)
+            line.end.close()
+        self._boards.of(worker).clear()
+        self._hire(range(worker, worker + 1))
+
+    def _hire(self, workers: range) -> None:
         with contextlib.ExitStack() as theirs:
-            descriptors = list(shared)
-            for _ in hire.worker_ids:
+            descriptors = list(self._shared)
+            for worker in workers:
                 line, their_line = packets.pair()
-                self._lines.append(_Outlet(line))
+                self._lines[worker] = _Outlet(line)
                 descriptors.append(theirs.enter_context(their_line).fileno())
+            hire = Hire(self._boards.brief, workers, self._surroundings)
             with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # `collect` will say why
                 packets.send(self._nursery.control, pickle.dumps(hire), descriptors=descriptors)
 
+    def activity(self, worker: int) -> Activity:
+        return self._boards.of(worker).activity()
+
+    def stack(self, worker: int) -> str:
+        """A signal makes the worker write it to its line, even from native code that holds the GIL."""
+        if worker not in self._pids:
+            return ""
+        line, pieces, poller = self._lines[worker].end, list[bytes](), select.poll()
+        poller.register(line, select.POLLIN)
+        while packets.receive(line):  # a late answer to an earlier signal
+            pass
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pids[worker], STACK_SIGNAL)
+        while poller.poll(1000 * (STACK_SECONDS / 10 if pieces else STACK_SECONDS)) and (
+            piece := packets.receive(line)
+        ):
+            pieces.append(piece)
+        return users_frames(b"".join(pieces).decode(errors="replace"))
+
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
         outlet = self._lines[worker] if worker is not None else self._urgent if urgent else self._common
-        outlet.backlog.append(encode_task(task))
+        outlet.backlog.append((task.id.to_bytes(8, sys.byteorder), encode_task(task)))
         outlet.flush()
         if outlet.backlog:
             self._backed_up.add(outlet)
 
     def withdraw(self) -> list[Task]:
-        payloads = list(iter(lambda: packets.receive(self._unclaimed) or None, None)) + list(self._common.backlog)
+        head, buffer = memoryview(bytearray(8)), packets.new_buffer()
+        payloads = list(iter(lambda: packets.receive_with_head(self._unclaimed, head, buffer) or None, None))
+        payloads += [payload for _, payload in self._common.backlog]
         self._common.backlog.clear()
         return [decode_task(payload) for payload in payloads]
 
@@ -154,38 +184,37 @@ class LinuxPool:
         ready = self._poller.poll(min(timeout, PATROL_SECONDS) * 1000)
         if not ready and timeout and not self._nursery.process.is_alive():
             raise self._lost()
-        while ready and (payload := packets.receive(self._replies)) is not None:
-            if not payload:
-                if replies:
-                    break
-                raise self._lost()
+        while ready and (payload := packets.receive(self._replies)):
             self._heard = self._nursery.has_started_a_worker = True
-            replies.append(decode_reply(payload))
+            replies.append(reply := decode_reply(payload))
+            if type(reply) is Started:
+                self._pids[reply.worker] = reply.pid
         return replies
 
     def close(self) -> None:
         self._stop()
         vars(self).pop("_nursery", None)  # it stops when its last pool and launcher let go
 
-    def _lost(self) -> RuntimeError:
+    def _lost(self) -> Exception:
         process = self._nursery.process
-        process.join(GRACE_SECONDS * 5)
         text = f"The process that starts the DataLoader's workers (pid {process.pid}) {name_exit(process.exitcode)}."
-        return RuntimeError(text + (GUARD_HINT if self._spawned and not self._heard else ""))
+        if self._heard or (process.exitcode or 0) < 0:
+            return NurseryLostError(text)
+        return RuntimeError(text + ("" if self._surroundings is None else GUARD_HINT))
 
 
-def _stop_pool(nursery: _NurseryHandle, lines: list[_Outlet], sockets: list[socket.socket], workers: int) -> None:
+def _stop_pool(nursery: _NurseryHandle, lines: dict[int, _Outlet], ends: list[Any]) -> None:
     # Unlike closing, shutting down reaches the other end even if a forked process holds a copy of this one.
-    for line in lines:
+    for line in lines.values():
         line.end.shutdown(socket.SHUT_WR)
-    if sockets:
-        sockets[0].shutdown(socket.SHUT_RDWR)
+    if ends:
+        ends[0].shutdown(socket.SHUT_RDWR)
     # A line hangs up once its worker is dead. A worker that has yet to start will find no task, and writes nothing.
-    deadline = time.monotonic() + GRACE_SECONDS + (workers + 4 if nursery.has_started_a_worker else 0)
-    for line in lines:
+    deadline = time.monotonic() + GRACE_SECONDS + (len(lines) + 4 if nursery.has_started_a_worker else 0)
+    for line in lines.values():
         poller = select.poll()
         poller.register(line.end, select.POLLHUP)
         poller.poll(max(0.0, deadline - time.monotonic()) * 1000)
         line.end.close()
-    for end in sockets:
+    for end in ends:
         end.close()

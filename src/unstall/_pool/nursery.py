@@ -5,7 +5,7 @@ threads. Spawned, it pays for the imports once, and forks workers that each unpi
 """
 
 import contextlib
-import functools
+import faulthandler
 import gc
 import importlib
 import multiprocessing
@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from unstall._board import Board
 from unstall._messages import Brief, Exited, Job
 from unstall._pool import cargo, packets
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
@@ -32,6 +33,9 @@ from unstall._watch import code, kinds
 from unstall._wire import encode_reply
 from unstall._worker import process
 from unstall._worker.serve import serve
+
+STACK_SIGNAL = signal.SIGRTMIN + 9  # one that nothing else is known to use
+_LONGEST_SLEEP_SECONDS = 3600.0
 
 
 class Surroundings(NamedTuple):
@@ -66,7 +70,8 @@ class Wiring(NamedTuple):
 class _Child:
     id: int
     process: BaseProcess
-    wiring: Wiring
+    replies: "Connection[Any, Any]"
+    line: "Connection[Any, Any]"
     deadline: float | None = None
 
 
@@ -86,6 +91,9 @@ class _Nursery:
         self._control, self._trainer, self._job, self._inherited = control, trainer, job, inherited
         self._children: list[_Child] = []
         self._open = True
+        self._trainers_end: int | None = None  # without it, the nursery must wake now and then to look
+        with contextlib.suppress(AttributeError, OSError):
+            self._trainers_end = os.pidfd_open(trainer.pid)
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -98,20 +106,22 @@ class _Nursery:
                 self._alarm.recv(4096)
             if self._control.fileno() in ready:
                 self._answer()
-            elif not ready and not process.is_running(self._trainer):
+            elif self._trainers_end in ready or (not ready and not process.is_running(self._trainer)):
                 self._open = False
             for child in list(self._children):
-                self._supervise(child, told_to_stop=child.wiring.line.fileno() in ready or not self._open)
+                self._supervise(child, told_to_stop=child.line.fileno() in ready or not self._open)
 
     def _wait(self) -> set[int]:
         poller = select.poll()
         poller.register(self._alarm, select.POLLIN)
         if self._open:
             poller.register(self._control, select.POLLIN)
-        seconds = PATROL_SECONDS
+            if self._trainers_end is not None:
+                poller.register(self._trainers_end, select.POLLIN)
+        seconds = PATROL_SECONDS if self._trainers_end is None else _LONGEST_SLEEP_SECONDS
         for child in self._children:
             if child.deadline is None:
-                poller.register(child.wiring.line, select.POLLRDHUP)
+                poller.register(child.line, select.POLLRDHUP)
             else:
                 seconds = min(seconds, max(0.01, child.deadline - time.monotonic()))
         return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
@@ -119,9 +129,9 @@ class _Nursery:
     def _supervise(self, child: _Child, told_to_stop: bool) -> None:
         if child.process.exitcode is not None:
             self._children.remove(child)
-            with contextlib.suppress(OSError), _as_socket(child.wiring.replies) as replies:
+            with contextlib.suppress(OSError), _as_socket(child.replies) as replies:
                 packets.send(replies, encode_reply(Exited(child.id, child.process.pid, child.process.exitcode)))
-            child.wiring.line.close()
+            child.line.close()
             child.process.close()
         elif child.deadline is not None and time.monotonic() >= child.deadline:
             child.process.kill()
@@ -146,14 +156,17 @@ class _Nursery:
         for worker_id, line in zip(hire.worker_ids, lines, strict=True):
             wiring = Wiring(ends[0], ends[1], ends[2], ends[3], None if self._job else ends[4], line)
             others = [self._control, self._alarm, self._bell, *(other for other in lines if other is not line)]
-            others += [end for child in self._children for end in child.wiring if end and end not in wiring]
+            others += [end for child in self._children for end in (child.replies, child.line) if end not in wiring]
             child = start_process(
                 multiprocessing.get_context("fork" if forks else "spawn"),
                 f"unstall-worker-{worker_id}",
                 _run_worker,
                 *(self._job, self._inherited, hire.brief, worker_id, wiring, others if forks else None),
             )
-            self._children.append(_Child(worker_id, child, wiring))
+            self._children.append(_Child(worker_id, child, wiring.replies, line))
+        for end in ends[: -len(lines)]:
+            if end is not ends[2]:
+                end.close()
 
     def _adopt(self, surroundings: Surroundings) -> None:
         os.environ.clear()
@@ -198,8 +211,6 @@ def _run_worker(
     process.reset_signals()
     if foreign is None:
         process.limit_threads()
-    elif job is None or not brief.iterable:  # in torch, forked streams share their place in an open file
-        process.unshare_file_offsets()
     for end in foreign or ():
         end.close()
 
@@ -209,15 +220,19 @@ def _run_worker(
         assert wiring.cargo is not None
         return cargo.unload(wiring.cargo.fileno(), inherited)
 
-    send = functools.partial(packets.send, _as_socket(wiring.replies))
-    inbox = _Inbox(wiring)
+    link = _Link(wiring)
+    faulthandler.register(STACK_SIGNAL, wiring.line.fileno(), all_threads=True)
+    board = Board.open(brief, worker_id, wiring.arena.fileno())
     with contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        serve(load, brief, worker_id, wiring.arena.fileno(), inbox.receive, send, inbox.receive_urgent)
+        serve(load, brief, worker_id, wiring.arena.fileno(), board, link, forked=job is not None)
 
 
-class _Inbox:
+class _Link:
     def __init__(self, wiring: Wiring) -> None:
-        line, self._urgent, common = map(_as_socket, (wiring.line, wiring.urgent, wiring.common))
+        line, self._urgent, common, self._replies = map(
+            _as_socket, (wiring.line, wiring.urgent, wiring.common, wiring.replies)
+        )
+        self._buffer = packets.new_buffer()
         self._queues = {queue.fileno(): queue for queue in (line, self._urgent, common)}
         self._glance = select.poll()
         self._sleep = select.epoll()
@@ -225,7 +240,7 @@ class _Inbox:
             self._glance.register(descriptor, select.POLLIN | select.POLLRDHUP)
             self._sleep.register(descriptor, select.EPOLLIN | select.EPOLLEXCLUSIVE)  # a task wakes one worker
 
-    def receive(self) -> bytes | None:
+    def receive(self, cell: memoryview) -> bytes | None:
         """The most pressing task, or None when it is time to stop."""
         while True:
             ready = self._glance.poll(0)  # in the order of registration
@@ -233,8 +248,11 @@ class _Inbox:
                 self._sleep.poll()
             elif ready[0][1] & (select.POLLHUP | select.POLLRDHUP):
                 return None
-            elif (payload := packets.receive(self._queues[ready[0][0]])) is not None:
+            elif (payload := packets.receive_with_head(self._queues[ready[0][0]], cell, self._buffer)) is not None:
                 return payload or None
 
-    def receive_urgent(self) -> bytes | None:
-        return packets.receive(self._urgent)
+    def receive_urgent(self, cell: memoryview) -> bytes | None:
+        return packets.receive_with_head(self._urgent, cell, self._buffer)
+
+    def send(self, payload: bytes) -> None:
+        packets.send(self._replies, payload)

@@ -29,19 +29,21 @@ def pair() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
-def send(end: socket.socket, payload: bytes, wait: bool = True, descriptors: Sequence[int] = ()) -> bool:
-    """Returns False if the socket is full and `wait` is not set."""
+def send(
+    end: socket.socket, payload: bytes, wait: bool = True, descriptors: Sequence[int] = (), head: bytes = b""
+) -> bool:
+    """Returns False if the socket is full and `wait` is not set. `head` is for `receive_with_head`."""
     flags = _SEND if wait else _SEND_NOW
     try:
         if len(payload) > _LONGEST:
             with open(os.memfd_create("unstall-message"), "wb") as file:
                 file.write(payload)
                 file.flush()
-                _send_with(end, _IN_FILE, [*descriptors, file.fileno()], flags)
+                _send_with(end, head + _IN_FILE, [*descriptors, file.fileno()], flags)
         elif descriptors:
-            _send_with(end, payload, descriptors, flags)
+            _send_with(end, head + payload, descriptors, flags)
         else:
-            end.send(payload, flags)
+            end.send(head + payload, flags)
     except BlockingIOError:
         return False
     return True
@@ -60,6 +62,27 @@ def receive(end: socket.socket, descriptors: list[int] | None = None) -> bytes |
         return None
     except ConnectionResetError:
         return b""
+    return _complete(payload, ancillary, flags, descriptors) if ancillary or flags & _TRUNCATED else payload
+
+
+def receive_with_head(end: socket.socket, head: memoryview, buffer: memoryview) -> bytes | None:
+    """As `receive`. The kernel writes the head as it takes the message, so a kill cannot come between the two."""
+    try:
+        size, ancillary, flags, _ = end.recvmsg_into([head, buffer], _ANCILLARY, _RECEIVE)
+    except BlockingIOError:
+        return None
+    except ConnectionResetError:
+        return b""
+    return _complete(bytes(buffer[: max(0, size - head.nbytes)]), ancillary, flags, None)
+
+
+def new_buffer() -> memoryview:
+    return memoryview(bytearray(_LONGEST))
+
+
+def _complete(
+    payload: bytes, ancillary: list[tuple[int, int, bytes]], flags: int, descriptors: list[int] | None
+) -> bytes:
     if flags & _TRUNCATED:
         raise OSError(errno.EMFILE, "Too many open files to talk to the DataLoader's workers; raise `ulimit -n`")
     if ancillary:

@@ -1,16 +1,15 @@
-"""The pool for every other system. A thread for each worker hands it tasks over a pipe of its own.
+"""The pool for every other system. Two threads attend each worker, over pipes of its own.
 
 The threads compete with training for the GIL, but share no lock with a process that could be killed.
 """
 
 import contextlib
 import os
-import queue
 import shutil
 import tempfile
 import threading
 import time
-from collections import deque
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
@@ -18,18 +17,27 @@ from typing import Any
 
 import psutil
 
+from unstall._board import Activity, Board
 from unstall._messages import Brief, Exited, Job, Reply, Task
 from unstall._pool import cargo
-from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
+from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, start_process
+from unstall._pool.queues import Queues
+from unstall._pool.watching import Boards, own_stacks, users_frames
+from unstall._transport.arena import Arena
+from unstall._transport.memory import FileStore
 from unstall._wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.serve import serve
 
 
 class PortableLauncher:
-    def __init__(self, job: Job, context: Any, folder: str) -> None:
-        self._folder = folder  # holds the batches, and is removed by the workers if the trainer is killed
-        self._context = context
+    def __init__(self, job: Job, context: Any, arena: Arena) -> None:
+        assert isinstance(arena.store, FileStore)
+        self._arena = arena
+        self._folder = folder = (
+            arena.store.folder
+        )  # holds the batches, and is removed by the workers if the trainer is killed
+        self.context = context
         self._job: Job | str = job
         self._inherited: list[Any] = []
         if context.get_start_method() != "fork":
@@ -39,7 +47,12 @@ class PortableLauncher:
                 self._inherited = cargo.Cargo(job, file).inherited
 
     def start(self, brief: Brief) -> "PortablePool":
-        return PortablePool(self._context, self._job, self._inherited, self._folder, brief)
+        return PortablePool(self, Boards(self._arena, brief))
+
+    def start_worker(self, brief: Brief, worker: int, pipes: list[Any]) -> BaseProcess:
+        """The arguments are small, so no start waits for a worker's imports."""
+        arguments = pipes, os.getpid(), self._job, self._inherited, self._folder, brief, worker
+        return start_process(self.context, f"unstall-worker-{worker}", _run_worker, *arguments)
 
     def is_alive(self) -> bool:
         return True
@@ -53,112 +66,126 @@ def _remove(path: str) -> None:
         os.unlink(path)
 
 
-class _Queues:
-    def __init__(self, workers: int) -> None:
-        self.changed = threading.Condition()
-        self.lines: list[deque[bytes]] = [deque() for _ in range(workers)]
-        self.urgent: deque[bytes] = deque()
-        self.common: deque[bytes] = deque()
-        self.closed = False
-        self.replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+class _Attendant:
+    """One thread hears a worker. The other gives it a task whenever it has asked for one, with an empty message."""
 
-    def next_for(self, worker: int) -> bytes | None:
-        with self.changed:
-            while not self.closed:
-                for tasks in (self.lines[worker], self.urgent, self.common):
-                    if tasks:
-                        return tasks.popleft()
-                self.changed.wait()
-        return None
+    def __init__(self, launcher: PortableLauncher, brief: Brief, worker: int, queues: Queues) -> None:
+        self._worker, self._queues = worker, queues
+        ours, theirs = zip(*(launcher.context.Pipe() for _ in range(3)), strict=True)
+        self._tasks, self._replies, self.questions = ours
+        try:
+            self.process = launcher.start_worker(brief, worker, list(theirs))
+        finally:
+            for pipe in theirs:
+                pipe.close()
+        self._asked = threading.Semaphore(0)
+        self.threads = [threading.Thread(target=work, daemon=True) for work in (self._hear, self._feed)]
+
+    def _hear(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while self._replies in wait([self._replies, self.process.sentinel]):
+                if payload := self._replies.recv_bytes():
+                    self._queues.replies.put(payload)
+                else:
+                    self._asked.release()
+        self._queues.dismiss(self._worker)
+        self._asked.release()
+        if not self._queues.closed:
+            self.process.join(GRACE_SECONDS)
+            self.process.kill()
+            self.threads[1].join(GRACE_SECONDS)
+            self._queues.replies.put(encode_reply(Exited(self._worker, self.process.pid, self.process.exitcode)))
+        self._replies.close()
+
+    def _feed(self) -> None:
+        with contextlib.suppress(OSError), self._tasks:
+            while self._asked.acquire() and (task := self._queues.next_for(self._worker)) is not None:
+                self._tasks.send_bytes(task)
+            self._tasks.send_bytes(b"")
 
 
 class PortablePool:
-    def __init__(self, context: Any, job: Job | str, inherited: list[Any], folder: str, brief: Brief) -> None:
-        self._queues = _Queues(brief.workers)
-        processes: list[BaseProcess] = []
-        threads: list[threading.Thread] = []
-        self._stop = Finalize(self, _stop_pool, (self._queues, processes, threads), exitpriority=20)
-        for worker in range(brief.workers):  # the arguments are small, so no start waits for a worker's imports
-            ours, theirs = context.Pipe()
-            with theirs:
-                arguments = theirs, os.getpid(), job, inherited, folder, brief, worker
-                processes.append(start_process(context, f"unstall-worker-{worker}", _run_worker, *arguments))
-            threads.append(
-                threading.Thread(target=_attend, args=(self._queues, worker, processes[-1], ours), daemon=True)
-            )
-        for thread in threads:  # only now: a fork must not copy a thread in mid-step
-            thread.start()
+    def __init__(self, launcher: PortableLauncher, boards: Boards) -> None:
+        self._launcher, self._boards, self._queues = launcher, boards, Queues()
+        self._attendants: dict[int, _Attendant] = {}
+        self._stop = Finalize(self, _stop_pool, (self._queues, self._attendants), exitpriority=20)
+        self._hire(range(boards.brief.workers))
+
+    def hire(self, worker: int) -> None:
+        self._boards.of(worker).clear()
+        self._hire([worker])
+
+    def _hire(self, workers: Sequence[int]) -> None:
+        for worker in workers:
+            self._queues.enrol(worker)
+            self._attendants[worker] = _Attendant(self._launcher, self._boards.brief, worker, self._queues)
+        for worker in workers:  # only now: a fork must not copy a thread in mid-step
+            for thread in reversed(self._attendants[worker].threads):
+                thread.start()
+
+    def activity(self, worker: int) -> Activity:
+        return self._boards.of(worker).activity()._replace(tasks=self._queues.held_by(worker))
+
+    def stack(self, worker: int) -> str:
+        questions = self._attendants[worker].questions
+        with contextlib.suppress(EOFError, OSError):
+            while questions.poll():  # a late answer to an earlier question
+                questions.recv()
+            questions.send_bytes(b"")
+            if questions.poll(STACK_SECONDS):
+                return users_frames(questions.recv())
+        return ""
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
-        queues, payload = self._queues, encode_task(task)
-        with queues.changed:
-            (queues.lines[worker] if worker is not None else queues.urgent if urgent else queues.common).append(payload)
-            if worker is None:
-                queues.changed.notify()
-            else:
-                queues.changed.notify_all()
+        self._queues.put(task.id, encode_task(task), worker, urgent)
 
     def withdraw(self) -> list[Task]:
-        with self._queues.changed:
-            payloads = list(self._queues.common)
-            self._queues.common.clear()
-        return [decode_task(payload) for payload in payloads]
+        return [decode_task(payload) for payload in self._queues.withdraw()]
 
     def collect(self, timeout: float) -> list[Reply]:
-        payloads = []
-        with contextlib.suppress(queue.Empty):
-            payloads.append(self._queues.replies.get(timeout > 0, min(timeout, PATROL_SECONDS)))
-            while True:
-                payloads.append(self._queues.replies.get_nowait())
-        return [decode_reply(payload) for payload in payloads]
+        return self._queues.collect(timeout, decode_reply)
 
     def close(self) -> None:
         self._stop()
 
 
-def _attend(queues: _Queues, worker: int, child: BaseProcess, pipe: "Connection[Any, Any]") -> None:
-    with pipe:
-        try:
-            while pipe in wait([pipe, child.sentinel]):
-                queues.replies.put(pipe.recv_bytes())
-                task = queues.next_for(worker)
-                pipe.send_bytes(task or b"")
-                if task is None:
-                    return
-        except (EOFError, OSError):
-            pass
-    if not queues.closed:
-        child.join(GRACE_SECONDS)
-        queues.replies.put(encode_reply(Exited(worker, child.pid, child.exitcode)))
-
-
-def _stop_pool(queues: _Queues, processes: list[BaseProcess], threads: list[threading.Thread]) -> None:
-    with queues.changed:
-        queues.closed = True
-        queues.changed.notify_all()
+def _stop_pool(queues: Queues, attendants: dict[int, _Attendant]) -> None:
+    queues.close()
     deadline = time.monotonic() + GRACE_SECONDS
-    for child in processes:
-        child.join(max(0.0, deadline - time.monotonic()))
-        child.kill()
-        child.join()
-    for thread in threads:
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(GRACE_SECONDS)
+    for attendant in attendants.values():
+        attendant.process.join(max(0.0, deadline - time.monotonic()))
+        attendant.process.kill()
+        attendant.process.join()
+    for attendant in attendants.values():
+        attendant.questions.close()
+        for thread in attendant.threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(GRACE_SECONDS)
+
+
+class _Link:
+    def __init__(self, tasks: "Connection[Any, Any]", replies: "Connection[Any, Any]") -> None:
+        self._tasks, self._replies, self._sending = tasks, replies, threading.Lock()
+
+    def receive(self, cell: memoryview) -> bytes | None:
+        self.send(b"")
+        return self._tasks.recv_bytes() or None
+
+    def receive_urgent(self, cell: memoryview) -> None:
+        return None
+
+    def send(self, payload: bytes) -> None:
+        with self._sending:
+            self._replies.send_bytes(payload)
 
 
 def _run_worker(
-    pipe: "Connection[Any, Any]",
-    trainer: int,
-    job: Job | str,
-    inherited: list[Any],
-    folder: str,
-    brief: Brief,
-    worker_id: int,
+    pipes: list[Any], trainer: int, job: Job | str, inherited: list[Any], folder: str, brief: Brief, worker_id: int
 ) -> None:
     process.reset_signals()
-    threading.Thread(target=_end_with, args=(trainer, folder), daemon=True).start()
-    if isinstance(job, Job) and not brief.iterable:
-        process.unshare_file_offsets()
+    tasks, replies, questions = pipes
+    watcher = threading.Thread(target=_watch, args=(trainer, folder, questions), daemon=True)
+    watcher.start()
 
     def load() -> Job:
         loaded = job
@@ -169,15 +196,29 @@ def _run_worker(
         return loaded
 
     try:
-        serve(load, brief, worker_id, None, lambda: pipe.recv_bytes() or None, pipe.send_bytes)
+        serve(
+            load,
+            brief,
+            worker_id,
+            None,
+            Board.open(brief, worker_id, None),
+            _Link(tasks, replies),
+            isinstance(job, Job),
+        )
     except (EOFError, ConnectionError):
-        _end_with(trainer, folder)
+        watcher.join()
 
 
-def _end_with(trainer: int, folder: str) -> None:
+def _watch(trainer: int, folder: str, questions: "Connection[Any, Any]") -> None:
+    """Shows the worker's stack when asked, and ends the worker with the trainer."""
     with contextlib.suppress(psutil.NoSuchProcess):
         watched = psutil.Process(trainer)
         while process.is_running(watched):
-            time.sleep(PATROL_SECONDS)
+            try:
+                if questions.poll(PATROL_SECONDS):
+                    questions.recv_bytes()
+                    questions.send(own_stacks())
+            except (EOFError, OSError):
+                time.sleep(PATROL_SECONDS / 10)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -1,5 +1,6 @@
 """What the schedule keeps of each batch and task."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from unstall._errors import Failure
@@ -31,12 +32,13 @@ Outcome = Parcel | Loose | Failure | Exception | None
 
 
 class Batch:
-    __slots__ = ("dropped", "lap", "loose", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
+    __slots__ = ("bad", "dropped", "lap", "loose", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
 
     def __init__(self, request: Request, lap: Lap) -> None:
         self.request, self.lap = request, lap
         self.outcome: Outcome = request.error
         self.loose: Loose | None = None  # while a worker is asked to collate
+        self.bad: Sequence[tuple[Any, Failure]] = ()
         self.slot: Any = None
         self.start = 0  # where in the slot collation may write
         self.pieces: list[tuple[Part, int]] = []  # for each sample, its part and its place there

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from unstall._errors import Failure
 from unstall._messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
-from unstall._plan.reader import Request
+from unstall._plan.reader import Request, same_keys
 from unstall._plan.seeds import Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock
@@ -25,6 +25,8 @@ _LARGEST_LOOSE = 1 << 20
 
 class Limits(NamedTuple):
     workers: int
+    threads: int  # in each
+    tolerant: bool  # bad samples are skipped or replaced
     splittable: bool  # the dataset allows a batch's samples to be loaded apart
     stock_collation: bool  # it runs none of the user's code, so the trainer can do it too
     most_bytes: int
@@ -40,12 +42,12 @@ class Schedule:
         self.horizon: int | None = None  # load no more than this many of the batches to come
         self.least_depth = 0
         self.depth = self.bundle = self.stride = 1
-        self._pace, self._limits, self._take_slot = pace, limits, take_slot
+        self._pace, self.limits, self._take_slot = pace, limits, take_slot
         self._unsent: deque[Batch] = deque()
         self._flights: dict[int, Flight] = {}
         self._stocks: dict[int, Stock] = {}
         self._attempts: dict[int, int] = {}
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         self._dropped = False
         self._current = 0  # the number of the lap being delivered
         self._size = 1  # samples in a full batch
@@ -56,7 +58,9 @@ class Schedule:
         if not self.guesses:
             return False
         guess = self.guesses[0]
-        return guess.request.number == request.number and guess.lap == lap and _same(guess.request.keys, request.keys)
+        return (
+            guess.request.number == request.number and guess.lap == lap and same_keys(guess.request.keys, request.keys)
+        )
 
     def confirm(self, request: Request) -> None:
         """The real sampler asked for the first guess."""
@@ -84,7 +88,7 @@ class Schedule:
         return depth - len(self.wanted) - len(self.guesses)
 
     def can_stock(self) -> bool:
-        return self._limits.splittable and self._pace.is_worth_sharing(self._size)
+        return self.limits.splittable and self._pace.is_worth_sharing(self._size)
 
     def stock(self, lap: Lap, indices: Sequence[int], current: Lap) -> bool:
         """Load a later lap's samples in any order. Returns whether that lap is stocked."""
@@ -97,7 +101,7 @@ class Schedule:
         keys, pace = [int(index) for index in indices], self._pace
         room = pace.room_for_sample(self._size)
         area = Area(self._take_slot(room * len(keys), bool(pace.sample_bytes)), (), 0, room)
-        count = pace.parts(len(keys), self._limits.workers)
+        count = self._parts(len(keys))
         pieces = dict(zip(keys, self._send_parts(keys, 0, lap, area, count, []), strict=True))
         self._stocks[lap.number] = Stock(lap, batches, pieces)
         return True
@@ -208,9 +212,18 @@ class Schedule:
         flight = self._flights[number]
         self._send(flight._replace(task=flight.task._replace(stamp=self._stamp(flight.lap))))
 
+    def redo(self, batch: Batch) -> None:
+        """A wanted batch whose request has been given more spares."""
+        self.wanted[self.wanted.index(batch)] = fresh = Batch(batch.request, batch.lap)
+        self._send_whole(fresh, 1)
+
     def _shares(self, size: int) -> bool:
-        workers, pace = self._limits.workers, self._pace
-        return self._limits.splittable and workers > 1 and pace.is_worth_sharing(size) and pace.parts(size, workers) > 1
+        limits = self.limits
+        return limits.splittable and limits.workers > 1 and self._pace.is_worth_sharing(size) and self._parts(size) > 1
+
+    def _parts(self, size: int, finished: int = 0) -> int:
+        """A part has a sample for each of a worker's threads."""
+        return self._pace.parts(max(1, size // self.limits.threads), self.limits.workers, finished)
 
     def _send_in_parts(self, batch: Batch) -> bool:
         """The slot holds a column of rows for each large field, room for each sample, and room for the collation."""
@@ -218,7 +231,7 @@ class Schedule:
         if not self._shares(request.size):
             return False
         finished = sum(1 for _ in itertools.takewhile(_is_loaded, itertools.chain(self.wanted, self.guesses)))
-        if (count := pace.parts(request.size, self._limits.workers, finished)) == 1:
+        if (count := self._parts(request.size, finished)) == 1:
             return False
         columns, start = [], 0
         for row_size in pace.row_sizes:
@@ -261,17 +274,19 @@ class Schedule:
         return True
 
     def _send_collation(self, batch: Batch) -> None:
-        samples, slots = [], []
+        samples, slots, parcels = [], [], []
         pieces, batch.pieces = batch.pieces, []
         for part, place in pieces:
             assert part.outcomes is not None
-            if isinstance(outcome := part.outcomes[place], Failure):
+            if not isinstance(outcome := part.outcomes[place], Failure):
+                parcels.append(outcome)
+            elif outcome.fatal or not self.limits.tolerant:
                 batch.outcome = outcome
                 return
             samples.append(outcome)
             slots.append(part.slot)
-        pace, loose = self._pace, Loose(batch.request.keys, samples, slots)
-        if self._limits.stock_collation:
+        pace, loose = self._pace, Loose(batch.request.keys, parcels, slots)
+        if self.limits.stock_collation and len(parcels) == len(samples):
             size = pace.sample_bytes * len(samples)
             if self.wanted and batch is self.wanted[0] and size <= _LARGEST_LOOSE:
                 pace.batch_bytes, batch.outcome = pace.batch_bytes or size, loose
@@ -298,6 +313,8 @@ class Schedule:
             self._pace.observe_batches(done.cost)
             for batch, outcome in zip(flight.batches, done.outcomes, strict=True):
                 batch.outcome, batch.loose = batch.outcome or outcome, None
+            for place, bad in (done.bad or {}).items():
+                flight.batches[place].bad = bad
         else:
             self._pace.observe_samples(done.cost)
             flight.part.outcomes = done.outcomes
@@ -310,6 +327,9 @@ class Schedule:
         """The workers are all held up by later samples, which must not hold up a batch that is loaded."""
         if self.wanted and (batch := self.wanted[0]).outcome is None:
             batch.outcome = batch.loose
+
+    def tasks_for_next(self) -> set[int]:
+        return {task for task, flight in self._flights.items() if self.wanted and self.wanted[0] in flight.batches}
 
     def has_in_hand(self, count: int) -> bool:
         """Whether the next so many batches are finished, or as many as are planned."""
@@ -330,12 +350,14 @@ class Schedule:
         self._pace.observe_delivery(now)
 
     def _most_batches(self) -> int:
-        limits, footprint = self._limits, self._pace.footprint(self._size, self._shares(self._size))
+        limits, footprint = self.limits, self._pace.footprint(self._size, self._shares(self._size))
         most = max(1, limits.most_bytes // footprint) if footprint else 1 if limits.strict_bytes else 1 << 30
         return min(most, limits.most_batches or most)
 
     def resize(self) -> None:
-        pace, workers = self._pace, self._limits.workers
+        # A worker whose threads outnumber a batch's samples works on several batches at once.
+        calls = self._size if self.limits.splittable else 1
+        pace, workers = self._pace, self.limits.workers * -(-self.limits.threads // calls)
         wanted = max(self.least_depth, pace.depth(self._size, workers, self._shares(self._size)))
         self.depth = min(wanted, self._most_batches())
         self.bundle = max(1, min(pace.bundle(self._size), self.depth // (2 * workers)))
@@ -351,11 +373,4 @@ def _is_loaded(batch: Batch) -> bool:
 
 
 def _wanted(batch: Batch) -> Wanted:
-    return Wanted(batch.request.number, batch.request.offset, batch.request.keys)
-
-
-def _same(guessed: Any, real: Any) -> bool:
-    try:
-        return bool(guessed == real)
-    except (ValueError, RuntimeError):  # keys that are arrays
-        return False
+    return batch.request.wanted(batch.lap.seed)

@@ -92,7 +92,11 @@ class Arena:
         while len(self._untrimmed) > _LENT_IN_PASSING:
             if slot := self._untrimmed.popleft()():
                 slot.trim()
-        block = self.store.create(max(_SMALLEST_SLOT, 1 << (size - 1).bit_length()))
+        size = max(_SMALLEST_SLOT, 1 << (size - 1).bit_length())
+        try:
+            block = self.store.create(size)
+        except OSError as error:
+            raise MemoryError(f"Could not get {size:,} bytes of shared memory for a batch: {error}") from error
         return Slot(self, block, open_block(block, self.store.memfd), reusable)
 
     def lend(self, slot: Slot) -> bool:

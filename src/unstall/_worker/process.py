@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import stat
 import sys
 
 import psutil
@@ -14,15 +13,27 @@ _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"
 _OPENMP_VARIABLE = "OMP_NUM_THREADS"
 _OPENCV_VARIABLE = "OPENCV_FOR_THREADS_NUM"
 _PR_SET_PDEATHSIG = 1
+GROUP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # what terminals and schedulers send
+_TIMER_SIGNALS = ("SIGALRM", "SIGVTALRM")  # datasets time themselves out with these
 
 
 def reset_signals() -> None:
-    """Drop the trainer's handlers. Ctrl-C is for the trainer alone, which then stops its workers."""
+    """Signals to the whole group are for the trainer, which may want a last batch and then stops its workers.
+
+    They get a handler that does nothing: programs that the dataset starts would inherit ignoring them.
+    """
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
-        if callable(signal.getsignal(number)):
+        name = getattr(number, "name", "")
+        if name in GROUP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+            if hasattr(signal, "siginterrupt"):
+                signal.siginterrupt(number, False)
+        elif callable(signal.getsignal(number)) and name not in _TIMER_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [getattr(signal, name) for name in GROUP_SIGNALS])
 
 
 def die_with_parent() -> None:
@@ -62,21 +73,3 @@ def limit_threads() -> None:
         cv2 = sys.modules.get("cv2")
         if cv2 is not None and cv2.getNumThreads() == cv2.getNumberOfCPUs():
             cv2.setNumThreads(0)  # with 1, it would wait for threads that the fork left behind
-
-
-def unshare_file_offsets() -> None:
-    """Reopen the files that are open for reading. Forked processes share an offset, and would read wrong rows."""
-    if sys.platform != "linux":
-        return
-    import fcntl
-
-    with contextlib.suppress(OSError):
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                if flags & os.O_ACCMODE == os.O_RDONLY and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                    offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-                    own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
-                    os.lseek(own, offset, os.SEEK_SET)
-                    os.dup2(own, descriptor, os.get_inheritable(descriptor))
-                    os.close(own)

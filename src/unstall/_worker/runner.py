@@ -6,9 +6,11 @@ from time import perf_counter, process_time
 from typing import Any
 
 from unstall import _fetch, _torch
-from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
-from unstall._errors import Failure, UserCodeError, name_indices
+from unstall._board import AT_ONCE, BATCH, COLLATING, IDLE, PLACE, TASK
+from unstall._bookmarks import Bookmark, Bookmarker
+from unstall._errors import Failure, ShippedError, UserCodeError, name_indices
 from unstall._gather import Gatherer
+from unstall._loading import Bad, Loader, Purpose, Raised
 from unstall._messages import (
     Brief,
     Collate,
@@ -23,12 +25,15 @@ from unstall._messages import (
     Task,
     Wanted,
 )
+from unstall._threads import Preload
+from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.memory import Block, Mapping, open_block
 from unstall._transport.parcel import Packer, Parcel, Region
-from unstall._transport.pickling import Source
+from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_worker
 from unstall._worker.initialise import initialise
 from unstall._worker.profiler import Profiler
+from unstall._worker.pulling import Puller
 from unstall._worker.samples import SamplePacker, UnshippableError
 from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
@@ -36,11 +41,15 @@ from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
 _MAPPINGS_KEPT = 256
 _PAUSE_EVERY_SECONDS = 1e-3
 
+Outcomes = list[Parcel | Failure]
+
 
 class Runner:
-    def __init__(self, job: Job, brief: Brief, worker_id: int, memfd: int | None, give_way: Callable[[], None]) -> None:
+    def __init__(
+        self, job: Job, brief: Brief, worker_id: int, memfd: int | None, lane: memoryview, give_way: Callable[[], None]
+    ) -> None:
         """`give_way` is called between slow samples, to run any urgent task that is waiting."""
-        self._give_way = give_way
+        self._give_way, self._lane = give_way, lane
         self._job, self._brief, self._id, self._memfd = job, brief, worker_id, memfd
         dataset = self._dataset = job.dataset
         seed_as_torch(brief.base_seed, worker_id)
@@ -54,106 +63,151 @@ class Runner:
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
         self._stacker = Stacker()
         _torch.replace_tensor_collation(self._stacker.stack)
-        self._takes_batches = brief.batched and not brief.iterable and _fetch.takes_batches(dataset)
+        batched = brief.batched and not brief.iterable
+        self._loader = Loader(dataset, batched, brief.on_error, lane, self._prepare if brief.shared else None)
+        self.takes_batches = self._loader.takes_batches
+        self._plain = batched and not self.takes_batches and brief.on_error == "raise"
         self._mappings: dict[int | str, Mapping] = {}
-        self._stream: _fetch.StreamBatches | None = None
-        self._stream_lap: int | None = None
         self._stamp: Stamp | None = None
         self._attempt: int | None = None
         self._warm = self._slow = False
         self._loading = self._collating = self._last_pause = self._paused = 0.0
+        self._bad: dict[int, list[tuple[Any, Failure]]] = {}
+        roots = [dataset, job.collate_fn]
+        self.survey = survey_worker(roots, *((brief.survey_budget, brief.verify) if brief.shared else (0.0, False)))
         if brief.shared:
-            self._baseline = survey_worker([dataset, job.collate_fn], brief.survey_budget, brief.verify)
-            self._seeder = Seeder(self._baseline.generators, self._baseline.names)
+            self._seeder = Seeder(self.survey.generators, self.survey.names)
         else:
-            self._bookmarker = Bookmarker(dataset, job.collate_fn, in_worker=True)
-            self._bookmark = brief.bookmarks[worker_id] if brief.bookmarks else None
-            if self._bookmark is not None:
-                self._bookmarker.restore_generators(self._bookmark)
+            self._bookmarker = Bookmarker(self.survey.generators, in_worker=True)
+            resumed = brief.bookmarks[worker_id] if brief.bookmarks else None
+            if resumed is not None:
+                self._bookmarker.restore_generators(resumed)
+            self._puller = Puller(job, brief, self._bookmarker, resumed, self._profiler)
+        self._cpu = process_time()
 
     def run(self, task: Task) -> Done | Retry:
-        self._profiler.begin()
-        reply = self._run(task)
-        trace = self._profiler.end()
-        return reply._replace(trace=trace) if isinstance(reply, Done) else reply
+        return self.perform(task) if self.admit(task) else Retry(task.id, "changed")
 
-    def _run(self, task: Task) -> Done | Retry:
-        if isinstance(task, Pull):
-            return self._pull(task)
-        stamp = task.stamp
-        if stamp is not None and not self._enter(stamp, loads=not isinstance(task, Collate)):
-            return Retry(task.id, "changed")
-        self._loading, self._collating, start, cpu = 0.0, 0.0, perf_counter(), process_time()
-        self._last_pause, self._paused = start, 0.0
+    def run_between_samples(self, task: Task) -> Done | Retry:
+        state = self._attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK]
+        stamp, loading, paused, start = self._stamp, self._loading, self._paused, perf_counter()
+        reply = self.run(task)
+        assert stamp is not None
+        self._adopt(stamp)
+        spent = perf_counter() - start
+        self._attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK] = state
+        self._loading, self._paused = loading - spent, paused + spent
+        return reply
+
+    # Laps
+
+    def must_verify(self, task: Task) -> bool:
+        """Whether `admit` will check the dataset, which no other thread may be using meanwhile."""
+        stamp = self._new_attempt(task)
+        return stamp is not None and self._brief.verify and (stamp.early or not self._brief.keeps_state)
+
+    def admit(self, task: Task) -> bool:
+        """Returns False if the dataset is no longer as a new worker's would be."""
+        if isinstance(task, Pull) or task.stamp is None:
+            return True
+        if self._attempt is None or self._new_attempt(task):
+            if self.must_verify(task) and self._has_changed():
+                return False
+            self._attempt = task.stamp.attempt
+        return True
+
+    def _new_attempt(self, task: Task) -> Stamp | None:
+        stamp = None if isinstance(task, Pull) else task.stamp
+        if stamp is None or self._attempt is None or stamp.attempt == self._attempt:
+            return None
+        return stamp if stamp.attempt > self._attempt or not isinstance(task, Collate) else None
+
+    def _adopt(self, stamp: Stamp) -> None:
+        if stamp != self._stamp:
+            self._stamp = stamp
+            self._publish(stamp.lap.worker_seed)
+            self._seeder.begin_task(stamp.lap.seed, stamp.seed_all or self._brief.threads > 1)
+
+    def _publish(self, base_seed: int) -> None:
+        _torch.publish_worker_info(self._id, self._brief.most_workers, base_seed + self._id, self._dataset)
+
+    def _has_changed(self) -> bool:
+        if not self._changed:
+            now = survey_worker([self._dataset, self._job.collate_fn], self._brief.survey_budget, True, self.survey)
+            doubtful = now.doubt is not None and not self._brief.keeps_state
+            self._changed = doubtful or now.digest != self.survey.digest
+        return self._changed
+
+    # Tasks
+
+    def begin_preload(self, task: LoadBatches | LoadSamples | Collate) -> list[Any] | None:
+        """The keys of each batch that threads are to load for a task, if they can help with it."""
+        if isinstance(task, Collate) or (self._gatherer is not None and isinstance(task, LoadBatches)):
+            return None
+        assert task.stamp is not None
+        self._adopt(task.stamp)
+        # Threads share the generators, so this only keeps different workers, ranks and epochs apart.
+        self._seeder.seed("spare", ~task.id)
+        if isinstance(task, LoadSamples):
+            return [task.keys]
+        return [wanted.keys if self._brief.batched else [wanted.keys] for wanted in task.batches]
+
+    def perform(self, task: Task, preload: Preload | None = None) -> Done | Retry:
+        self._profiler.begin()
+        self._lane[TASK], self._lane[BATCH], self._lane[PLACE] = task.id, 0, COLLATING
+        reply = self._perform(task, preload)
+        self._lane[PLACE] = IDLE
+        trace = self._profiler.end()
+        return reply if trace is None or isinstance(reply, Retry) else reply._replace(trace=trace)
+
+    def _perform(self, task: Task, preload: Preload | None) -> Done | Retry:
+        stamp, start = None if isinstance(task, Pull) else task.stamp, perf_counter()
+        self._loading = threaded = 0.0 if preload is None else sum(preload.seconds)
+        self._collating, self._last_pause, self._paused, self._bad = 0.0, start, 0.0, {}
+        if stamp is not None:
+            self._adopt(stamp)
+            self._loader.deadly = stamp.deadly or {}
         surprises = self._seeder.surprises if stamp is not None else 0
         try:
-            if isinstance(task, LoadBatches):
-                outcomes, cost = self._load_batches(task)
-            elif isinstance(task, LoadSamples):
-                outcomes, cost = self._load_samples(task)
-            else:
-                outcomes, cost = self._collate(task)
+            outcomes, cost = self._outcomes(task, None if preload is None else preload.results)
         except UnshippableError:
             return Retry(task.id, "unshippable")
         if stamp is not None:
             self._seeder.end_task(self._loading / (cost.samples or 1))
             if self._seeder.surprises != surprises:
                 return Retry(task.id, "unseeded")
+            bookmark = None
+        else:
+            bookmark = self._puller.bookmark() if self._brief.iterable else Bookmark(self._bookmarker.generators())
+        total, cpu = perf_counter() - start - self._paused + threaded, process_time()
         cost = cost._replace(
-            loading=self._loading,
-            total=perf_counter() - start - self._paused,
-            warm=self._warm,
-            collating=self._collating,
-            cpu=process_time() - cpu,
+            loading=self._loading, total=total, warm=self._warm, collating=self._collating, cpu=cpu - self._cpu
         )
-        self._warm = True
+        self._warm, self._cpu = True, cpu
         self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
-        return Done(task.id, outcomes, cost, None, None if stamp else Bookmark(self._bookmarker.generators()))
+        return Done(task.id, outcomes, cost, None, bookmark, self._bad or None)
 
-    def run_between_samples(self, task: Task) -> Done | Retry:
-        stamp, attempt, loading, paused = self._stamp, self._attempt, self._loading, self._paused
-        start = perf_counter()
-        reply = self.run(task)
-        assert stamp is not None
-        self._adopt(stamp)
-        spent = perf_counter() - start
-        self._attempt, self._loading, self._paused = attempt, loading - spent, paused + spent
-        return reply
+    def _outcomes(self, task: Task, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
+        try:
+            if isinstance(task, LoadBatches):
+                return self._load_batches(task, given)
+            if isinstance(task, LoadSamples):
+                return self._load_samples(task, given and given[0])
+            return self._collate(task) if isinstance(task, Collate) else self._pull(task)
+        except MemoryError as error:
+            failure = Failure.capture(error, "making room for a batch", self._id)
+        except UserCodeError as caught:
+            failure = self._failure(caught)._replace(fatal=True)
+        parts = task.batches if isinstance(task, LoadBatches) else task.keys if isinstance(task, LoadSamples) else [0]
+        return [failure] * len(parts), Cost()
 
-    def _pause(self) -> None:
-        """A collation that had to wait for the end of a long task would hold up a batch that is all but ready."""
+    def _prepare(self, purpose: Purpose, place: int, key: Any) -> None:
+        # A collation that had to wait for the end of a long task would hold up a batch that is all but ready.
         if (now := perf_counter()) - self._last_pause > _PAUSE_EVERY_SECONDS:
             self._give_way()
             self._last_pause = now
-
-    def _publish(self, base_seed: int) -> None:
-        _torch.publish_worker_info(self._id, self._brief.workers, base_seed + self._id, self._dataset)
-
-    def _enter(self, stamp: Stamp, loads: bool) -> bool:
-        """Get ready for a task of this lap. Returns False if the dataset is no longer as a new worker's would be."""
-        if stamp == self._stamp and (stamp.attempt == self._attempt or not loads):
-            return True
-        if self._attempt is None:
-            self._attempt = stamp.attempt
-        elif stamp.attempt > self._attempt or (loads and stamp.attempt != self._attempt):
-            if self._brief.verify and (stamp.early or not self._brief.keeps_state) and self._has_changed():
-                return False
-            self._attempt = stamp.attempt
-        self._adopt(stamp)
-        return True
-
-    def _adopt(self, stamp: Stamp) -> None:
-        if stamp != self._stamp:
-            self._stamp = stamp
-            self._publish(stamp.lap.worker_seed)
-            self._seeder.begin_task(stamp.lap.seed, stamp.seed_all)
-
-    def _has_changed(self) -> bool:
-        if not self._changed:
-            now = survey_worker([self._dataset, self._job.collate_fn], self._brief.survey_budget, True, self._baseline)
-            doubtful = now.doubt is not None and not self._brief.keeps_state
-            self._changed = doubtful or now.digest != self._baseline.digest
-        return self._changed
+        assert self._stamp is not None
+        self._seeder.seed(purpose, operator.index(key) if purpose == "sample" and self._stamp.lap.by_index else place)
 
     def _map(self, block: Block) -> Mapping:
         mapping = self._mappings.pop(block.name, None) or open_block(block, self._memfd)
@@ -162,70 +216,75 @@ class Runner:
             del self._mappings[next(iter(self._mappings))]
         return mapping
 
-    def _load_batches(self, task: LoadBatches) -> tuple[list[Parcel | Failure], Cost]:
+    def _load_batches(self, task: LoadBatches, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
         region = Region(self._map(task.block), 0, task.block.size)
-        packer, outcomes, largest, samples = Packer(region), list[Parcel | Failure](), 0, 0
-        for wanted in task.batches:
-            try:
-                outcomes.append(self._pack(packer, self._whole(wanted, task.stamp, region), wanted.keys))
-                largest = max(largest, packer.packed_bytes)
-            except UserCodeError as caught:
-                outcomes.append(self._failure(caught))
+        packer, outcomes, largest, samples = Packer(region), Outcomes(), 0, 0
+        for batch, wanted in enumerate(task.batches):
+            outcomes.append(self._batch(wanted, batch, given and given[batch], packer, region))
+            largest = max(largest, packer.packed_bytes)
             samples += len(wanted.keys) if self._brief.batched else 1
         return outcomes, Cost(samples, largest=largest)
 
-    def _whole(self, wanted: Wanted, stamp: Stamp | None, region: Region) -> Any:
-        if self._gatherer is not None:
-            self._stacker.write_to(region)
-            batch = self._gatherer.gather(wanted.keys, self._stacker.allocate)
-            self._stacker.write_to(None)
-            if batch is not None:
-                return batch
-        start, keys = perf_counter(), wanted.keys
-        if stamp is None or (self._seeder.idle and not self._slow):
-            samples = _fetch.load_batch(self._dataset, keys, self._brief.batched)
-        elif self._takes_batches:
-            self._seeder.seed("batch", wanted.number)
-            samples = _fetch.load_at_once(self._dataset, keys)
-        elif self._brief.batched:
-            samples = [self._seeded_sample(key, place, stamp) for place, key in enumerate(keys, wanted.offset)]
-        else:
-            samples = self._seeded_sample(keys, wanted.offset, stamp)
-        self._loading += perf_counter() - start
-        return self._collated(samples, wanted, region)
+    def _batch(
+        self, wanted: Wanted, batch: int, given: list[Any] | None, packer: Packer, region: Region, shipped: bool = False
+    ) -> Parcel | Failure:
+        bad: Bad = []
+        try:
+            self._loader.visit(batch, COLLATING, name_indices, wanted.keys)
+            value = None if given else self._gathered(wanted, region)
+            if value is None:
+                start = perf_counter()
+                if self._plain and given is None and self._needs_no_care():
+                    samples, keys = _fetch.load_samples_in_view(self._dataset, wanted.keys, self._lane), wanted.keys
+                else:
+                    samples, keys = self._loader.load(wanted, batch, given, bad, singly=shipped)
+                self._loading += perf_counter() - start
+                self._lane[PLACE] = COLLATING
+                value = self._collated(samples, keys, wanted.number, region)
+            return self._pack(packer, value, wanted.keys)
+        except UserCodeError as caught:
+            return self._failure(caught)
+        finally:
+            if bad:
+                self._bad[batch] = [(key, self._failure(caught)) for key, caught in bad]
 
-    def _seeded_sample(self, key: Any, place: int, stamp: Stamp) -> Any:
-        self._pause()
-        self._seeder.seed("sample", operator.index(key) if stamp.lap.by_index else place)
-        return _fetch.load_sample(self._dataset, key)
+    def _needs_no_care(self) -> bool:
+        return not self._brief.shared or (self._seeder.idle and not self._slow and not self._loader.deadly)
 
-    def _collated(self, samples: Any, wanted: Wanted, region: Region) -> Any:
+    def _gathered(self, wanted: Wanted, region: Region) -> Any:
+        if self._gatherer is None:
+            return None
+        self._stacker.write_to(region)
+        batch = self._gatherer.gather(wanted.keys, self._stacker.allocate)
+        self._stacker.write_to(None)
+        return batch
+
+    def _collated(self, samples: Any, keys: Any, number: int, region: Region) -> Any:
         if self._brief.shared and not self._stock_collation:
-            self._seeder.seed("collate", wanted.number)
+            self._seeder.seed("collate", number)
         self._stacker.write_to(region if self._stock_collation else None)
         start = perf_counter()
         try:
-            return _fetch.collate(self._job.collate_fn, samples, wanted.keys)
+            return _fetch.collate(self._job.collate_fn, samples, keys)
         finally:
             self._collating += perf_counter() - start
             self._stacker.write_to(None)
 
-    def _load_samples(self, task: LoadSamples) -> tuple[list[Parcel | Failure], Cost]:
-        packer = SamplePacker(Region(self._map(task.block), task.start, task.stop), task.rows, self._baseline.objects)
-        outcomes, largest, outside_rows, shipping = list[Parcel | Failure](), 0, 0, float("inf")
-        loaded = None
+    def _load_samples(self, task: LoadSamples, given: list[Any] | None) -> tuple[Outcomes, Cost]:
+        packer = SamplePacker(Region(self._map(task.block), task.start, task.stop), task.rows, self.survey.objects)
+        outcomes, largest, outside_rows, shipping = Outcomes(), 0, 0, float("inf")
+        wanted, loader = Wanted(0, task.offset, task.keys), self._loader
+        loader.visit(0, COLLATING, name_indices, task.keys)
+        if self.takes_batches:
+            start = perf_counter()
+            given = loader.at_once(wanted, 0, AT_ONCE, task.keys, given)
+            self._loading += perf_counter() - start
         for place, key in enumerate(task.keys):
             start = perf_counter()
             try:
-                if not self._takes_batches:
-                    sample = self._seeded_sample(key, task.offset + place, task.stamp)
-                else:
-                    loaded = loaded or _fetch.load_at_once(self._dataset, task.keys)
-                    sample = loaded[place]
+                sample = loader.sample(wanted, 0, place, key, given)
             except UserCodeError as caught:
-                outcomes += [self._failure(caught)] * (len(task.keys) if self._takes_batches else 1)
-                if self._takes_batches:
-                    break
+                outcomes.append(self._failure(caught))
                 continue
             middle = perf_counter()
             outcomes.append(packer.pack_sample(sample, place))
@@ -238,22 +297,20 @@ class Runner:
         shipping = shipping * len(task.keys) if largest else 0.0
         return outcomes, Cost(len(task.keys), 0.0, shipping, 0.0, largest, outside_rows, row_sizes)
 
-    def _collate(self, task: Collate) -> tuple[list[Parcel | Failure], Cost]:
+    def _collate(self, task: Collate) -> tuple[Outcomes, Cost]:
         mappings = {block: self._map(block) for block in {task.block, *task.blocks}}
         try:
             samples = [
-                parcel.open(mappings[block].address, self._fetcher(mappings[block].address))
-                for block, parcel in zip(task.blocks, task.samples, strict=True)
+                Raised(ShippedError(sample))
+                if isinstance(sample, Failure)
+                else sample.open(mappings[block].address, self._fetcher(mappings[block].address))
+                for block, sample in zip(task.blocks, task.samples, strict=True)
             ]
         except Exception as error:
             raise UnshippableError from error
         region = Region(mappings[task.block], task.start, task.block.size)
         packer = Packer(region)
-        try:
-            parcel = self._pack(packer, self._collated(samples, task.batch, region), task.batch.keys)
-        except UserCodeError as caught:
-            return [self._failure(caught)], Cost()
-        return [parcel], Cost(largest=packer.packed_bytes)
+        return [self._batch(task.batch, 0, samples, packer, region, shipped=True)], Cost(largest=packer.packed_bytes)
 
     def _fetcher(self, address: int) -> Callable[[int, int], Source]:
         """The stock collation reads samples where they lie. The user's gets copies, since it might keep them."""
@@ -261,40 +318,28 @@ class Runner:
             return lambda start, size: bytes_at(address + start, size) if size >= SMALLEST_ROW else address + start
         return lambda start, size: address + start
 
-    def _pull(self, task: Pull) -> Done:
-        packer, outcomes = Packer(Region(self._map(task.block), 0, task.block.size)), list[Parcel | Failure]()
-        generators, start, cpu = None, perf_counter(), process_time()
+    def _pull(self, task: Pull) -> tuple[Outcomes, Cost]:
+        packer, outcomes, start = Packer(Region(self._map(task.block), 0, task.block.size)), Outcomes(), perf_counter()
         try:
-            if task.lap != self._stream_lap:
-                generators = self._bookmarker.generators()
-                self._begin_stream(task)
-            if self._stream is not None:
-                outcomes.append(self._pack(packer, next(self._stream), None))
+            outcomes.append(self._pack(packer, self._puller.pull(task), None))
         except StopIteration:
             pass
         except UserCodeError as caught:
             outcomes.append(self._failure(caught))
         except Exception as error:
             outcomes.append(Failure.capture(error, "reading the iterable dataset", self._id))
-        seconds, spent = perf_counter() - start, self._stream is None or self._stream.spent
-        if not outcomes and self._brief.keeps_state:  # for the next pass
-            generators = self._bookmarker.generators()
-        cost = Cost(loading=seconds, total=seconds, largest=packer.packed_bytes, cpu=process_time() - cpu)
-        return Done(task.id, outcomes, cost, None, mark_stream(self._dataset, spent, generators))
-
-    def _begin_stream(self, task: Pull) -> None:
-        if self._stream_lap is not None:
-            _torch.seed_pipe(self._dataset, task.pipe_seed)
-        bookmark, self._bookmark, self._stream_lap, self._stream = self._bookmark, None, task.lap, None
-        items, brief = resume_stream(self._dataset, bookmark), self._brief
-        self._stream = _fetch.StreamBatches(items, self._job.collate_fn, brief.batch_size, brief.drop_last)
+        self._loading = perf_counter() - start
+        return outcomes, Cost(largest=packer.packed_bytes)
 
     def _pack(self, packer: Packer, batch: Any, keys: Any) -> Parcel:
         try:
             return packer.pack(batch)
         except Exception as error:
-            which = "a batch" if keys is None else f"the batch of {name_indices(keys)}"
-            raise UserCodeError(error, f"pickling {which} to send it to the trainer") from None
+            part = path_to_unpicklable({"batch": batch}, dumps) or "a batch"
+            origin = "" if keys is None else f" from {name_indices(keys)}"
+            raise UserCodeError(error, f"pickling {part}{origin}, to send it to the trainer") from None
 
     def _failure(self, caught: UserCodeError) -> Failure:
+        if isinstance(caught, ShippedError):
+            return caught.failure
         return Failure.capture(caught.error, caught.doing, self._id)

@@ -7,13 +7,14 @@ parked in a known state, and a task after which a parked one has moved is refuse
 import copy
 import random
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from unstall import _text, _torch
 from unstall._generators import get_state
+from unstall._loading import Purpose
 from unstall._plan.seeds import Series
 from unstall._watch.kinds import global_generators
 
@@ -23,8 +24,6 @@ _WORTH_PARKING_SECONDS = 5e-3
 # With these, code can use a generator's state without moving it.
 _TRACELESS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
 _MASK32 = (1 << 32) - 1
-
-Purpose = Literal["sample", "batch", "collate"]
 
 
 def seed_as_torch(base_seed: int, worker_id: int) -> None:

@@ -1,0 +1,86 @@
+"""``threads_per_worker`` without workers: threads in the trainer load this batch and the next few."""
+
+import itertools
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+from unstall import _fetch
+from unstall._device.movers import Mover
+from unstall._feeds.inline import InlineFeed
+from unstall._plan.forecast import Forecast, Origin
+from unstall._plan.order import Order
+from unstall._plan.position import Bookmarks
+from unstall._plan.reader import Request, same_keys
+from unstall._settings import Settings
+from unstall._threads import Preload, Threads
+from unstall._watch.survey import survey_trainer
+
+
+class _Ahead(NamedTuple):
+    keys: Any
+    preload: Preload
+    done: threading.Event
+
+
+class ThreadedFeed(InlineFeed):
+    def __init__(
+        self, settings: Settings, order: Order, origin: Origin, mover: Mover | None, saved: Bookmarks | None
+    ) -> None:
+        super().__init__(settings, order, mover, saved=saved)
+        self._origin = origin
+        self._at_once = settings.batched and _fetch.takes_batches(settings.dataset)
+        self._threads = Threads(settings.dataset, [[0, 0, 0] for _ in range(settings.threads)])
+        self._ahead: deque[_Ahead] = deque()
+        self._forecast: Forecast | None = None
+        self._forecasts = origin.core is not None
+        self._live = survey_trainer([settings.dataset], 0.0, hashing=False).live
+
+    def begin(self) -> None:
+        self._drop()
+
+    def _preload(self, request: Request) -> Preload | None:
+        if self._gathers:
+            return None
+        if self._ahead and not same_keys(self._ahead[0].keys, request.keys):
+            self._drop()
+            self._forecasts = False
+        if not self._ahead:
+            self._submit(request.keys)
+        self._read_ahead(request)
+        ahead = self._ahead.popleft()
+        ahead.done.wait()
+        return ahead.preload
+
+    def _read_ahead(self, request: Request) -> None:
+        """Enough to keep the threads busy while one batch is collated. Known samplers are only forecast."""
+        calls = 1 if self._at_once else max(1, request.size)
+        depth = 2 + (0 if self._live else 2 * (self._settings.threads // calls))
+        if self._order.steps_left is not None:
+            depth = min(depth, self._order.steps_left + 1)
+        if not self._forecasts:
+            for keys in itertools.islice(self._order.upcoming(), len(self._ahead) - 1, depth - 1):
+                self._submit(keys)
+            return
+        if self._forecast is None:
+            self._origin.settle(self._order)
+            self._forecast = Forecast(self._origin, skip=request.number + 1)
+        while len(self._ahead) < depth and (guess := self._forecast.read()) is not None:
+            self._submit(guess.keys)
+
+    def _submit(self, keys: Any) -> None:
+        done = threading.Event()
+        preload = Preload([keys if self._settings.batched else [keys]], self._at_once, lambda _: done.set())
+        self._ahead.append(_Ahead(keys, preload, done))
+        self._threads.submit(preload)
+
+    def _drop(self) -> None:
+        for ahead in self._ahead:
+            ahead.preload.cancelled = True
+        self._ahead.clear()
+        self._forecast = None
+
+    def close(self) -> None:
+        super().close()
+        self._drop()
+        self._threads.close()

@@ -1,0 +1,49 @@
+"""How a pool sees what its workers are doing: their boards, and their stacks."""
+
+import os
+import re
+import sys
+import traceback
+
+from unstall._board import Board
+from unstall._messages import Brief
+from unstall._transport.arena import Arena
+
+_OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_MOST_THREADS = 3
+
+
+class Boards:
+    """The trainer's side of one pool's boards. Workers find theirs through `brief`."""
+
+    def __init__(self, arena: Arena, brief: Brief) -> None:
+        self._slot = arena.take(Board.bytes_for(brief), reusable=False)
+        self.brief = brief._replace(board=self._slot.block)
+
+    def of(self, worker: int) -> Board:
+        return Board.at(self._slot.address, self.brief, worker, self._slot)
+
+
+def own_stacks() -> str:
+    """The stacks of this process, as faulthandler prints them."""
+    return "\n\n".join(
+        "\n".join(
+            f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
+            for frame, line in traceback.walk_stack(innermost)
+        )
+        for innermost in sys._current_frames().values()
+    )
+
+
+def users_frames(dump: str) -> str:
+    """Of the threads that are in code which the loader called, the frames above that call, most recent last."""
+    stacks: dict[str, None] = {}
+    for thread in dump.split("\n\n"):
+        frames = re.findall(r'^  File ".*$', thread, re.MULTILINE)
+        ours = next((place for place, frame in enumerate(frames) if _OURS in frame), len(frames))
+        is_idle = ours < len(frames) and not re.search(
+            r"_fetch\.py|_bookmarks\.py|_datasets|initialise\.py", frames[ours]
+        )
+        if frames[:ours] and not is_idle:
+            stacks["\n".join(reversed(frames[:ours]))] = None
+    return "\n\n".join(list(stacks)[:_MOST_THREADS])

@@ -7,7 +7,6 @@ import enum
 import types
 import weakref
 
-import gpu_simulator
 import numpy as np
 import pytest
 import torch
@@ -20,6 +19,7 @@ from unstall import _torch
 from unstall._device.movers import Movers
 from unstall._device.nested import map_contents, tensors_in
 
+import gpu_simulator
 from toys import Apply, plain
 
 Pair = collections.namedtuple("Pair", "x name")

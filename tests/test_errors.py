@@ -134,21 +134,20 @@ def test_an_error_in_one_workers_init_fn_is_raised(system, mode):
         list(unstall.DataLoader(Apply(2), num_workers=3, worker_init_fn=failing(KeyError, 2), mode=mode))
 
 
-@pytest.mark.parametrize("mode", ["shared", "torch"])
 @pytest.mark.parametrize(
     ("die", "words"),
     [(lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL"), (lambda: sys.exit(3), "status 3")],
     ids=["killed", "exit"],
 )
-def test_a_dead_worker_is_an_error_that_loses_no_batch(system, tmp_path, mode, die, words):
+def test_in_torchs_mode_a_dead_worker_is_an_error_that_loses_no_batch(system, tmp_path, die, words):
     def load(index):
         if index == 30 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             die()
         return index
 
-    batches, seen = iter(unstall.DataLoader(Apply(60, load), 2, num_workers=2, mode=mode)), []
-    with pytest.raises(RuntimeError, match=words):
+    batches, seen = iter(unstall.DataLoader(Apply(60, load), 2, num_workers=2, mode="torch")), []
+    with pytest.raises(RuntimeError, match=f"dataset index 30.*{words}"):
         seen.extend(batches)
     assert values(seen) + values(batches) == list(range(60))
 
@@ -165,9 +164,9 @@ def test_a_stream_whose_worker_died_never_ends_as_if_whole(system):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the nursery")
-def test_a_dead_nursery_is_an_error():
+def test_a_nursery_that_dies_twice_is_an_error():
     dataset = Apply(100, lambda index: os.kill(os.getppid(), signal.SIGKILL) or time.sleep(60))
-    with pytest.raises(RuntimeError, match="SIGKILL"):
+    with pytest.raises(RuntimeError, match="SIGKILL"), pytest.warns(UserWarning, match="New workers go on"):
         list(unstall.DataLoader(dataset, num_workers=1))
 
 

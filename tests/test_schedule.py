@@ -21,7 +21,7 @@ PARCEL = Parcel(b"", [])
 
 class Simulation:
     def __init__(self, workers, seconds, sample_bytes=100, most_bytes=1 << 40, most_batches=None):
-        limits = Limits(workers, True, False, most_bytes, most_bytes < 1 << 40, most_batches)
+        limits = Limits(workers, 1, False, True, False, most_bytes, most_bytes < 1 << 40, most_batches)
         self.schedule = Schedule(Pace(), limits, lambda size, _: types.SimpleNamespace(block=size))
         self.seconds, self.sample_bytes = seconds, sample_bytes
         self.now, self.free_at, self.replies = 0.0, [0.0] * workers, []

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 
-import gpu_simulator
 import pytest
 import torch
 
@@ -11,6 +10,7 @@ import unstall
 from unstall._device import cuda, staging, uploads
 from unstall._device.movers import Movers
 
+import gpu_simulator
 from toys import Apply, wait_until
 
 STEPS = 12

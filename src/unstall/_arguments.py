@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
@@ -18,6 +19,7 @@ read_attributes = operator.attrgetter(
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "in_order"),
     *("prefetch_factor", "persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("steps_per_epoch", "mode", "max_buffer_bytes", "threads_per_worker", "on_error", "max_errors"),
+    *("backend", "ray_options"),
 )
 
 
@@ -40,6 +42,7 @@ def check_additions(loader: Any, dataset: Any, workers: Any) -> None:
     """Those of the checks that torch's constructor does not make."""
     _check_choice("mode", loader.mode, "shared", "torch")
     _check_choice("on_error", loader.on_error, "raise", "skip", "replace")
+    _check_choice("backend", loader.backend, "local", "ray")
     _check_whole("num_workers", workers, other=", or 'auto'")
     _check_whole("threads_per_worker", loader.threads_per_worker, least=1)
     if loader.steps_per_epoch is not None:
@@ -50,6 +53,10 @@ def check_additions(loader: Any, dataset: Any, workers: Any) -> None:
         _check_whole("max_errors", loader.max_errors, least=0, floats=True)
     if loader.device is not None:
         check_device(loader.device)
+    if loader.ray_options is not None and (loader.backend != "ray" or not isinstance(loader.ray_options, Mapping)):
+        raise ValueError(f"ray_options should be a dict, and needs backend='ray', but got {loader.ray_options!r}")
+    if loader.backend == "ray" and not workers:
+        raise ValueError("backend='ray' needs num_workers > 0, which is the number of actors")
     auto, threads = type(workers) is AutoWorkers, loader.threads_per_worker > 1
     if isinstance(dataset, data.IterableDataset):
         for used, name, why in (
@@ -105,6 +112,7 @@ def read_settings(loader: Any, index_sampler: Any) -> Settings:
         max_buffer_bytes=None if loader.max_buffer_bytes is None else int(loader.max_buffer_bytes),
         on_error=loader.on_error,
         max_errors=None if loader.max_errors is None else int(loader.max_errors),
+        ray=dict(loader.ray_options or {}) if loader.backend == "ray" else None,
     )
 
 

@@ -1,9 +1,10 @@
 """A few words of shared memory on which each worker shows what it is doing, for the day when it dies or hangs."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 from unstall._messages import Brief
-from unstall._transport.memory import open_block, view_of
+from unstall._transport.memory import open_block
 
 # The places that are not a sample's position in its batch:
 AT_ONCE, AT_ONCE_AGAIN, COLLATING, IDLE = -1, -2, -3, -4
@@ -26,9 +27,9 @@ class Activity(NamedTuple):
 class Board:
     """One worker's part: a cell for each task that it holds, and a lane for each of its threads."""
 
-    def __init__(self, words: memoryview, threads: int, owner: Any = None) -> None:
+    def __init__(self, words: memoryview, threads: int) -> None:
         cells = _cells(threads)
-        self._words, self._owner = words, owner
+        self._words = words
         self.cells = [words[cell : cell + 1] for cell in range(cells)]
         self.lanes = [words[start : start + 3] for start in range(cells, _words(threads), 3)]
 
@@ -46,7 +47,9 @@ class Board:
     @classmethod
     def at(cls, address: int, brief: Brief, worker: int, owner: Any) -> "Board":
         size = _row_bytes(brief.threads)
-        return cls(view_of(address + worker * size, size).cast("q"), brief.threads, owner)
+        memory: Any = (ctypes.c_char * size).from_address(address + worker * size)
+        memory.owner = owner  # a thread may still write to its lane after all else is gone
+        return cls(memoryview(memory).cast("B").cast("q"), brief.threads)
 
     @staticmethod
     def bytes_for(brief: Brief) -> int:

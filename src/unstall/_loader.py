@@ -56,6 +56,8 @@ class DataLoader(data.DataLoader[_T_co]):
             ``None`` picks an eighth of the free memory.
         on_error: ``"skip"`` leaves out a sample that raises, and ``"replace"`` loads another in its place.
         max_errors: How many bad samples an epoch may have. ``None`` is 1%, rounded up, and at most 100.
+        backend: ``"ray"`` runs the workers as actors on a Ray cluster.
+        ray_options: The resources and placement of each actor, as for Ray's ``Actor.options``.
     """
 
     # The defaults stand here too, for a loader that was made from a stock one's attributes.
@@ -66,6 +68,8 @@ class DataLoader(data.DataLoader[_T_co]):
     max_buffer_bytes: int | None = None
     on_error: OnError = "raise"
     max_errors: int | None = None
+    backend: Literal["local", "ray"] = "local"
+    ray_options: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -94,6 +98,8 @@ class DataLoader(data.DataLoader[_T_co]):
         max_buffer_bytes: int | None = None,
         on_error: OnError = "raise",
         max_errors: int | None = None,
+        backend: Literal["local", "ray"] = "local",
+        ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.device = device
         self.steps_per_epoch = steps_per_epoch
@@ -102,6 +108,8 @@ class DataLoader(data.DataLoader[_T_co]):
         self.threads_per_worker = threads_per_worker
         self.on_error = on_error
         self.max_errors = max_errors
+        self.backend = backend
+        self.ray_options = ray_options
         workers = read_workers(num_workers)
         check_additions(self, dataset, workers)
         super().__init__(

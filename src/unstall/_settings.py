@@ -33,6 +33,7 @@ class Settings(NamedTuple):
     max_buffer_bytes: int | None
     on_error: OnError
     max_errors: int | None
+    ray: dict[str, Any] | None  # the actors' options; None for local workers
 
     @property
     def epoch_holder(self) -> Any:

@@ -103,7 +103,7 @@ def test_rows_of_another_shape_are_not_broadcast(seconds):
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error():
-    with pytest.raises(TypeError, match="pickling the batch"):
+    with pytest.raises(TypeError, match=r"pickling batch \(a builtins.generator\) from dataset indices \[0\]"):
         list(unstall.DataLoader(Apply(2), num_workers=1, collate_fn=lambda samples: (one for one in samples)))
 
 

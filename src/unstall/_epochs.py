@@ -117,6 +117,8 @@ class Epochs(Unwatched):
     def _resume(self, settings: Settings, mover: Mover | None, steps: int | None) -> Source:
         self._stream = None
         saved = self.progress.begin(settings, follows_set_epoch=steps is None)
+        if saved.position is not None or saved.steps:
+            self.engine.events.resumed()
         if steps is not None:
             self._stream = Stream(self.engine)
             return self._stream.resume(settings, mover, steps, saved)

@@ -26,7 +26,7 @@ class Puller:
                 _torch.seed_pipe(job.dataset, task.pipe_seed)
             resumed, self._resumed, self._lap, self._stream = self._resumed, None, task.lap, None
             self._generators = self._bookmarker.generators()
-            collate_fn = job.collate_fn
+            collate_fn = self._profiler.begin_stream(job.collate_fn, brief.batched)
             items = resume_stream(job.dataset, resumed)
             self._stream = _fetch.StreamBatches(items, collate_fn, brief.batch_size, brief.drop_last)
         if self._stream is None:

@@ -47,7 +47,7 @@ _HANDLE_PACKAGES = frozenset(
 
 
 class Unwatched:
-    """Mixed in to the engine, so that a dataset which refers to its own loader does not seem to change."""
+    """Mixed in to unstall's own state, which a dataset may refer to: the engine, packed bytes, cached samples."""
 
 
 class Kind(enum.IntEnum):
@@ -131,6 +131,14 @@ def _is_native(cls: Any) -> bool:
         return False
     compiled_new = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
     return compiled_new or not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+def attributes_of(value: Any) -> Any:
+    """Its ``__dict__``, or an empty one, without calling any of its code."""
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
 
 
 def is_known_handle(value: Any) -> bool:

@@ -42,12 +42,12 @@ def _attributes(walk: Walk, value: Any) -> None:
     if Dataset in cls.__mro__ and not cls.__module__.startswith("torch"):
         walk.own_packages.add(code.package_of(cls.__module__))  # users install their own projects too
     walk.add(cls)
-    entries = list(vars(value).items()) if _has_dict(value) else []
+    entries = list(kinds.attributes_of(value).items())
     if code.package_of(cls.__module__) == "pandas":
         entries = list(_without_cache(dict(entries)).items())
     for base in cls.__mro__:
         if "__slots__" in vars(base):
-            entries += _slots(base, value)
+            entries += slots_of(base, value)
     return walk.entries(value, entries)
 
 
@@ -107,7 +107,7 @@ def _tensor(walk: Walk, value: torch.Tensor) -> None:
         walk.tokens += [id(value), _torch.tensor_version(value)]
         return walk.opaque(value)
     walk.tokens += [value.stride(), value.is_conj(), value.is_neg()]
-    if value.is_shared():
+    if walk.is_live(value):
         walk.tokens.append(value.data_ptr())
         return walk.live(value)
     size = value.nbytes
@@ -116,7 +116,7 @@ def _tensor(walk: Walk, value: torch.Tensor) -> None:
     if walk.affords(size):
         walk.hash.update(view_of(value.data_ptr(), size))
     else:
-        walk.tokens += [value.data_ptr(), _torch.tensor_version(value)]
+        walk.tokens += [walk.place_of(value), _torch.tensor_version(value)]
     return None
 
 
@@ -264,18 +264,11 @@ def _without_cache(state: Any) -> Any:
     return state
 
 
-def _has_dict(value: Any) -> bool:
-    try:
-        return isinstance(object.__getattribute__(value, "__dict__"), dict)
-    except AttributeError:
-        return False
-
-
 def _has_bytes(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() != 0 or tensor.numel() == 0
 
 
-def _slots(cls: type, value: Any) -> list[tuple[str, Any]]:
+def slots_of(cls: type, value: Any) -> list[tuple[str, Any]]:
     entries = []
     for name, member in vars(cls).items():
         if isinstance(member, types.MemberDescriptorType):

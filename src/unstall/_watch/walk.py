@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 import xxhash
 
 from unstall._watch import code, kinds
@@ -63,6 +64,7 @@ class Walk:
         while self._queue and self.left > -_SKIM_SECONDS:  # breadth first, so that the nearest are never cut off
             value = self._queue.popleft()
             self.left -= PER_OBJECT
+            self.begin(value)
             try:
                 self.tokens.append(type(value).__name__)
                 visits[kinds.kind_of(type(value))](self, value)
@@ -70,10 +72,16 @@ class Walk:
                 self.opaque(value)
         if self.left < 0:
             self.too_large()
+        self.finish()
+        return self.found
+
+    def begin(self, value: Any) -> None:
+        """Called before each visit."""
+
+    def finish(self) -> None:
         self.found.bulk = self.hash.intdigest()
         self.hash.update(marshal.dumps(self.tokens, 2))
         self.found.digest = self.hash.intdigest()
-        return self.found
 
     def add(self, value: Any) -> None:
         cls = type(value)
@@ -108,6 +116,13 @@ class Walk:
 
     def is_own(self, module: Any) -> bool:
         return code.is_own(module) or code.package_of(module) in self.own_packages
+
+    def is_live(self, tensor: torch.Tensor) -> bool:
+        return bool(tensor.is_shared())
+
+    def place_of(self, tensor: torch.Tensor) -> int:
+        """What tells a tensor from another, if it is too large to read."""
+        return tensor.data_ptr()
 
     def is_new_handle(self, value: Any) -> bool:
         if self.baseline is None or type(value) in PRIMITIVES or id(value) in self.baseline.objects:

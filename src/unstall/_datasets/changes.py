@@ -1,0 +1,89 @@
+"""Notices that a cached dataset has been changed, though nothing says where one epoch ends and the next begins.
+
+A *glance*, at every read, sees assignments to attributes. A *look* reads all the data, and so needs a reason.
+"""
+
+import math
+from time import monotonic
+from typing import Any
+
+from unstall._watch.fields import survey_fields
+
+# In the watch's fixed prices: about 2 GB of arrays, 60,000 objects or 25 MB of plain lists.
+_BUDGET_SECONDS = 0.2
+# A look that is this cheap is taken at the least sign of a new epoch.
+_CHEAP_SECONDS = 2e-3
+# Looks that nothing prompts take one part in so many of the time.
+_RARITY = 50
+# What seemed a new epoch may be a peek at a few samples. So its first reads look too, from savings of limited size.
+_PEEK_READS, _MOST_SAVED_SECONDS = 8, 0.1
+# Draws with replacement repeat within this many times the root of their range, all but once in 3,000 times.
+_SURELY_A_PASS = 4
+_MOST_SLOTS = 1 << 24
+# The first loads show nearly all that loading changes. Later ones are watched ever more rarely, if that is cheap.
+_ALWAYS_PROBED = 2
+_ABSENT = object()
+
+
+class Changes:
+    """What loading a sample changes, such as a counter or a handle, is learnt from a few loads and then let pass."""
+
+    def __init__(self, dataset: Any, length: int) -> None:
+        self._ignored: set[str] = set()
+        self._rebound: set[str] = set()  # by loading, though perhaps to an equal value
+        self._slots = max(1, min(length, _MOST_SLOTS))
+        self._loads = 0
+        self.probes = 0  # the loads that are under way and will be learnt from
+        self._cost, self._saved, self._looked = math.inf, _MOST_SAVED_SECONDS, monotonic()
+        self._survey(dataset, None)
+        self._begin_pass()
+
+    def _survey(self, dataset: Any, earlier: Any) -> None:
+        start = monotonic()
+        self._fields = survey_fields(dataset, _BUDGET_SECONDS, self._ignored, earlier)
+        self._bindings = [binding for binding in self._fields.bindings if binding.field not in self._rebound]
+        now = monotonic()
+        self._cost = min(self._cost, now - start)  # any more than that was the machine being busy
+        self._saved = min(_MOST_SAVED_SECONDS, max(0.0, self._saved - self._cost) + (start - self._looked) / _RARITY)
+        self._looked = self._started_worker = now
+
+    def look(self, dataset: Any) -> list[str]:
+        """The fields that have changed since the last look."""
+        earlier = self._fields
+        self._survey(dataset, earlier)
+        return self._fields.changed_since(earlier)
+
+    def _glance(self) -> list[str]:
+        return [field for field, space, name, value in self._bindings if space.get(name, _ABSENT) is not value]
+
+    def _begin_pass(self) -> None:
+        self._visited, self._visits = bytearray(self._slots), 0
+
+    def is_due_at_read(self, slot: int) -> bool:
+        """A sample that is read again is the sign of a new epoch."""
+        slot, is_cheap, is_due = slot % self._slots, self._cost < _CHEAP_SECONDS, False
+        if self._visited[slot]:
+            is_due = is_cheap or self._visits >= _SURELY_A_PASS * math.sqrt(self._slots)
+            self._begin_pass()
+        self._visited[slot] = True
+        self._visits += 1
+        if is_cheap and self._visits <= _PEEK_READS and self._saved > self._cost:
+            return True
+        return is_due or monotonic() - self._looked > _RARITY * self._cost or bool(self._glance())
+
+    def is_due_at_start(self) -> bool:
+        """Workers start one after another, and one look does for them all."""
+        previous, self._started_worker = self._started_worker, monotonic()
+        return self._cost < _CHEAP_SECONDS or self._started_worker - previous > self._cost or bool(self._glance())
+
+    def wants_probe(self) -> bool:
+        """Whether to learn from the load that is about to begin."""
+        self._loads += 1
+        return self._loads <= _ALWAYS_PROBED or (self._loads.bit_count() == 1 and self._cost < _CHEAP_SECONDS)
+
+    def learn(self, dataset: Any) -> None:
+        """Take whatever has changed since the last look as the work of loading."""
+        self._rebound.update(self._glance())
+        if changed := self.look(dataset):
+            self._ignored.update(changed)
+            self.look(dataset)

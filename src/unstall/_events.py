@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from unstall import _torch
 from unstall._messages import Cost
 from unstall._recording import probes
 from unstall._recording.audit import Audit
@@ -136,8 +135,7 @@ class Events:
         self._loader = weakref.ref(loader)
         audit.whole = probes.certain_length(loader)
         audit.length = probes.claimed_length(loader) if audit.whole is None else None
-        if probes.is_stream(loader):  # each worker drops a short batch of its own
-            audit.slack, audit.shares = max(0, loader.num_workers - 1) if loader.drop_last else 0, _torch.world()[1]
+        audit.leeway = probes.leeway_of(loader)
         if self.order is None and (sampler := probes.reshuffler_of(loader)) is not None:
             self.order = lambda: probes.order_of(sampler)
         if is_first:

@@ -1,8 +1,20 @@
 """Checks each epoch as it runs: did it have its length, and a new order?"""
 
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from unstall._recording.journal import Journal, Pass
+
+
+class Leeway(NamedTuple):
+    """The ways in which a sound epoch can have fewer batches than ``len()`` says."""
+
+    dropped: int = 0  # short batches, of which each worker may drop its own
+    ranks: int = 1  # that may split a stream whose length is that of the whole
+
+    def is_short(self, batches: int, length: int) -> bool:
+        is_a_share = self.ranks > 1 and abs(batches - length / self.ranks) <= self.dropped + 1
+        return batches + self.dropped < length and not is_a_share
 
 
 class Audit:
@@ -11,8 +23,7 @@ class Audit:
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.length: Callable[[], int | None] | None = None  # None where the loader cannot be wrong about it
-        self.slack = 0  # batches that a sound epoch may lack
-        self.shares = 1  # ranks that may split a stream whose length is that of the whole
+        self.leeway = Leeway()
         self.resumed = False  # the coming epoch starts part-way
         self.batches = 0
         self.whole: int | None = None  # the batches in an epoch, where that is certain
@@ -47,9 +58,8 @@ class Audit:
             self._sound = self.batches
 
     def _falls_short(self, length: int) -> bool:
-        is_a_share = self.shares > 1 and abs(self.batches - length / self.shares) <= self.slack + 1
         interleaved = self._left_after < length and self._left_after + self.batches > length
-        return self.batches + self.slack < length and not is_a_share and not interleaved
+        return self.leeway.is_short(self.batches, length) and not interleaved
 
     def ordered(self, order: Hashable) -> None:
         """`order` stands for this epoch's order, which ought to be new."""

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from unstall import _torch
 from unstall._plan import samplers
+from unstall._recording.audit import Leeway
 
 
 def is_stream(loader: Any) -> bool:
@@ -50,6 +52,12 @@ def claimed_length(loader: Any) -> Callable[[], int | None]:
     if isinstance(dataset, data.IterDataPipe) or not hasattr(dataset, "__len__"):  # a pipe's len() may read it whole
         return lambda: None
     return functools.partial(_ask, lambda: rounded(len(dataset) / size))
+
+
+def leeway_of(loader: Any) -> Leeway:
+    if not is_stream(loader):
+        return Leeway()
+    return Leeway(max(0, loader.num_workers - 1) if loader.drop_last else 0, _torch.world()[1])
 
 
 def _ask(length: Callable[[], int]) -> int | None:

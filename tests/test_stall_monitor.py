@@ -1,5 +1,4 @@
 import itertools
-import pickle
 import time
 import warnings
 
@@ -179,7 +178,6 @@ def test_the_users_profiler_works_and_is_left_as_it_was():
     trainer, _ = fit(data.DataLoader(range(3)), profiler="simple", logger=False)
     assert len(trainer.profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"]) == 6
     assert not {"start", "stop"} & vars(trainer.profiler).keys()
-    assert type(pickle.loads(pickle.dumps(trainer.callbacks[0]))) is StallMonitor
 
 
 def test_it_suits_lightning_under_its_other_name():

@@ -24,8 +24,8 @@ def describe(loader: Any, made_at: str | None) -> Setup:
     common: dict[str, Any] = {
         "made_at": made_at,
         "rank": _rank(),
-        "local_ranks": getattr(_system, "local_ranks", lambda: 1)(),
-        "cores": getattr(_system, "usable_cores", os.cpu_count)(),
+        "local_ranks": _system.local_ranks(),
+        "cores": _system.usable_cores(),
     }
     if not isinstance(loader, data.DataLoader):
         return Setup("prefetch", _name_of(loader._iterable), iterable=True, by_sample=False, **common)

@@ -102,10 +102,11 @@ class Measures:
         work = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else both
         batches = self._batches_in(work, both)
         usual = max(0.0, work.seconds - straggling / setup.threads)
+        cpu = min(work.cpu, usual * tasks.busy_threads)
         return Load(
             seconds=usual / batches,
-            cpu=min(work.cpu, usual * tasks.busy_threads) / batches,
-            queued=min(work.queued, usual) / batches,
+            cpu=cpu / batches,
+            queued=min(work.queued, max(0.0, usual - cpu / tasks.busy_threads)) / batches,
             collating=min(work.collating, usual) / batches,
             straggling=(work.seconds - usual) / batches,
             samples=work.samples / batches,

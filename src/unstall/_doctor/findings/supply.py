@@ -64,7 +64,7 @@ def _spots(measures: Measures, collating: bool) -> str:
 
 def _slow_dataset(measures: Measures, lost: float) -> Finding:
     load = measures.load
-    queued = f", and {duration(load.queued)} waiting for one" * (load.queued > _LEAST_QUEUED * load.seconds)
+    queued = f", and {duration(load.queued)} waiting for a free one" * (load.queued > _LEAST_QUEUED * load.seconds)
     times = f"A batch takes {duration(load.seconds)}, with {duration(load.cpu)} on a core{queued}."
     is_measured = measures.journal.tasks.latest
     evidence = [_supply_and_demand(measures), times if is_measured else "", _spots(measures, collating=False)]

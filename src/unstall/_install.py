@@ -13,7 +13,8 @@ from typing import Any
 from torch.utils import data
 
 from unstall import _startup
-from unstall._loader import DataLoader, _DefaultFactor
+from unstall._arguments import DefaultFactor
+from unstall._loader import DataLoader
 from unstall._watch.kinds import Unwatched
 
 _SETUP = "unstall._install:install"
@@ -97,7 +98,7 @@ def _init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any)
     original(loader, *args, **kwargs)
     # torch writes its default as a plain 2, which would be taken for the user's hard cap.
     if kwargs.get("prefetch_factor") is None and type(factor := vars(loader).get("prefetch_factor")) is int:
-        vars(loader)["prefetch_factor"] = _DefaultFactor(factor)
+        vars(loader)["prefetch_factor"] = DefaultFactor(factor)
 
 
 def _iter(original: Callable[[Any], Any], loader: Any) -> Any:

@@ -17,12 +17,13 @@ class _Assignments:
 
     def __get__(self, loader: Any, kind: type | None = None) -> list[tuple[tuple[str, Any], Callable[..., None]]]:
         given = {} if loader is None else vars(loader)
-        return [((name, given[name]), setattr) for name in self._names if name in given]
+        return [((name, given[name]), object.__setattr__) for name in self._names if name in given]
 
 
 def survives_lightning(kind: _Class) -> _Class:
-    """Keeps the added options of a subclass that takes ``**kwargs``, to which Lightning passes only torch's."""
+    """Keeps the options of a subclass that takes ``**kwargs``, which Lightning reads by torch's names and defaults."""
     stock = inspect.signature(data.DataLoader.__init__).parameters
-    added = [name for name in inspect.signature(kind.__init__).parameters if name not in stock]
-    setattr(kind, "__pl_attrs_record", _Assignments(added))
+    ours = inspect.signature(kind.__init__).parameters
+    names = [name for name in ours if name not in stock or stock[name].default != ours[name].default]
+    setattr(kind, "__pl_attrs_record", _Assignments(names))
     return kind

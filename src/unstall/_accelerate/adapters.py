@@ -99,7 +99,7 @@ class _Dispatcher(_Keeping, data_loader.DataLoaderDispatcher):  # type: ignore[m
 def _with_sampling_of(stock: Any, loader: Any) -> Any:
     """A copy of `loader`, so with its class and all of its options, that has what Accelerate gave to `stock`."""
     result = copy.copy(loader)
-    vars(result).update(vars(stock), timeout=loader.timeout, num_workers=vars(loader)["num_workers"])
+    vars(result).update(vars(stock), timeout=loader.timeout)
     return result
 
 

@@ -5,14 +5,13 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pretend import Run
 
 from unstall._recording.durations import Durations
 from unstall._recording.journal import Pass
 from unstall._recording.records import Decision, Holding
 
-from pretend import Run
-
-RARE = {index: 0.5 for index in range(99, 800, 200)}
+RARE = dict.fromkeys(range(99, 800, 200), 0.5)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +105,7 @@ def test_supply_is_set_beside_demand():
     [
         (lambda: Run().epoch(blocked=0.064), "unstall.DataLoader with threads_per_worker=8", 100),
         (lambda: Run(0).epoch(blocked=0.064), "num_workers=2, threads_per_worker=8", 100),
-        (lambda: Run(kind="unstall", threads=4).epoch(blocked=0.064), "Set threads_per_worker=32", 100),
+        (lambda: Run(kind="unstall").epoch(blocked=0.064), "Set threads_per_worker=8", 100),
         (lambda: Run(iterable=True, by_sample=False).epoch(blocked=0.064), "Set num_workers=10.", 100),
         (lambda: Run(2, cores=4).epoch(cpu=0.064), "num_workers=4", 62.5),
         (lambda: Run(2, cores=2).epoch(cpu=0.064), "unstall.cache(dataset", 100),

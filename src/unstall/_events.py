@@ -4,6 +4,7 @@ A step pays for one append. The events are summed into a `Journal` some hundreds
 """
 
 import logging
+import pickle
 import threading
 import time
 import weakref
@@ -31,7 +32,7 @@ def _no_loader() -> None:
 
 
 class Events:
-    # Set by ``unstall doctor``. It is told of each new loader, and may give its events a journal and a listener.
+    # Set by ``unstall doctor``. It is told of each new loader, and may give its events a journal and callbacks.
     observer: ClassVar[Callable[["Events", Any], None] | None] = None
 
     def __init__(self) -> None:
@@ -39,6 +40,7 @@ class Events:
         self.sampler_seconds = 0.0  # spent reading the real sampler
         self.made_at: str | None = None  # the line that first iterated, unless an observer saw the loader made
         self.listener: Callable[[int], None] | None = None  # hears the kind of each call before it is recorded
+        self.look_back: Callable[[float], Any] | None = None  # gives a trace for a batch that the trainer loaded
         self.order: Callable[[], Hashable | None] | None = None  # asked at each epoch's first batch
         self._audit = Audit(Journal())
         self._loader: Callable[[], Any] = _no_loader
@@ -89,6 +91,8 @@ class Events:
 
         It may be called from any thread.
         """
+        if trace is None and self.look_back is not None:
+            trace = self.look_back(cost.total)
         self._tasks.append((cost, trace, time.perf_counter()))
         if len(self._tasks) > _SUMMED_AT_ONCE:
             self.journal()
@@ -114,6 +118,8 @@ class Events:
                 if trace is None:
                     trace = 0, heard + ahead, cost.total, cost.cpu, 0.0, cost.warm, None, None
                 trace = _record(Trace, trace)
+                if cost.total > trace.seconds:  # the samples were loaded before the profiler's task began
+                    trace = trace._replace(seconds=cost.total, cpu=cost.cpu)
                 journal.tasks.add(trace, cost.samples, cost.collating, min(heard, trace.ended - ahead))
                 if trace.notes is not None and (birth := trace.notes.birth) is not None:
                     journal.steps.births.append(birth._replace(ready=birth.ready - ahead))
@@ -125,6 +131,12 @@ class Events:
                 journal.trainer_cpu += self._cpu - before
             journal.steps.add(_drain(self._calls))
             return journal
+
+    def snapshot(self) -> Journal:
+        """A copy that later events leave alone."""
+        with self._summing:
+            copy: Journal = pickle.loads(pickle.dumps(self.journal()))  # ten times quicker than deepcopy
+            return copy
 
     def __del__(self) -> None:
         if self.listener is not None:  # the observer's journal outlives the loader

@@ -14,21 +14,24 @@ from unstall._plan import samplers
 from unstall._recording import probes
 from unstall._recording.records import Setup
 
+_CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
+
 
 def report_for(loader: Any, events: Events) -> Report:
-    return report_on(describe(loader, events.made_at), events.journal())
+    return report_on(describe(loader, events.made_at), events.snapshot())
 
 
 def describe(loader: Any, made_at: str | None) -> Setup:
     """`loader` is a ``DataLoader`` of either kind, or what ``prefetch`` returns."""
+    is_remote = isinstance(loader, DataLoader) and loader.backend != "local"
     common: dict[str, Any] = {
         "made_at": made_at,
         "rank": _rank(),
         "local_ranks": _system.local_ranks(),
-        "cores": _system.usable_cores(),
+        "cores": _CLUSTER_CORES if is_remote else _system.cores_of_this_rank() * _system.local_ranks(),
     }
     if not isinstance(loader, data.DataLoader):
-        return Setup("prefetch", _name_of(loader._iterable), iterable=True, by_sample=False, **common)
+        return Setup("prefetch", _name_of(probes.source_of(loader)), iterable=True, by_sample=False, **common)
     dataset, iterable, is_ours = loader.dataset, probes.is_stream(loader), isinstance(loader, DataLoader)
     *_, sampler = layers = list(samplers.layers(probes.index_sampler_of(loader)))
     sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
@@ -38,12 +41,12 @@ def describe(loader: Any, made_at: str | None) -> Setup:
         kind="unstall" if is_ours else "torch",
         dataset=_name_of(dataset.dataset if type(dataset) is data.Subset else dataset),
         workers=int(loader.num_workers),
-        threads=getattr(loader, "threads_per_worker", 1) if is_ours else 1,
+        threads=loader.threads_per_worker if isinstance(loader, DataLoader) else 1,
         batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
         batches=probes.certain_length(loader),
         iterable=iterable,
         by_sample=not iterable and not (loader.batch_sampler is not None and _fetch.takes_batches(dataset)),
-        torch_mode=is_ours and getattr(loader, "mode", None) == "torch",
+        torch_mode=isinstance(loader, DataLoader) and loader.mode == "torch",
         persistent=loader.persistent_workers,
         capped=is_ours and type(factor) is int,
         sampler=_name_of(sampler),

@@ -16,7 +16,7 @@ _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind a
 
 @dataclass(frozen=True)
 class Load:
-    """The seconds that one batch takes whoever loads it, stragglers aside."""
+    """The seconds that one batch takes whoever loads it, summed over threads, and stragglers aside."""
 
     seconds: float = 0.0
     cpu: float = 0.0
@@ -45,10 +45,12 @@ class Measures:
 
         self.workers = setup.workers if setup.kind == "torch" else tasks.workers
         self.overlaps = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1  # with the training step
-        self.lanes = max(1, self.workers)
+        self.processes = max(1, self.workers)
+        self.lanes = self.processes * setup.threads
         self.stragglers, straggling = self._stragglers()
         self.load = self._load(straggling)
-        self.interval = self.load.seconds / self.lanes  # between two batches, if the workers never rest
+        # Between two batches, if the workers never rest. Each collates on one thread.
+        self.interval = max(self.load.seconds / self.lanes, self.load.collating / self.processes)
         self.cores = max(1.0, setup.cores / setup.local_ranks)
         self._split_wait(straggling)
 
@@ -77,7 +79,7 @@ class Measures:
         tasks = self.journal.tasks
         work = tasks.warm
         if self.has_indices:
-            loading = max(0.0, work.seconds - work.collating) * self.setup.threads
+            loading = max(0.0, work.seconds - work.collating)
             among = work.samples
             count, seconds = tasks.long_samples.outliers(among, loading, _STRAGGLER_FACTOR)
         else:
@@ -101,8 +103,10 @@ class Measures:
             return Load(seconds, cpu=seconds, samples=setup.batch_size or 0)
         work = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else both
         batches = self._batches_in(work, both)
-        usual = max(0.0, work.seconds - straggling / setup.threads)
+        usual = max(0.0, work.seconds - straggling)
         cpu = min(work.cpu, usual * tasks.busy_threads)
+        if setup.threads > 1 and not self.workers:  # the threads' CPU time is the trainer's, less its steps at most
+            cpu = max(cpu, (self.journal.trainer_cpu / max(1, self.batches) - self.step) * batches)
         return Load(
             seconds=usual / batches,
             cpu=cpu / batches,
@@ -135,7 +139,8 @@ class Measures:
         left = max(0.0, steps.midway - self.lost_to_supply)
         self.lost_to_stragglers = min(left, straggling)
         self.unexplained = left - self.lost_to_stragglers
-        if self.interval >= _BARELY_KEEPS_UP * self.step and self.interval >= self.usual_wait():
+        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, self.usual_wait())
+        if is_tight or (self.setup.threads > 1 and self.load.seconds > self.step):  # threads are seldom all in use
             self.lost_to_supply += self.unexplained
             self.unexplained = 0.0
 

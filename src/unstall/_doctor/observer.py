@@ -25,6 +25,7 @@ from unstall._recording.journal import Journal
 from unstall._recording.records import Setup
 from unstall._recording.stacks import Lookout
 from unstall._recording.steps import DELIVERED
+from unstall._worker.profiler import Profiler
 
 _KEPT = 1 << 14  # steps and tasks for the page and the trace: more than a loader keeps by itself
 _MOST_ALIKE = 16  # loaders from one line that are told apart
@@ -83,6 +84,7 @@ class Observer:
             subject.catch_up()
             subject.record.journal.loaders += 1
         subject.follow(events, loader)
+        events.look_back = Profiler(0, in_worker=False).look_back
         events.listener = functools.partial(self._hear, subject)
 
     def finish(self) -> None:

@@ -1,7 +1,6 @@
 """Writes the report of a run: to the terminal, and to the files that were asked for."""
 
 import contextlib
-import dataclasses
 import json
 import sys
 from collections.abc import Callable, Sequence
@@ -18,13 +17,9 @@ JSON_VERSION = 1
 
 
 def cases_of(records: Sequence[Record]) -> list[Case]:
-    """Not every launcher says how many ranks share the machine, but each has left a record."""
-    ranks = len({record.setup.rank for record in records})
+    """In the order of their first use."""
     used = sorted(records, key=lambda record: record.journal.steps.began or float("inf"))
-    return [
-        examine(dataclasses.replace(setup, local_ranks=max(ranks, setup.local_ranks)), journal)
-        for setup, journal in used
-    ]
+    return [examine(setup, journal) for setup, journal in used]
 
 
 def as_json(cases: Sequence[Case]) -> str:

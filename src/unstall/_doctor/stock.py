@@ -68,7 +68,8 @@ class _Watch(Unwatched):
             self.mail = list(map(fetching.mail_of, workers))
             weakref.finalize(self, fetching.forget, workers)
         else:
-            profiler = self.notes.profiler = self.notes.profiler or Profiler(0, in_worker=False)
+            profiler = self.notes.profiler or Profiler(0, in_worker=False, between_tasks=False)
+            self.notes.profiler = profiler
             self.mail = [deque()]
             _torch.wrap_trainer_fetcher(iterator, lambda fetcher: fetching.Fetcher(fetcher, profiler, self.mail[0]))
 

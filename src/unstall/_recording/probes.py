@@ -21,6 +21,10 @@ def is_stream(loader: Any) -> bool:
     return isinstance(loader, data.DataLoader) and isinstance(loader.dataset, data.IterableDataset)
 
 
+def source_of(prefetcher: Any) -> Any:
+    return prefetcher._iterable
+
+
 def index_sampler_of(loader: Any) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
@@ -43,8 +47,8 @@ def certain_length(loader: Any) -> int | None:
 def claimed_length(loader: Any) -> Callable[[], int | None]:
     """What ``len(loader)`` would say, without the warnings that torch then gives. It keeps no loader alive."""
     if not isinstance(loader, data.DataLoader):
-        reference = weakref.ref(loader)
-        return lambda: _ask(lambda: len(reference()))  # type: ignore[arg-type]
+        wrapper, source = weakref.ref(loader), source_of(loader)
+        return functools.partial(_ask, lambda: len(wrapper() or source))
     if not is_stream(loader):
         return functools.partial(_ask, functools.partial(len, index_sampler_of(loader)))
     dataset: Any = loader.dataset

@@ -1,16 +1,17 @@
 """Notes where a worker's time goes, for the report."""
 
-import itertools
 import time
+from collections import Counter, deque
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar
 
 from unstall._recording import vitals
 from unstall._recording.digests import digest_of
-from unstall._recording.records import LONG_SECONDS, Birth, Notes, Spot, Stream
-from unstall._recording.stacks import Lookout, Sighting
+from unstall._recording.records import LONG_SECONDS, Birth, Notes, Stream
+from unstall._recording.stacks import Lookout
 
+_T = TypeVar("_T")
 _DIGESTED_SAMPLES = 256  # of a worker's first pass: enough to cover a small stream that each worker shuffles
 _DIGEST_SECONDS = 0.02  # ... unless the samples are large
 
@@ -18,12 +19,14 @@ _DIGEST_SECONDS = 0.02  # ... unless the samples are large
 class Profiler:
     """Made in each worker once the dataset is there, before ``worker_init_fn`` runs."""
 
-    def __init__(self, worker_id: int, in_worker: bool = True) -> None:
+    def __init__(self, worker_id: int, in_worker: bool = True, between_tasks: bool = True) -> None:
+        """With `between_tasks`, samples may be loaded outside `begin` and `end` too, as a worker's threads do."""
         self._worker_id = worker_id
         self._imports = vitals.import_seconds() if in_worker else None  # None once it has been told
         self._cpu_time = time.process_time if in_worker else time.thread_time
-        self._lookout = Lookout(in_worker)
+        self._lookout = Lookout(in_worker, between_tasks)
         self._open: list[tuple[float, float]] = []  # when each task began, by the clock and in CPU time
+        self._first_began = 0.0
         self._warm = False
         self._queued, self._queued_at = vitals.queued_seconds(), perf_counter()
         self._stream: Stream | None = None
@@ -34,10 +37,14 @@ class Profiler:
         now = perf_counter()
         if not self._open:
             self._lookout.begin(now)
+            self._first_began = self._first_began or now
         self._open.append((now, self._cpu_time()))
 
-    def end(self) -> Any:
-        """The task has ended. The result is the fields of a `Trace`; it is pickled, and goes to `Events.worked`."""
+    def end(self, since: float = 0.0) -> Any:
+        """The task has ended. The result is the fields of a `Trace`; it is pickled, and goes to `Events.worked`.
+
+        What was seen before `since` is left out.
+        """
         start, start_cpu = self._open.pop()
         now, cpu = perf_counter(), self._cpu_time() - start_cpu
         seconds = now - start
@@ -49,10 +56,15 @@ class Profiler:
         if now - self._queued_at > LONG_SECONDS:
             before, self._queued, self._queued_at = self._queued, vitals.queued_seconds(), now
             queued = max(0.0, self._queued - before)
-        if lookout.sightings or lookout.vitals or self._imports is not None:
-            notes = self._notes(seconds, queued)
+        if lookout.sightings or lookout.long_stays or lookout.vitals or self._imports is not None:
+            notes = self._notes(queued, since)
         warm, stream, self._warm, self._stream = self._warm, self._stream, True, None
         return self._worker_id, time.time(), seconds, cpu, queued, warm, notes, stream
+
+    def look_back(self, seconds: float) -> Any:
+        """The trace of a task that this thread has just done, in `seconds`, without calling `begin`."""
+        self.begin()
+        return self.end(since=perf_counter() - seconds)
 
     def begin_stream(self, collate_fn: Callable[[Any], Any], batched: bool = True) -> Callable[[Any], Any]:
         """A pass over an iterable dataset begins. Returns the function that is to collate it."""
@@ -81,25 +93,18 @@ class Profiler:
                 break
         return digests
 
-    def _notes(self, seconds: float, queued: float) -> Notes:
+    def _notes(self, queued: float, since: float) -> Notes:
         lookout, birth = self._lookout, None
-        sightings = [lookout.sightings.popleft() for _ in range(len(lookout.sightings))]
-        spots: dict[Spot, int] = {}
-        for sighting in sightings:
-            spots[sighting.spot] = spots.get(sighting.spot, 0) + 1
+        spots = Counter(one.spot for one in _drain(lookout.sightings) if one.when >= since)
+        stays = [stay for stay in _drain(lookout.long_stays) if stay.when >= since and self._warm]
+        excuse = queued / (len(stays) or 1)  # waiting for a core is no fault of a sample's
+        long = [(stay.key, stay.seconds - excuse) for stay in stays if stay.seconds - excuse > LONG_SECONDS]
         (memory, threads), lookout.vitals = lookout.vitals or (None, None), None
         if self._imports is not None:
-            birth, self._imports = Birth(time.time() - seconds, self._imports), None
-        long = _long_samples(sightings, queued) if self._warm and seconds > LONG_SECONDS else []
+            birth, self._imports = Birth(time.time() - (perf_counter() - self._first_began), self._imports), None
         return Notes(list(spots.items()), long, memory, threads, birth)
 
 
-def _long_samples(sightings: list[Sighting], queued: float) -> list[tuple[int | str, float]]:
-    """The samples that a thread was seen on for long. Waiting for a core is no fault of theirs."""
-    sightings.sort(key=lambda sighting: sighting.thread)
-    found = []
-    for (_, key), run in itertools.groupby(sightings, lambda sighting: (sighting.thread, sighting.key)):
-        if key is not None and (seconds := sum(sighting.seconds for sighting in run)) > LONG_SECONDS:
-            found.append((key, seconds))
-    excuse = queued / (len(found) or 1)
-    return [(key, seconds - excuse) for key, seconds in found if seconds - excuse > LONG_SECONDS]
+def _drain(noted: deque[_T]) -> list[_T]:
+    """The lookout's thread may be adding to it."""
+    return [noted.popleft() for _ in range(len(noted))]

@@ -15,7 +15,8 @@ def epoch_start(measures: Measures) -> Finding | None:
     boundaries = steps.epochs - 1
     if boundaries < 1:
         return _foreseen(measures)
-    if not matters(measures, lost) or (lost < _LEAST_EACH * boundaries and not steps.restarts):
+    sure = lost if boundaries > 1 else lost / 2  # one slow start may be chance
+    if not matters(measures, sure) or (lost < _LEAST_EACH * boundaries and not steps.restarts):
         return None
     has_new_workers = steps.restarts > 0 or (measures.workers > 0 and measures.setup.persistent is False)
     parts = {

@@ -39,16 +39,16 @@ def for_waiting(measures: Measures) -> Advice:
     setup, load = measures.setup, measures.load
     if setup.kind == "prefetch":
         return _for_source("Let the source read several samples at once, or move its data to faster storage.")
-    needed = (load.seconds + load.straggling) / _target(measures, load.cpu)  # workers as they are now
+    needed = (load.seconds + load.straggling) / _target(measures, load.cpu)  # workers, or threads in all
     if not (_can_share(measures) and setup.by_sample) or setup.threads >= _MOST_THREADS:
-        workers = min(_MOST_WORKERS, math.ceil(needed))
+        workers = min(_MOST_WORKERS, math.ceil(needed / setup.threads))
         if workers <= measures.workers:
             return Advice("Move the data to faster storage, or keep it in memory with unstall.cache(dataset).")
-        return Advice(_set_workers(measures, workers), measures.rate_with(load.seconds / workers, load.cpu))
+        interval = load.seconds / workers / setup.threads
+        return Advice(_set_workers(measures, workers), measures.rate_with(interval, load.cpu))
     workers = measures.workers or 2
-    more = max(2.0, needed / workers)
-    threads = min(_MOST_THREADS, 2 ** math.ceil(math.log2(more * setup.threads)))
-    interval = (load.collating + (load.seconds - load.collating) * setup.threads / threads) / workers
+    threads = min(_MOST_THREADS, 2 ** math.ceil(math.log2(max(2 * setup.threads, needed / workers))))
+    interval = max(load.collating, load.seconds / threads) / workers
     arguments = f"num_workers={workers}, " * (not measures.workers) + f"threads_per_worker={threads}"
     return Advice(
         f"{use(measures, arguments)}, so that the reads overlap.",
@@ -61,7 +61,7 @@ def for_waiting(measures: Measures) -> Advice:
 def _more_workers(measures: Measures) -> Advice | None:
     """None if they would not help, for lack of cores."""
     load = measures.load
-    seconds = load.seconds - load.queued
+    seconds = load.cpu if measures.setup.threads > 1 else load.seconds - load.queued
     most = math.floor(measures.cores * seconds / max(load.cpu, 1e-9) + 0.25)
     workers = max(1, min(_MOST_WORKERS, most, math.ceil(seconds / _target(measures, load.cpu))))
     rate = measures.rate_with(seconds / workers, load.cpu)
@@ -81,7 +81,7 @@ def for_computing(measures: Measures) -> Advice:
     return Advice(
         "More workers would find no free core. Wrap the dataset in unstall.cache(dataset, transform=...), "
         "with only the random steps in transform.",
-        measures.rate_with(load.collating / measures.lanes, load.collating),
+        measures.rate_with(load.collating / measures.processes, load.collating),
         "Random steps that are dear belong on the GPU.",
         " from the second epoch if those are cheap",
     )
@@ -126,7 +126,7 @@ def for_stragglers(measures: Measures) -> Advice:
         return Advice(f"Set {worker}{deeper}{max(4, depth)}, so that there are batches in hand while one is late.")
     if setup.capped:
         return Advice("Leave out prefetch_factor, which keeps the buffer too shallow to ride them out.", None, mend)
-    seconds = load.seconds + load.straggling
+    seconds = (load.seconds + load.straggling) / setup.threads
     # The buffer has to fill between stragglers, which takes more headroom than an even flow does.
     workers = max(measures.workers, min(_MOST_WORKERS, math.ceil(_HEADROOM * seconds / _target(measures, load.cpu))))
     if setup.kind == "unstall" and workers == measures.workers:

@@ -12,6 +12,7 @@ _LEAST_SPOT_SHARE = 0.1
 _SPOTS_NAMED = 3
 _INDICES_NAMED = 5
 _CROWDED = 1.5  # busy threads for each core
+_BUSY_PROCESS = 0.5  # of its time on a core
 _LEAST_QUEUED = 0.25  # of a batch's time
 _LEAST_HANDOVER = 0.35  # of a step: torch takes 2 ms over any batch, and more on a busy machine
 
@@ -22,7 +23,7 @@ def findings(measures: Measures) -> list[Finding | None]:
     if not matters(measures, lost) or load.seconds <= 0:
         return found
     crowding = _crowding(measures)
-    collating = (1 - crowding) * load.collating / load.seconds
+    collating = (1 - crowding) * load.collating / measures.processes / measures.interval
     causes = [(crowding, _oversubscribed), (collating, _slow_collate), (1 - crowding - collating, _slow_dataset)]
     largest = max(share for share, _ in causes)
     for share, finding in causes:
@@ -35,7 +36,9 @@ def _supply_and_demand(measures: Measures) -> str:
     load, step = measures.load, measures.step
     if not measures.overlaps:
         return f"The trainer loads each batch itself, in {duration(load.seconds)}, beside a step of {duration(step)}."
-    who = counted(measures.workers, "worker") if measures.workers else "the loading thread"
+    threads = counted(measures.setup.threads, "thread")
+    who = counted(measures.workers, "worker") + f" of {threads}" * (measures.lanes > measures.workers)
+    who = who if measures.workers else threads
     supply, demand = number(1 / measures.interval), number(1 / max(step, 1e-6))
     period = measures.pause_period()
     pauses = f" Training pauses every {period} steps." if period else ""
@@ -76,6 +79,8 @@ def _slow_dataset(measures: Measures, lost: float) -> Finding:
 def _is_io_bound(measures: Measures) -> bool:
     """Collation is taken to compute, as far as the CPU time allows."""
     load = measures.load
+    if measures.setup.threads > 1:  # waiting for the GIL looks like waiting for storage, but keeps the process busy
+        return load.cpu / measures.processes < _BUSY_PROCESS * measures.interval
     collating_cpu = load.collating * load.cpu / max(load.cpu + load.queued, 1e-9)
     return load.blocked > max(load.cpu - collating_cpu, 0.0)
 
@@ -123,7 +128,7 @@ def _stragglers(measures: Measures) -> Finding | None:
         return None
     if measures.has_indices:
         slowest = sorted(tasks.slowest.items(), key=lambda entry: -entry[1])[: min(_INDICES_NAMED, measures.stragglers)]
-        usual = load.seconds * measures.setup.threads / max(1.0, load.samples)
+        usual = load.seconds / max(1.0, load.samples)
         evidence = [
             f"{measures.stragglers} of {tasks.warm.samples:,} samples took many times the usual {duration(usual)}.",
             "The slowest indices: " + ", ".join(f"{key} ({duration(seconds)})" for key, seconds in slowest) + ".",

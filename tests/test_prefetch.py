@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import unstall
-from unstall._prefetch import passes
+from unstall._prefetch import background, passes
 
 from toys import Shards, epoch, values, wait_until
 
@@ -388,6 +388,25 @@ def test_threads_that_share_an_iterator_get_each_batch_once():
     assert sorted(seen) == list(range(500))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_inherits_no_lock_that_the_source_holds(monkeypatch):
+    monkeypatch.setattr(background, "GRACE_SECONDS", 60)
+    lock = threading.Lock()  # as the one in torch's generator
+
+    def batches():
+        while True:
+            with lock:
+                time.sleep(0.05)
+            yield
+
+    with unstall.prefetch(batches(), depth=1000) as loader:
+        iter(loader)
+        wait_until(lock.locked)
+        if not (child := os.fork()):
+            os._exit(lock.locked())
+        assert os.waitpid(child, 0)[1] == 0
+
+
 def test_a_program_ends_cleanly_while_sources_are_stuck_or_busy(run):
     done = run("""
         import os, time, torch, unstall
@@ -395,8 +414,10 @@ def test_a_program_ends_cleanly_while_sources_are_stuck_or_busy(run):
             yield 1
             time.sleep(1000)
         def busy():
+            yield 1
             while True:
-                yield sum(torch.rand(300, 300) @ torch.rand(300, 300) for _ in range(20))
+                torch.ones(200, 200) @ torch.ones(200, 200)
+        torch.set_num_threads(1)
         again = unstall.prefetch(range(3))
         open_passes = [iter(unstall.prefetch(stuck())), iter(unstall.prefetch(busy())), iter(again)]
         [next(batches) for batches in open_passes]
@@ -404,7 +425,6 @@ def test_a_program_ends_cleanly_while_sources_are_stuck_or_busy(run):
             if not os.fork():
                 os._exit(list(again) != [0, 1, 2])
             assert os.wait()[1] == 0
-        next(open_passes[1])
         raise SystemExit(3)
     """, PYTHONWARNINGS="ignore::DeprecationWarning")  # fmt: skip
     assert (done.returncode, done.stderr) == (3, "")

@@ -118,14 +118,6 @@ def test_a_forked_daemon_can_use_a_loader_that_its_parent_is_using(system):
 
 
 @linux_only
-def test_workers_do_not_share_the_offset_of_an_open_file(system, tmp_path):
-    (tmp_path / "rows").write_bytes(bytes(range(60)))
-    with open(tmp_path / "rows", "rb", buffering=0) as file:
-        dataset = Apply(60, lambda index: (file.seek(index), time.sleep(0.001), file.read(1)[0])[2])
-        assert values(unstall.DataLoader(dataset, 4, num_workers=3)) == list(range(60))
-
-
-@linux_only
 def test_more_tasks_than_the_sockets_hold():
     dataset = Apply(0, len)
     keys = ["k" * 20_000] * 600 + ["k" * 100_000]

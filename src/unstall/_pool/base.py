@@ -1,7 +1,7 @@
 """The one interface between the engine and wherever its work runs."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.process
 import os
 import signal
 import sys
@@ -84,4 +84,6 @@ def start_process(context: Any, name: str, target: Callable[..., None], *args: A
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in GROUP_SIGNALS])
             undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         process.start()
+    # It has an owner. multiprocessing, or the user's own clean-up, would send it a SIGTERM that it ignores, and wait.
+    getattr(multiprocessing.process, "_children", set()).discard(process)
     return process

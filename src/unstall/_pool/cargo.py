@@ -17,6 +17,7 @@ import torch
 
 from unstall import _torch
 from unstall._messages import Job
+from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.memory import PAGE, round_up, view_of
 from unstall._transport.parcel import ALIGNMENT
@@ -45,9 +46,10 @@ class Cargo:
         try:
             pickler.dump(job)
         except Exception as error:
+            part = path_to_unpicklable(job._asdict(), _try_pickling) or "one of them"
             raise TypeError(
                 "Workers that are not forked need a pickled copy of the dataset, collate_fn and worker_init_fn, "
-                f"but pickling failed: {error}. Open such things lazily, in __getitem__ or worker_init_fn."
+                f"but {part} cannot be pickled: {error}. Open such things lazily, in __getitem__ or worker_init_fn."
             ) from error
         classes = [(id(kind), kind) for kind in pickler.local_classes]
         pickler.dump(classes)
@@ -82,6 +84,10 @@ class _Chunks:
 
     def write(self, data: Any) -> None:
         self.chunks.append(data if type(data) is bytes else bytes(data))
+
+
+def _try_pickling(value: Any) -> None:
+    _Pickler(_Chunks(), 5, lambda _: False).dump(value)
 
 
 def _take_inherited(number: int) -> Any:

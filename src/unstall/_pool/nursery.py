@@ -11,6 +11,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import resource
 import select
 import signal
 import socket
@@ -36,6 +37,7 @@ from unstall._worker.serve import serve
 
 STACK_SIGNAL = signal.SIGRTMIN + 9  # one that nothing else is known to use
 _LONGEST_SLEEP_SECONDS = 3600.0
+_ENOUGH_DESCRIPTORS = 4096
 
 
 class Surroundings(NamedTuple):
@@ -81,6 +83,9 @@ def run_nursery(
     if trainers_end is not None:
         trainers_end.close()
     process.reset_signals()
+    with contextlib.suppress(ValueError, OSError):  # it holds three descriptors for each worker
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_DESCRIPTORS)), hard))
     with contextlib.suppress(psutil.NoSuchProcess):
         _Nursery(control, psutil.Process(trainer), job, inherited).run()
     os._exit(0)  # nothing here needs an orderly end, and the trainer is waiting

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import itertools
 import mmap
 import os
@@ -73,7 +74,12 @@ class Mapping:
         """Map pages that are about to be written in one call, which is cheaper than a fault for each."""
         if stop > self._entered and sys.platform == "linux":
             start = max(start, self._entered) // PAGE * PAGE
-            _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_READ)
+            failed = _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_READ)
+            if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # a write would end in a bus error
+                raise MemoryError(
+                    f"Could not get {stop - start:,} more bytes of shared memory for a batch: the memory is used up, "
+                    "or the disk that holds it. A smaller batch_size or max_buffer_bytes needs less."
+                )
             self._entered = stop
 
     def release(self, start: int, stop: int) -> None:

@@ -1,0 +1,117 @@
+"""``num_workers="auto"``, and what it knows of the machine."""
+
+import os
+import pickle
+import time
+
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+from unstall import _system
+from unstall._messages import Cost
+from unstall._schedule.headcount import Headcount, Room
+
+from toys import Apply, draws, epoch, slowly, starts
+
+
+def simulate(waiting, computing, step, cores, storage_rate=1e9, fit=1000, headcount=None):
+    """The number of workers that it settles on, when a batch takes so many seconds of each kind."""
+    headcount, now = headcount or Headcount(2, 32), 0.0
+    for _ in range(3000):
+        workers = headcount.workers
+        supply = min(workers / (waiting + computing), cores / (computing or 1e-9), storage_rate)
+        interval = max(step, 1 / supply)
+        now += interval
+        headcount.observe_wait(interval - step)
+        headcount.observe_work(Cost(total=workers / supply, cpu=computing), 1)
+        headcount.observe_delivery(now, False, lambda workers=workers: Room(cores, fit - workers))
+    return headcount.workers
+
+
+@pytest.mark.parametrize(
+    ("load", "least", "most"),
+    [
+        ({"waiting": 0.01, "computing": 0, "step": 0.02, "cores": 2}, 2, 2),
+        ({"waiting": 0.16, "computing": 0.001, "step": 0.02, "cores": 2}, 8, 10),
+        ({"waiting": 0, "computing": 0.16, "step": 0.02, "cores": 2}, 2, 2),
+        ({"waiting": 0, "computing": 0.5, "step": 0.02, "cores": 12}, 12, 12),
+        ({"waiting": 0, "computing": 0.1, "step": 0.02, "cores": 64}, 5, 6),
+        ({"waiting": 0.1, "computing": 0.1, "step": 0.001, "cores": 2}, 4, 4),
+        ({"waiting": 0.16, "computing": 0, "step": 0.001, "cores": 2, "storage_rate": 25}, 4, 8),
+        ({"waiting": 0.16, "computing": 0, "step": 0.001, "cores": 2, "fit": 5}, 5, 5),
+        ({"waiting": 1, "computing": 0, "step": 0.001, "cores": 2}, 32, 32),
+    ],
+    ids=["fed", "storage", "no cores", "all cores", "some cores", "mixed", "bandwidth", "memory", "ceiling"],
+)
+def test_workers_are_added_while_they_help(load, least, most):
+    assert least <= simulate(**load) <= most
+
+
+def test_it_grows_again_when_the_data_slows_down():
+    headcount = Headcount(2, 32)
+    before = simulate(0.16, 0, 0.001, 2, storage_rate=25, headcount=headcount)
+    headcount.observe_delivery(0.0, True, None)
+    assert simulate(1.0, 0, 0.001, 2, storage_rate=25, headcount=headcount) > before
+
+
+def test_real_workers_are_added_and_no_batch_changes(system):
+    def load(index):
+        info = data.get_worker_info()
+        assert info.id < info.num_workers
+        return draws(index)
+
+    def history(workers, seconds):
+        torch.manual_seed(0)
+        loader = unstall.DataLoader(Apply(480, slowly(load, seconds)), 16, True, num_workers=workers)
+        return loader, [epoch(time.sleep(seconds) or batch for batch in loader) for _ in range(2)]
+
+    loader, batches = history("auto", 0.01)
+    assert (loader.num_workers > 2, starts(loader), batches) == (True, 1, history(1, 0)[1])
+    for copy in (pickle.loads(pickle.dumps(loader.num_workers)), vars(loader)["num_workers"]):
+        rebuilt = unstall.DataLoader(Apply(4), num_workers=copy)
+        iter(rebuilt)
+        assert rebuilt._epochs().settings.auto
+
+
+@pytest.fixture
+def cgroups(tmp_path, monkeypatch):
+    def lay_out(own, files):
+        (tmp_path / "own").write_text(own)
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(_system, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(_system, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
+    return lay_out
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/\n", {"cpu.max": "max 100000"}, 16),
+        ("0::/job/step\n", {"job/cpu.max": "250000 100000", "job/step/cpu.max": "max 100000"}, 2.5),
+        ("3:cpu,cpuacct:/pod\n", {"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ("3:cpu,cpuacct:/\n", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
+    ],
+)
+def test_cores_follow_the_quota_and_are_shared_between_ranks(cgroups, monkeypatch, own, files, cores):
+    cgroups(own, files)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert (_system.usable_cores(), _system.cores_of_this_rank()) == (cores, cores / 2)
+
+
+def test_a_rank_that_is_bound_to_its_own_cores_keeps_them(cgroups, monkeypatch):
+    cgroups("0::/\n", {})
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16 if pid else 4)))
+    assert _system.cores_of_this_rank() == 4
+
+
+def test_free_memory_is_what_the_cgroup_has_left(cgroups):
+    files = {"memory.max": "9000\n", "memory.current": "5000\n", "memory.stat": "anon 3000\ninactive_file 1500\n"}
+    cgroups("0::/job\n", {f"job/{name}": text for name, text in files.items()})
+    assert _system.free_bytes() == 5500

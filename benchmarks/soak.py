@@ -22,6 +22,7 @@ import unstall
 
 WORKERS = 3
 MOST_GROWTH_MB = 30  # workers that replace the first ones share fewer pages with the trainer
+MOST_MORE_DESCRIPTORS = WORKERS * WORKERS  # and each inherits two for every other worker, not just for the older ones
 
 
 class Augmented:
@@ -90,7 +91,9 @@ def main():
     print(f"{options.epochs:,} epochs, {kills} kills: {changed} of {disturbed.size:,} batches differ")
     print(f"memory: {megabytes:.0f} MB after a tenth of the epochs, {end[0]:.0f} MB at the end")
     print(f"descriptors: {descriptors} after a tenth of the epochs, {end[1]} at the end")
-    return int(changed > 0 or not kills or end[0] > megabytes + MOST_GROWTH_MB or end[1] > descriptors + 2 * WORKERS)
+    return int(
+        changed > 0 or not kills or end[0] > megabytes + MOST_GROWTH_MB or end[1] > descriptors + MOST_MORE_DESCRIPTORS
+    )
 
 
 if __name__ == "__main__":

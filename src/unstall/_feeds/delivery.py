@@ -1,7 +1,8 @@
 """Turns what a worker wrote into the user's batch, pinned or on a device if asked for."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from unstall import _fetch, _torch
@@ -12,12 +13,15 @@ from unstall._transport.arena import Slot
 from unstall._transport.parcel import Parcel
 from unstall._worker.stacking import Stacker
 
+# A large batch is staged during one step, and copied to the device during the next.
+_MOVED_AHEAD = 2
+
 
 class Delivery:
     def __init__(self, mover: Mover | None) -> None:
         self.moves = mover is not None
         self._mover = mover
-        self._ahead: tuple[Parcel, Callable[[], Any]] | None = None
+        self._ahead: dict[int, tuple[Parcel, Callable[[], Any]]] = {}  # by the id of the parcel
 
     def open(self, outcome: Outcome, slot: Slot) -> Any:
         if not isinstance(outcome, Parcel | Loose):
@@ -25,19 +29,22 @@ class Delivery:
             raise outcome.rebuild() if isinstance(outcome, Failure) else outcome
         if self._mover is None:
             return _unpack(outcome, slot)
-        if self._ahead is not None and self._ahead[0] is outcome:
-            finish, self._ahead = self._ahead[1], None
-            return finish()
+        if (begun := self._ahead.pop(id(outcome), None)) is not None:
+            return begun[1]()
         return self._mover.move(_unpack(outcome, slot))
 
-    def prepare(self, outcome: Outcome, slot: Slot) -> None:
-        """Begin to move the batch that comes next."""
-        if self._mover is not None and self._ahead is None and isinstance(outcome, Parcel):
-            with contextlib.suppress(Exception):  # `open` will raise it at its turn
-                self._ahead = outcome, self._mover.start(_unpack(outcome, slot))
+    def prepare(self, upcoming: Iterable[Any]) -> None:
+        """Begin to move the batches that come next, each of which has an `outcome` and a `slot`."""
+        assert self._mover is not None
+        for batch in itertools.islice(upcoming, _MOVED_AHEAD):
+            if not isinstance(parcel := batch.outcome, Parcel):
+                return
+            if id(parcel) not in self._ahead and len(self._ahead) < _MOVED_AHEAD:
+                with contextlib.suppress(Exception):  # `open` will raise it at its turn
+                    self._ahead[id(parcel)] = parcel, self._mover.start(_unpack(parcel, batch.slot))
 
     def reset(self) -> None:
-        self._ahead = None
+        self._ahead.clear()
 
 
 def _unpack(outcome: Parcel | Loose, slot: Slot) -> Any:

@@ -118,8 +118,8 @@ class RoundRobinFeed:
             raise StopIteration
         self._order.bad += [(key, failure.rebuild()) for key, failure in ticket.bad]
         opened = self._delivery.open(ticket.outcome, ticket.slot)
-        if self._delivery.moves and (upcoming := self._ready()):
-            self._delivery.prepare(upcoming.outcome, upcoming.slot)
+        if self._delivery.moves:
+            self._delivery.prepare(self._tickets)
         return opened
 
     def _wait(self, team: Team) -> _Ticket | None:

@@ -62,8 +62,8 @@ class SharedFeed:
         if batch.bad:
             self._order.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
         opened = self._delivery.open(batch.outcome, batch.slot)
-        if self._delivery.moves and (upcoming := crew.schedule.ready(self._settings.in_order)):
-            self._delivery.prepare(upcoming.outcome, upcoming.slot)
+        if self._delivery.moves:
+            self._delivery.prepare(crew.schedule.wanted)
         return opened
 
     def _wait(self, crew: Crew) -> Batch | None:

@@ -1,6 +1,7 @@
 """The trainer's side of shared memory: it hands out slots, and takes each back when nothing refers to it."""
 
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -41,8 +42,8 @@ class Slot:
         self._loans: list[weakref.ref[_Loan]] = []
         self.unopened = 0  # batches in this slot that are still to be delivered
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        if self._arena.owner == getpid():
+    def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._arena.owner == getpid() and not exiting():
             self._arena.take_back(self.block, self._mapping, self.witnesses, self._reusable)
 
     def locate(self, start: int, size: int) -> int:

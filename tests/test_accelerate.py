@@ -8,12 +8,12 @@ import accelerate
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
-from rebuilt import OPTIONS, options_of
 from torch.utils import data
 
 import unstall
 from unstall.integrations.accelerate import prepare
 
+from rebuilt import OPTIONS, options_of
 from toys import Apply, Shards, descendants, draws, epoch, pid, plain, values, wait_until
 
 

@@ -5,11 +5,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pretend import Run
 
 from unstall._recording.durations import Durations
 from unstall._recording.journal import Pass
 from unstall._recording.records import Decision, Holding
+
+from pretend import Run
 
 RARE = dict.fromkeys(range(99, 800, 200), 0.5)
 

@@ -3,12 +3,12 @@ import itertools
 import json
 import pathlib
 
-from pretend import Run
-
 from unstall._doctor import outputs, page, text
 from unstall._doctor.spool import Record
 from unstall._doctor.trace import chrome_trace
 from unstall._recording.records import Decision, Holding
+
+from pretend import Run
 
 MARKUP = '<script>alert("x")</script>\x1b[2J\udcff'
 SAMPLE = pathlib.Path(__file__).parent / "samples" / "doctor-1.json"

@@ -11,6 +11,7 @@ import torch
 from torch.utils import data
 
 from unstall import _torch
+from unstall._accelerate import survives_accelerate
 from unstall._arguments import (
     AutoWorkers,
     DefaultFactor,
@@ -21,6 +22,7 @@ from unstall._arguments import (
     read_workers,
 )
 from unstall._epochs import Epochs
+from unstall._lightning import survives_lightning
 from unstall._settings import OnError, Settings
 from unstall._tally import BadSample
 
@@ -33,6 +35,8 @@ _STATE = "_unstall_epochs"
 _LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
+@survives_accelerate
+@survives_lightning
 class DataLoader(data.DataLoader[_T_co]):
     """A ``torch.utils.data.DataLoader`` whose workers stay, share each batch, and load on into the next epoch.
 

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset
 from unstall import _torch
 from unstall._datasets.encoding import Encoder
 from unstall._datasets.keeper import bypass_caches, length_of
-from unstall._worker import process
+from unstall._worker.handles import unshare_file_offsets
 from unstall._worker.seeding import seed_as_torch
 
 _SAMPLES = 8
@@ -68,7 +68,7 @@ def _serve(dataset: Any, prepare: Callable[[], None], writer: int) -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(int(_SECONDS) + 1)  # in case the parent is killed
         torch.set_num_threads(1)
-        process.unshare_file_offsets()
+        unshare_file_offsets()
         _torch.publish_worker_info(0, 1, 0, dataset)
         bypass_caches()
         prepare()

@@ -3,6 +3,7 @@
 import _thread
 import atexit
 import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -34,10 +35,6 @@ _SAVE_EVERY_SECONDS, _SAVE_PATIENCE = 0.25, 200
 _VITALS_PATIENCE = 50
 
 
-class _Enough(SystemExit):
-    """Unwinds the script as ``sys.exit()`` would."""
-
-
 class _Subject:
     """A loader, or a series of them that one line makes and drops."""
 
@@ -61,7 +58,7 @@ class Observer:
 
     def reset(self) -> None:
         self._subjects: list[_Subject] = []
-        self._alike: dict[tuple[object, ...], list[_Subject]] = {}
+        self._alike: dict[tuple[origins.Origin, Setup], list[_Subject]] = {}
         self._save_due, self._saving = 0.0, threading.Lock()
         self._stopped = False
 
@@ -74,7 +71,7 @@ class Observer:
         origin = origins.origin_of(loader)
         events.made_at = origin[0] if origin else None
         setup = describe(loader, events.made_at)
-        alike = self._alike.setdefault((origin, setup.dataset, setup.workers, setup.batch_size, setup.batches), [])
+        alike = self._alike.setdefault((origin, dataclasses.replace(setup, holding=None)), [])
         subject = next((one for one in alike if one.loader() is None), None)
         if subject is None and len(alike) < _MOST_ALIKE:
             alike.append(subject := _Subject(setup))
@@ -104,7 +101,7 @@ class Observer:
             self._spool.note_stop()
             if threading.current_thread() is not threading.main_thread():
                 _stop_main_thread()
-        raise _Enough
+        raise SystemExit
 
     def _save(self, finished: bool) -> None:
         with self._saving:

@@ -60,7 +60,7 @@ def _advice(measures: Measures) -> Advice:
     setup, journal, load = measures.setup, measures.journal, measures.load
     seamless = measures.rate_with(measures.interval, load.cpu)
     without_restarts = measures.rate_without(measures.lost_at_boundaries - measures.refilling)
-    if journal.loaders > 1:
+    if journal.loaders > max(1, journal.steps.epochs / 2):
         again = f"The loader is made anew for each epoch ({journal.loaders} times). Make it once"
         if setup.workers and not setup.iterable:
             return Advice(f"{again}, as an unstall.DataLoader, whose workers then stay.", seamless)

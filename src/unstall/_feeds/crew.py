@@ -121,6 +121,9 @@ class Crew:
             self.schedule.resize()
 
     def _room(self) -> Room:
+        if (cluster := self.snapshot.cluster) is not None:  # each actor brings the cores that it asks for
+            most = self.snapshot.most_workers
+            return Room(most, int(min(most, cluster.room() / _torch.world()[1])))
         pid = self.team.pids.get(0)
         each = max(_SMALLEST_WORKER_BYTES, 0 if pid is None else _system.private_bytes(pid)) + self._pace.batch_bytes
         free = int(_system.free_bytes() * _WORKERS_MEMORY_SHARE) // _system.local_ranks()

@@ -25,7 +25,7 @@ _LARGEST_DATASET = 32 << 20
 
 def is_small(settings: Settings, gatherer: Gatherer) -> bool:
     """Whether the trainer should stand in for the workers."""
-    if settings.batch_size is None or settings.worker_init_fn is not None:
+    if settings.batch_size is None or settings.worker_init_fn is not None or settings.ray is not None:
         return False
     return gatherer.fits(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
 

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from unstall import _fetch, _torch
 from unstall._bookmarks import Bookmark
@@ -11,6 +11,7 @@ from unstall._feeds.team import Team
 from unstall._messages import Brief, Job
 from unstall._plan import samplers
 from unstall._pool.base import Launcher
+from unstall._schedule.trips import Trips
 from unstall._settings import Settings
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
@@ -19,9 +20,13 @@ from unstall._transport.pickling import register_classes
 from unstall._watch.survey import survey_trainer
 from unstall._watch.walk import Survey
 
+if TYPE_CHECKING:
+    from unstall._pool.ray.pool import RayLauncher
+
 # A check may cost about as much as the restart that it saves.
 _FORK_SURVEY_SECONDS = 0.1
 _SPAWN_SURVEY_SECONDS = 1.5
+_MOST_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
 
 
 def default_context() -> Any:
@@ -30,9 +35,9 @@ def default_context() -> Any:
     return multiprocessing.get_context(method)
 
 
-def most_auto_workers() -> int:
+def most_auto_workers(settings: Settings) -> int:
     """Workers that wait on storage need no core each. Beyond this, threads are the cheaper way to wait."""
-    return max(32, 2 * int(cores_of_this_rank()))
+    return max(32, 2 * int(cores_of_this_rank())) if settings.ray is None else _MOST_AUTO_ACTORS
 
 
 class Inspection:
@@ -41,7 +46,11 @@ class Inspection:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.context = settings, settings.context or default_context()
         self.job = Job(settings.dataset, settings.collate_fn, settings.worker_init_fn)
-        self.forks = self.context.get_start_method() == "fork"
+        self.forks = settings.ray is None and self.context.get_start_method() == "fork"
+        if settings.ray is not None:
+            from unstall._pool.ray.cluster import join
+
+            join()  # before the survey, since it sets environment variables
         self.budget = _FORK_SURVEY_SECONDS if self.forks else _SPAWN_SURVEY_SECONDS
         self.watched = not (settings.torch_mode or settings.iterable)
         self.survey = Survey()
@@ -67,12 +76,12 @@ class Inspection:
     def _arrangement(self) -> tuple[Any, ...]:
         settings = self.settings
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
-        staffing = settings.workers, settings.auto, settings.threads, self.context.get_start_method()
+        staffing = settings.workers, settings.auto, settings.threads, self.context.get_start_method(), settings.ray
         return staffing, settings.on_error, self.shared, buffer
 
 
 class Snapshot:
-    def __init__(self, inspection: Inspection, arena: Arena, events: Events) -> None:
+    def __init__(self, inspection: Inspection, arena: Arena, events: Events, trips: Trips) -> None:
         self.inspection, self.arena, self.events = inspection, arena, events
         settings, survey = inspection.settings, inspection.survey
         self.keeps = inspection.why_not_keep() is None
@@ -86,9 +95,10 @@ class Snapshot:
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
         thorough = survey.generators or survey.doubt is None
         rank, ranks = _torch.world()
+        self.most_workers = most_auto_workers(settings) if settings.auto else settings.workers
         self._brief = Brief(
             workers=settings.workers,
-            most_workers=most_auto_workers() if settings.auto else settings.workers,
+            most_workers=self.most_workers,
             threads=settings.threads if inspection.shared else 1,
             on_error=settings.on_error,
             iterable=settings.iterable,
@@ -104,7 +114,8 @@ class Snapshot:
         )
         if inspection.forks:
             register_classes((id(kind), kind) for kind in survey.classes if "<locals>" in kind.__qualname__)
-        launcher = _launcher(inspection, arena)
+        self.cluster = None if settings.ray is None else _remote_launcher(inspection, arena, trips)
+        launcher = self.cluster or _launcher(inspection, arena)
         self._launcher: Launcher | None = launcher
         self.imports = None if inspection.forks else launcher.lasting_part()
 
@@ -114,6 +125,10 @@ class Snapshot:
 
     def is_usable(self) -> bool:
         return self._launcher is not None and self._launcher.is_alive()
+
+    def why_unusable(self) -> str:
+        is_stale = self.cluster is not None and self.cluster.shipment.is_stale()
+        return "the dataset's shared memory changed" if is_stale else "the workers were lost"
 
     def hire(
         self,
@@ -134,7 +149,13 @@ class Snapshot:
     def close(self) -> None:
         for team in list(self.teams):
             team.close()
-        self._launcher = self.imports = None
+        self._launcher = self.cluster = self.imports = None
+
+
+def _remote_launcher(inspection: Inspection, arena: Arena, trips: Trips) -> "RayLauncher":
+    from unstall._pool.ray.pool import RayLauncher
+
+    return RayLauncher(inspection.job, inspection.settings, arena, trips)
 
 
 def _launcher(inspection: Inspection, arena: Arena) -> Launcher:

@@ -10,6 +10,7 @@ from unstall._feeds.team import Team
 from unstall._plan.order import Order
 from unstall._schedule.headcount import Headcount
 from unstall._schedule.pace import Pace
+from unstall._schedule.trips import Trips
 from unstall._settings import Settings
 from unstall._transport.arena import Arena
 
@@ -36,12 +37,14 @@ class Staff:
             reason = inspection.differs_from(self._snapshot.inspection)
             if reason is None and self._snapshot.is_usable():
                 return self._snapshot
-            self._reason = reason or "the workers were lost"
+            self._reason = reason or self._snapshot.why_unusable()
         self._snapshot = self._crew = self._team = None
         if inspection.fixed_noise:
             self._events.decide("torch-mode", "the loader does not shuffle, and its dataset stores a generator")
         self._arena = self._arena or Arena()
-        snapshot = Snapshot(inspection, self._arena, self._events)
+        if settings.ray is None:
+            self.pace.trips = Trips()
+        snapshot = Snapshot(inspection, self._arena, self._events, self.pace.trips)
         self._snapshots.add(snapshot)
         self._imports = snapshot.imports
         if snapshot.keeps:
@@ -61,7 +64,11 @@ class Staff:
 
     def new_crew(self, snapshot: Snapshot, order: Order, reason: str) -> Crew:
         settings = order.settings
-        self.headcount = (self.headcount or Headcount(settings.workers, most_auto_workers())) if settings.auto else None
+        most = most_auto_workers(settings)
+        if not settings.auto:
+            self.headcount = None
+        elif self.headcount is None or self.headcount.most != most:
+            self.headcount = Headcount(settings.workers, most)
         return Crew(snapshot, self.pace, self.headcount, order, reason)
 
     def team(self, snapshot: Snapshot, order: Order, base_seed: int, marks: tuple[Bookmark | None, ...] = ()) -> Team:

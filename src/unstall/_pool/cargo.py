@@ -29,7 +29,7 @@ _inherited: list[Any] = []
 
 
 class Cargo:
-    def __init__(self, job: Job, file: IO[bytes]) -> None:
+    def __init__(self, job: Job, file: IO[bytes], kind: "type[Pickler] | None" = None) -> None:
         """Write `job` to an empty file: large buffers, then the pickle, then an index."""
         spans: list[tuple[int, int]] = []
 
@@ -42,7 +42,7 @@ class Cargo:
             return False
 
         stream = _Chunks()
-        pickler = _Pickler(stream, 5, write_buffer)
+        pickler = self.pickler = (kind or Pickler)(stream, 5, write_buffer)
         try:
             pickler.dump(job)
         except Exception as error:
@@ -99,7 +99,7 @@ def _storage(buffer: Any) -> torch.UntypedStorage:
     return (tensor if len(tensor) >= PAGE else tensor.clone()).untyped_storage()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.modules: dict[str, None] = {}
@@ -112,19 +112,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_definition(value)
         if kind is types.ModuleType:
             self.modules[value.__name__] = None
-        elif issubclass(kind, HoldsFiles):
-            return value.reduce_for_child()
-        elif kind is SharedFile or _must_be_inherited(value):
-            self.inherited.append(value)
-            return _take_inherited, (len(self.inherited) - 1,)
+        elif (reduced := self.reduce_shared(value)) is not NotImplemented:
+            return reduced
         elif kind is torch.TypedStorage and _torch.is_on_cpu(value):
             return _torch.reduce_typed_storage(value)
         elif kind is torch.UntypedStorage and value.device.type == "cpu":
             return _storage, (pickle.PickleBuffer(view_of(value.data_ptr(), value.nbytes())),)
         return super().reducer_override(value)
 
+    def reduce_shared(self, value: Any) -> Any:
+        """How to pass on what the trainer shares with its workers. ``NotImplemented`` for all else."""
+        if issubclass(type(value), HoldsFiles):
+            return value.reduce_for_child()
+        return self.inherit(value) if must_be_inherited(value) else NotImplemented
+
+    def inherit(self, value: Any) -> Any:
+        self.inherited.append(value)
+        return _take_inherited, (len(self.inherited) - 1,)
+
+    def is_importable(self, definition: Any) -> bool:
+        """For a class or function of the main script."""
+        return _workers_can_find(definition)
+
     def _reduce_definition(self, value: Any) -> Any:
-        if value.__module__ == "__main__" and _workers_can_find(value):
+        if value.__module__ == "__main__" and self.is_importable(value):
             return NotImplemented  # by name, as torch's workers get it
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
@@ -134,7 +145,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def _must_be_inherited(value: Any) -> bool:
+def must_be_inherited(value: Any) -> bool:
+    if type(value) is SharedFile:
+        return True
     if issubclass(type(value), torch.Tensor):
         return bool(value.is_cuda or (value.is_cpu and value.layout is torch.strided and value.is_shared()))
     return kinds.kind_of(type(value)) is kinds.Kind.LIVE or kinds.is_shared_ctype(value) or type(value) is socket.socket

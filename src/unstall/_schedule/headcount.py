@@ -24,7 +24,7 @@ class Room(NamedTuple):
 
 class Headcount:
     def __init__(self, workers: int, most: int) -> None:
-        self.workers, self._most = workers, most
+        self.workers, self.most = workers, most
         self._trial: tuple[int, float] | None = None  # the workers and the rate before the latest growth
         self._stalled_at: float | None = None  # the rate at which growing did not help
         self._begin(None)
@@ -61,12 +61,12 @@ class Headcount:
         if self._stalled_at is not None and rate > _CHANGED * self._stalled_at:
             return None
         self._stalled_at = None
-        if self._busy < _BUSY * seconds * workers or workers >= self._most:
+        if self._busy < _BUSY * seconds * workers or workers >= self.most:
             return None
         share = room()
         by_demand = math.ceil(_MARGIN * workers / max(0.01, 1 - wait))
         by_cores = math.floor(workers * share.cores * seconds / max(self._cpu, 1e-9) + 0.25)
-        self.workers = max(workers, min(by_demand, by_cores, 2 * workers, workers + share.more_workers, self._most))
+        self.workers = max(workers, min(by_demand, by_cores, 2 * workers, workers + share.more_workers, self.most))
         if self.workers == workers:
             return None
         self._trial = workers, rate

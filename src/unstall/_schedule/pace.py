@@ -3,6 +3,8 @@
 import math
 
 from unstall._messages import Cost
+from unstall._schedule.smoothing import smooth
+from unstall._schedule.trips import Trips
 from unstall._transport.memory import round_up
 from unstall._transport.parcel import ALIGNMENT
 
@@ -33,14 +35,12 @@ _STRAGGLE_COVER = 3.0
 _STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
 _MOST_STRAGGLE_DEPTH = 256
 _SIZE_FADE = 0.95
-_SMOOTHING = 0.2
-
-
-def _smooth(average: float | None, value: float) -> float:
-    """A running mean that one outlier cannot move far."""
-    if average is None:
-        return value
-    return average + _SMOOTHING * (min(value, 4 * average + 1e-5) - average)
+# A task for another machine lasts this many round trips, of which the trainer itself spends a good part computing.
+_TRIPS_PER_TASK = 8
+# A larger batch is not shared between other machines: its samples would cross the network three times.
+_LARGEST_SHARED_REMOTELY = 1 << 20
+_MOST_TRIP_DEPTH = 256
+_TRIP_COVER = 3.0  # a shared batch may make two trips, and they vary
 
 
 def _peak(peak: int, value: int) -> int:
@@ -56,6 +56,7 @@ class Pace:
     """One for each loader, so that what it has learned outlasts the workers."""
 
     def __init__(self) -> None:
+        self.trips = Trips()
         self.shippable = True
         self.seed_all = False
         self.batch_bytes = 0
@@ -73,19 +74,19 @@ class Pace:
         self.batch_bytes = _peak(self.batch_bytes, cost.largest)
         if cost.samples:
             self._observe_loading(cost)
-            self._whole = _smooth(self._whole, cost.total / cost.samples)
+            self._whole = smooth(self._whole, cost.total / cost.samples)
 
     def observe_samples(self, cost: Cost) -> None:
         self._observe_loading(cost)
         if cost.largest:
-            self._shipping = _smooth(self._shipping, cost.shipping / cost.samples)
+            self._shipping = smooth(self._shipping, cost.shipping / cost.samples)
             self.sample_bytes = _peak(self.sample_bytes, cost.largest)
             self._outside_rows = _peak(self._outside_rows, cost.outside_rows)
             self.row_sizes = cost.row_sizes
 
     def observe_delivery(self, now: float) -> None:
         if self._last_delivery is not None:
-            self._interval = _smooth(self._interval, now - self._last_delivery)
+            self._interval = smooth(self._interval, now - self._last_delivery)
         self._last_delivery = now
         self._straggle *= _STRAGGLE_FADE
 
@@ -94,7 +95,7 @@ class Pace:
             overrun = cost.loading - 2 * self._loading * cost.samples
             if overrun > max(self._straggle, _SHORTEST_STRAGGLE):
                 self._straggle = overrun
-        self._loading = _smooth(self._loading, cost.loading / cost.samples)
+        self._loading = smooth(self._loading, cost.loading / cost.samples)
 
     def is_worth_sharing(self, size: int) -> bool:
         """Whether the samples of a batch of this size are worth shipping one by one."""
@@ -102,6 +103,7 @@ class Pace:
             return self.shippable and size <= _LARGEST_UNMEASURED_SHARED
         return (
             self.shippable
+            and not (self.trips.seconds and (self.batch_bytes or size * self.sample_bytes) > _LARGEST_SHARED_REMOTELY)
             and self._loading >= _CHEAPEST_SHARED_SAMPLE
             and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
         )
@@ -111,7 +113,9 @@ class Pace:
         if self._loading is None:
             return min(workers, size)
         seconds = size * self._loading
-        longest = max(_PART_SECONDS, _SLACK_SHARE * finished * (self._interval or 0.0))
+        longest = max(
+            _PART_SECONDS, _TRIPS_PER_TASK * self.trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
+        )
         most = workers * max(1, min(_MOST_PARTS, int(seconds / _LONG_PART_SECONDS)) // workers)
         return max(1, min(int(seconds / longest), size, most))
 
@@ -119,7 +123,7 @@ class Pace:
         """How many whole batches to put in one task."""
         if self._whole is None or self._straggle > _SHORTEST_STRAGGLE / 2:
             return 1
-        by_time = _BUNDLE_SECONDS / (self._whole * size + 1e-9)
+        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_TASK * self.trips.seconds) / (self._whole * size + 1e-9)
         return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))
 
     def footprint(self, size: int, shared: bool) -> int:
@@ -136,6 +140,10 @@ class Pace:
         depth = max(least, min(2 * workers + 2, _CALM_BYTES // footprint)) * self.bundle(size)
         if self._interval and self._straggle > _SHORTEST_STRAGGLE / 2:
             depth += min(_MOST_STRAGGLE_DEPTH, math.ceil(_STRAGGLE_COVER * self._straggle / self._interval))
+        if self.trips.seconds and self._loading is not None:
+            interval = max(self._interval or 0.0, size * self._loading / workers, 1e-6)
+            on_the_way = math.ceil(_TRIP_COVER * self.trips.seconds / interval)
+            depth += min(on_the_way, _MOST_TRIP_DEPTH, _CALM_BYTES // footprint)
         return depth
 
     def room_for_batches(self, count: int) -> int:

@@ -19,7 +19,8 @@ from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock
 from unstall._transport.memory import PAGE, round_up
 
 _LONGEST_STRIDE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
-# The trainer collates a batch of up to this size itself if it is due, which is quicker than asking a worker.
+# The trainer collates a batch of up to this size itself if it is due, or if the workers are on other machines.
+# That is quicker than asking one.
 _LARGEST_LOOSE = 1 << 20
 
 
@@ -288,7 +289,8 @@ class Schedule:
         pace, loose = self._pace, Loose(batch.request.keys, parcels, slots)
         if self.limits.stock_collation and len(parcels) == len(samples):
             size = pace.sample_bytes * len(samples)
-            if self.wanted and batch is self.wanted[0] and size <= _LARGEST_LOOSE:
+            is_due = self.wanted and batch is self.wanted[0]
+            if (is_due or pace.trips.seconds) and size <= _LARGEST_LOOSE:
                 pace.batch_bytes, batch.outcome = pace.batch_bytes or size, loose
                 return
             batch.loose = loose

@@ -1,0 +1,8 @@
+"""The pool whose workers are actors on a Ray cluster. Only ``backend="ray"`` imports it.
+
+ trainer                                    each actor
+ pool -> courier (a thread) -- a call for each task --> shell -> resident -> the worker's loop (a thread)
+ slot <- one copy <---------- the object store <------- freight <----------- scratch memory
+
+`shipment` takes the dataset to each node, `cluster` knows what the cluster has, and `advice` explains failures.
+"""

@@ -1,0 +1,151 @@
+"""The dataset on its way to other machines: one object in Ray's store, and then one file on each node."""
+
+import contextlib
+import io
+import os
+import uuid
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import ray
+import torch
+import xxhash
+
+from unstall._messages import Job
+from unstall._pool import cargo
+from unstall._transport.blame import path_to_unpicklable
+from unstall._transport.files import SharedFile
+from unstall._transport.meeting import meet
+from unstall._transport.memory import view_of
+from unstall._watch import kinds
+
+# These describe the trainer's machine, or its place in the cluster.
+_LOCAL_VARIABLES = ("HOME", "HOSTNAME", "PWD", "TMPDIR")
+_LOCAL_ENDINGS = ("PATH", "_VISIBLE_DEVICES")
+_UNPACKING_SECONDS = 60.0  # after so long, an actor stops waiting for its neighbour and writes the file too
+
+
+class _Pickler(cargo.Pickler):
+    """Leaves nothing for a process to inherit, or to find in the main script."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.copied: list[Any] = []  # shared memory, of which actors get only a copy
+
+    def reduce_shared(self, value: Any) -> Any:
+        if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):  # Ray must see them, to count their users
+            return self.inherit(value)
+        if cargo.must_be_inherited(value) and not (isinstance(value, torch.Tensor) and value.is_cpu):
+            raise TypeError(f"a {type(value).__name__} works only on the machine where it was made")
+        if isinstance(value, torch.Tensor | np.ndarray) and _is_live(value):
+            self.copied.append(value)
+        return NotImplemented
+
+    def is_importable(self, definition: Any) -> bool:
+        return False
+
+
+def _is_live(value: Any) -> bool:
+    return cargo.must_be_inherited(value) if torch.is_tensor(value) else kinds.sharing_of(value) is kinds.Kind.LIVE
+
+
+def _digest(values: list[Any]) -> int:
+    digest = xxhash.xxh3_128()
+    for value in values:
+        if torch.is_tensor(value):
+            storage = value.untyped_storage()
+            digest.update(view_of(storage.data_ptr(), storage.nbytes()))
+        else:
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return digest.intdigest()
+
+
+class Surroundings(NamedTuple):
+    """What the trainer's program has set up around the dataset."""
+
+    variables: dict[str, str | None]
+    folder: str | None
+    dtype: torch.dtype
+
+    @classmethod
+    def of_trainer(cls) -> "Surroundings":
+        """The variables that it was started with are its machine's, and may be secrets: they stay here."""
+        first: dict[str, str] = {}
+        with contextlib.suppress(psutil.Error):
+            first = psutil.Process().environ()
+        first = first if "PATH" in first else _IMPORTED_WITH  # a new process title can overwrite them
+        variables = {
+            name: os.environ.get(name)
+            for name in {*first, *os.environ}
+            if first.get(name) != os.environ.get(name)
+            and not (name in _LOCAL_VARIABLES or name.endswith(_LOCAL_ENDINGS) or name.startswith("RAY_"))
+        }
+        try:
+            folder = os.getcwd()
+        except OSError:
+            folder = None
+        return cls(variables, folder, torch.get_default_dtype())
+
+    def adopt(self) -> None:
+        """In the actor. What its ``runtime_env`` says comes first."""
+        chosen = ray.get_runtime_context().runtime_env
+        for name, value in self.variables.items():
+            if name in chosen.get("env_vars", {}):
+                continue
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if self.folder is not None and not chosen.get("working_dir"):
+            with contextlib.suppress(OSError):
+                os.chdir(self.folder)
+        torch.set_default_dtype(self.dtype)
+
+
+_IMPORTED_WITH = dict(os.environ)
+
+
+class Label(NamedTuple):
+    name: str
+    surroundings: Surroundings
+    versions: str  # of the libraries that decide the bits of a batch
+
+
+def versions() -> str:
+    return f"torch {torch.__version__.partition('+')[0]} and NumPy {np.__version__}"
+
+
+class Shipment:
+    def __init__(self, job: Job) -> None:
+        file = io.BytesIO()
+        try:
+            pickler = cargo.Cargo(job, file, _Pickler).pickler
+        except TypeError as error:
+            part = path_to_unpicklable(job._asdict(), lambda value: _Pickler(io.BytesIO(), 5).dump(value))
+            raise TypeError(
+                f"Ray workers need a pickled copy of the dataset, but {part or 'it'} cannot be sent to another "
+                f"machine: {error.__cause__}. Open such things lazily, in __getitem__ or worker_init_fn, and keep "
+                "state that workers share in a Ray actor."
+            ) from error.__cause__
+        assert isinstance(pickler, _Pickler)
+        self.label = Label(uuid.uuid4().hex, Surroundings.of_trainer(), versions())
+        self.data = ray.put(np.frombuffer(file.getbuffer(), np.uint8))
+        self.handles = pickler.inherited
+        self._copied, self._digest = pickler.copied, _digest(pickler.copied)
+
+    def is_stale(self) -> bool:
+        """Whether shared memory has changed. Local workers would see that, so the watch does not look."""
+        return _digest(self._copied) != self._digest
+
+
+def unpack(label: Label, data: Any, handles: list[Any]) -> tuple[Job, SharedFile]:
+    """The store's copy is read-only, so a node's actors share a file, whose pages they copy only to write to them.
+
+    Later actors find the file for as long as the caller keeps it.
+    """
+    file = meet(label.name, SharedFile.create(f"unstall-dataset-{label.name}"), lambda _: True)
+    with file.claim(0, _UNPACKING_SECONDS):
+        if file.size() < data.nbytes:
+            file.write(0, data.data)
+    return cargo.unload(file.descriptor, handles), file

@@ -21,8 +21,7 @@ from torch.utils import data
 import unstall
 
 BATCH_SIZE = 512
-# A page holds about eight records' dictionaries, so a worker that reads a few at random has copied most pages. An
-# epoch of a long list is cut short at this many, which understates what torch's workers add, and not unstall's.
+# To save time, an epoch is cut short at this many records. That understates what torch's workers copy.
 MOST_READS = 2_000_000
 # A case is left out if it is expected to take more than this share of the free memory, and stopped if it does.
 SAFE_SHARE = 0.7
@@ -47,11 +46,11 @@ def records(count):
 
 
 def megabytes():
-    """Shared memory is taken from the machine's total, since a batch in a queue is in no process's."""
-    me, total = psutil.Process(), psutil.virtual_memory().shared
+    """Of the benchmark's processes. Shared memory is the machine's total: a queued batch is in no process's."""
+    me, total = psutil.Process().parent(), psutil.virtual_memory().shared
     for process in [me, *me.children(recursive=True)]:
         sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
-        total += 1024 * (int(sizes["Pss"]) - int(sizes["Pss_Shmem"]))
+        total += 1024 * int(sizes["Pss_Anon"])
     return total / 1e6
 
 

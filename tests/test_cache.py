@@ -237,6 +237,8 @@ def test_a_coin_toss_is_caught_among_threads(system):
     cached = unstall.cache(Apply(400, slowly(lambda index: (index, random.random() < 0.5))), lambda _: jitter(0))
     with pytest.raises(UsageError, match="transform="):
         in_threads(cached, range(400))
+    with pytest.raises(UsageError, match="transform="):
+        cached[399]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -217,6 +217,11 @@ def test_the_trial_leaves_no_trace_and_spares_the_other_lists():
     assert (seen, random.getstate()) == ([], state)
 
 
+def test_a_long_list_inside_a_sample_stays_a_list():
+    dataset = Rows([[0] * (SIZE if number == 1 else 3) for number in range(100)])
+    assert (unstall.pack(dataset), type(dataset[1])) == ({}, list)
+
+
 def test_large_tensors_stay_where_they_are():
     assert unstall.pack(Rows(list(torch.empty(SIZE, 100_000, dtype=torch.uint8)))) == {}
 

@@ -32,6 +32,7 @@ class Generators:
         self._all = global_generators() + _stored_on(dataset)
         self._has_looked_again = False
         self._doubts = 0
+        self.has_drawn = False  # from then on, the dataset gets no benefit of the doubt
 
     def watch(self) -> "Watch":
         return Watch(self._all)

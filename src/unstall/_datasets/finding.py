@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from unstall._datasets.keeper import length_of
 from unstall._watch import code, kinds
 from unstall._watch.kinds import PRIMITIVES, Kind
 from unstall._watch.visits import slots_of
@@ -21,8 +22,8 @@ SHORTEST = 1000
 # So many items stand for a list.
 _SAMPLED = 200
 # An item with more parts than this takes longer to copy at each read than a cheap sample takes to load.
-_MOST_PARTS = 2000
-_BYTES_IN_A_PART = 32
+_MOST_PARTS = 10_000
+_BYTES_IN_A_PART = 4
 # Up to a few seconds' worth.
 _MOST_VISITED = 3_000_000
 _DEFINITIONS = (Kind.FUNCTION, Kind.WRAPPER, Kind.CLASS, Kind.MODULE, Kind.TEXT, Kind.CONSTANT)
@@ -69,19 +70,24 @@ class Found:
 def find_lists(dataset: Any) -> list[Found]:
     found: dict[int, Found] = {}
     seen = {id(dataset): dataset}
-    queue: collections.deque[tuple[Any, Place | None]] = collections.deque([(dataset, None)])
+    queue: collections.deque[tuple[Any, Place | None, int, bool]] = collections.deque([(dataset, None, 0, False)])
     packages: set[str] = set()
     while queue and len(seen) < _MOST_VISITED:
-        holder, above = queue.popleft()
+        holder, above, length, in_samples = queue.popleft()
+        if holder is dataset or isinstance(holder, Dataset):
+            length, in_samples = length_of(holder), False
+        elif isinstance(holder, list | tuple | dict):  # its members may go out in samples, where their type shows
+            in_samples = in_samples or len(holder) >= SHORTEST or len(holder) == length
         if isinstance(holder, Dataset) and not code.is_foundation(type(holder).__module__):
             packages.add(code.package_of(type(holder).__module__))
         for is_attribute, key, value in _members(holder, _may_enter(holder, packages)):
             if id(value) not in seen:
                 seen[id(value)] = value
-                if type(value) is list and len(value) >= SHORTEST and (parts := _sample_parts(value)) is not None:
+                is_long = type(value) is list and len(value) >= SHORTEST
+                if is_long and not in_samples and (parts := _sample_parts(value)) is not None:
                     found[id(value)] = Found(value, parts, [])
                 elif not _is_flat(value):
-                    queue.append((value, Place(holder, key, is_attribute, above)))
+                    queue.append((value, Place(holder, key, is_attribute, above), length, in_samples))
             if id(value) in found:
                 found[id(value)].places.append(Place(holder, key, is_attribute, above))
     shared = _shared_between(list(found.values()))

@@ -115,6 +115,7 @@ class Store(HoldsFiles, Unwatched):
         if is_doubtful:
             again, moved = _watched_load(generators, dataset, index)
             if moved and self._codec.encode(again) != data:
+                generators.has_drawn = True
                 raise _refusal(index, "twice gave two different samples")
         return copy, data
 
@@ -129,7 +130,8 @@ def _watched_load(generators: Generators, dataset: Any, index: Any) -> tuple[Any
     watch = generators.watch()
     sample = dataset[index]
     moved = watch.moved()
-    if moved and watch.was_alone():
+    if moved and (generators.has_drawn or watch.was_alone()):
+        generators.has_drawn = True
         raise _refusal(index, f"drew random numbers from {moved}")
     return sample, bool(moved)
 

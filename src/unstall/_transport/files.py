@@ -48,7 +48,10 @@ class SharedFile:
         return os.fstat(self.descriptor).st_size
 
     def map(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        if sys.platform == "win32":
+            return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        # Pages that are never written are shared all the same, and Linux before 6.7 maps a sealed file no other way.
+        return mmap.mmap(self.descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
 
     def read(self, offset: int, size: int) -> bytes:
         """Fewer bytes, if the file ends first."""

@@ -39,7 +39,7 @@ def _attributes(walk: Walk, value: Any) -> None:
     cls = type(value)
     if walk.in_worker and kinds.is_known_handle(value):
         return walk.constant(value)
-    if Dataset in cls.__mro__ and not cls.__module__.startswith("torch"):
+    if Dataset in cls.__mro__ and not cls.__module__.startswith(("torch", "unstall.")):
         walk.own_packages.add(code.package_of(cls.__module__))  # users install their own projects too
     walk.add(cls)
     entries = list(kinds.attributes_of(value).items())

@@ -22,7 +22,7 @@ from torch.utils import data
 import unstall
 from unstall._errors import UsageError
 
-from toys import Apply, Diary, Shards, epoch, plain, slowly, starts, values
+from toys import Apply, Diary, Shards, draws, epoch, plain, slowly, starts, values
 
 LOADERS = pytest.mark.parametrize("make", [unstall.DataLoader, data.DataLoader], ids=["unstall", "torch"])
 
@@ -231,6 +231,23 @@ def test_other_threads_draws_are_not_held_against_the_dataset(system, tmp_path):
     cached, indices = unstall.cache(Apply(200, slowly(diary.write)), jitter), sorted([*range(200)] * 3)
     assert list(map(int, in_threads(cached, indices))) == indices
     assert 200 <= len(diary.read()) <= 225
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_loaders_threads_share_the_cache(workers, tmp_path):
+    diary = Diary(tmp_path / "loads")
+    cached = unstall.cache(Apply(200, slowly(diary.write)), jitter)
+    with unstall.DataLoader(cached, 20, True, num_workers=workers, threads_per_worker=4) as loader:
+        assert [sorted(map(int, values(loader))) for _ in range(3)] == [list(range(200))] * 3
+    assert len(diary.read()) <= 230
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(0, 1), (1, 1), (1, 4)])
+def test_the_refusal_is_not_skipped_as_a_bad_sample(workers, threads):
+    cached = unstall.cache(Apply(40, draws))
+    options = {"num_workers": workers, "threads_per_worker": threads, "on_error": "skip", "max_errors": 100}
+    with unstall.DataLoader(cached, 8, **options) as loader, pytest.raises(UsageError, match="transform="):
+        next(iter(loader))
 
 
 def test_a_coin_toss_is_caught_among_threads(system):

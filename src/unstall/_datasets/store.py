@@ -15,13 +15,13 @@ from unstall._datasets.in_memory import LABEL, InMemory
 from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.samples import Codec, Name
 from unstall._errors import UsageError, name_index
-from unstall._system import default_buffer_bytes
+from unstall._system import free_bytes, local_ranks
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.meeting import meet
 from unstall._watch.kinds import Unwatched
 
-# The default size is a quarter of this rank's share of the free memory.
-_BUFFERS_WORTH = 2
+# Of the free memory, by default: a training and a validation cache then leave half of it.
+_SHARE = 1 / 4
 _MISSING = object()
 
 
@@ -68,7 +68,7 @@ class Store(HoldsFiles, Unwatched):
                 self._token = uuid.uuid4().hex  # a copy's dataset may have been changed
             else:
                 file = meet(self._token, SharedFile.create(f"{LABEL}-{self._token}"), lambda _: True)
-            max_bytes = _BUFFERS_WORTH * default_buffer_bytes() if self.max_bytes is None else self.max_bytes
+            max_bytes = int(_SHARE * free_bytes() / local_ranks()) if self.max_bytes is None else self.max_bytes
             self._opened.setdefault("memory", InMemory(self.length, max_bytes, file))  # one thread's wins
         return self._opened["memory"]
 

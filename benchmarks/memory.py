@@ -104,6 +104,7 @@ def main():
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
     unstall.DataLoader, unstall.PackedList  # noqa: B018 (imported now, so that their modules are not counted)
+    gc.freeze()  # or a collection would copy this process's objects into each column's
     worker_counts = sorted(options.workers)
     for count in options.records:
         theirs, ours = (measure(name, count, worker_counts) for name in ("torch", "unstall"))

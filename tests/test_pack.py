@@ -217,6 +217,15 @@ def test_the_trial_leaves_no_trace_and_spares_the_other_lists():
     assert (seen, random.getstate()) == ([], state)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("mode", ["rb", "r+b"])
+def test_the_trial_does_not_move_an_open_file(tmp_path, mode):
+    (tmp_path / "bytes").write_bytes(bytes(range(100)))
+    with open(tmp_path / "bytes", mode, buffering=0) as file:
+        dataset = Rows(read=lambda _: file.read(1))
+        assert (list(unstall.pack(dataset)), dataset[0]) == (["rows"], b"\0")
+
+
 def test_a_long_list_inside_a_sample_stays_a_list():
     dataset = Rows([[0] * (SIZE if number == 1 else 3) for number in range(100)])
     assert (unstall.pack(dataset), type(dataset[1])) == ({}, list)

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -53,7 +54,8 @@ def try_out(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
 
 
 def agree(one: list[bytes], other: list[bytes]) -> bool:
-    return all(first == second for first, second in zip(one, other, strict=False))
+    """As far as both go."""
+    return bool(one and other) and all(first == second for first, second in zip(one, other, strict=False))
 
 
 def _fork() -> int:
@@ -75,6 +77,8 @@ def _serve(dataset: Any, prepare: Callable[[], None], writer: int) -> None:
         seed_as_torch(0, 0)
         for index in _indices(length_of(dataset)):
             os.write(writer, _digest(dataset, index))
+    except Exception:
+        traceback.print_exc()
     finally:
         os._exit(0)
 

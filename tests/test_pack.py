@@ -217,7 +217,6 @@ def test_the_trial_leaves_no_trace_and_spares_the_other_lists():
     assert (seen, random.getstate()) == ([], state)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.parametrize("mode", ["rb", "r+b"])
 def test_the_trial_does_not_move_an_open_file(tmp_path, mode):
     (tmp_path / "bytes").write_bytes(bytes(range(100)))

@@ -1,5 +1,6 @@
 """Loads a few samples in a forked process, where whatever the dataset does to itself is thrown away."""
 
+import contextlib
 import io
 import itertools
 import os
@@ -18,6 +19,7 @@ from torch.utils.data import IterableDataset
 from unstall import _torch
 from unstall._datasets.encoding import Encoder
 from unstall._datasets.keeper import bypass_caches, length_of
+from unstall._watch.survey import survey_worker
 from unstall._worker.handles import unshare_file_offsets
 from unstall._worker.seeding import seed_as_torch
 
@@ -32,7 +34,7 @@ def try_out(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
     if not hasattr(os, "fork") or isinstance(dataset, IterableDataset):  # reading a stream may use it up
         return []
     reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as replies:
+    with open(reader, "rb", buffering=0) as replies, _files_put_back(dataset):
         try:
             child = _fork()
             if child == 0:
@@ -56,6 +58,18 @@ def try_out(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
 def agree(one: list[bytes], other: list[bytes]) -> bool:
     """As far as both go."""
     return bool(one and other) and all(first == second for first, second in zip(one, other, strict=False))
+
+
+@contextlib.contextmanager
+def _files_put_back(dataset: Any) -> Iterator[None]:
+    """A child shares its offset in the files that it cannot open anew: writable ones and, off Linux, all."""
+    with contextlib.ExitStack() as undo:
+        for file in survey_worker([dataset], 0.0, hashing=False).objects.values():
+            if issubclass(type(file), io.IOBase):
+                with contextlib.suppress(OSError, ValueError):  # closed, or not a real file
+                    if file.readable() and file.fileno() > 2:
+                        undo.callback(os.lseek, file.fileno(), os.lseek(file.fileno(), 0, os.SEEK_CUR), os.SEEK_SET)
+        yield
 
 
 def _fork() -> int:

@@ -11,7 +11,8 @@ import unstall
 
 _SAMPLING = {"self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
 _PARAMETERS = [name for name in inspect.signature(unstall.DataLoader.__init__).parameters if name not in _SAMPLING]
-_OTHER_VALUES = {
+_VALUES = {
+    "num_workers": "auto",
     "prefetch_factor": 3,
     "persistent_workers": False,
     "in_order": False,
@@ -23,9 +24,9 @@ _OTHER_VALUES = {
     "threads_per_worker": 2,
     "on_error": "skip",
     "max_errors": 7,
-    "backend": "local",
 }
-OPTIONS = {name: value for name, value in _OTHER_VALUES.items() if name in _PARAMETERS}
+# Each is given to a loader by itself, since some exclude others. Every parameter is compared each time.
+CHOICES = [{"num_workers": 1, name: value} for name, value in _VALUES.items()]
 
 
 def options_of(loader):

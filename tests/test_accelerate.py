@@ -8,12 +8,12 @@ import accelerate
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
+from rebuilt import CHOICES, options_of
 from torch.utils import data
 
 import unstall
 from unstall.integrations.accelerate import prepare
 
-from rebuilt import OPTIONS, options_of
 from toys import Apply, Shards, descendants, draws, epoch, pid, plain, values, wait_until
 
 
@@ -43,12 +43,12 @@ def test_the_engine_is_kept_also_after_skipping(make, dispatch):
         assert len({*first, *values(loader)}) == 1
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_each_option_is_kept_also_after_skipping(name):
+@pytest.mark.parametrize("options", CHOICES, ids=str)
+def test_each_option_is_kept_also_after_skipping(options):
     class Own(unstall.DataLoader):
         pass
 
-    loader = Own(Apply(8), 2, num_workers=1, **{name: OPTIONS[name]})
+    loader = Own(Apply(8), 2, **options)
     prepared = prepare(accelerator(), loader)
     for wrapper in (prepared, accelerate.skip_first_batches(prepared, 1)):
         assert isinstance(wrapper, Own)

@@ -8,12 +8,12 @@ import accelerate
 import pytest
 import torch
 from accelerate.utils import DataLoaderConfiguration
-from rebuilt import CHOICES, options_of
 from torch.utils import data
 
 import unstall
 from unstall.integrations.accelerate import prepare
 
+from rebuilt import CHOICES, options_of
 from toys import Apply, Shards, descendants, draws, epoch, pid, plain, values, wait_until
 
 
@@ -49,7 +49,7 @@ def test_each_option_is_kept_also_after_skipping(options):
         pass
 
     loader = Own(Apply(8), 2, **options)
-    prepared = prepare(accelerator(), loader)
+    prepared = accelerator().prepare(loader)
     for wrapper in (prepared, accelerate.skip_first_batches(prepared, 1)):
         assert isinstance(wrapper, Own)
         assert options_of(wrapper.base_dataloader) == options_of(loader)
@@ -97,7 +97,7 @@ def test_skipping_drops_steps_from_the_one_stream():
 def test_resume_is_exact(configuration, options, taken):
     def build():
         torch.manual_seed(0)
-        generator = torch.Generator().manual_seed(0)
+        generator = None if "use_seedable_sampler" in configuration else torch.Generator().manual_seed(0)
         loader = unstall.DataLoader(Apply(8, draws), 2, True, num_workers=1, generator=generator, **options)
         return prepare(accelerator(**configuration), loader)
 

@@ -4,6 +4,7 @@ import pathlib
 import re
 
 import pytest
+
 from rebuilt import python
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"

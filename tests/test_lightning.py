@@ -8,11 +8,11 @@ import torch
 from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
-from rebuilt import CHOICES, options_of
 from torch.utils import data
 
 import unstall
 
+from rebuilt import CHOICES, options_of
 from toys import Apply, descendants, draws, pid, values, wait_until
 
 pytestmark = pytest.mark.filterwarnings(

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from rebuilt import launch, torchrun
 
 RUN = ("-m", "unstall", "run")

@@ -8,6 +8,7 @@ import venv
 import zipapp
 
 import pytest
+
 from rebuilt import launch, python
 
 RUN = ("-m", "unstall", "run")

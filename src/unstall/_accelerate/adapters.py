@@ -67,6 +67,12 @@ class _Keeping:
         self.base_dataloader.load_state_dict(state)
         self.iteration, self._ahead_of = state.get(_ITERATION, self.iteration), None
 
+    def set_sampler(self, sampler: Any) -> None:
+        # It would make this at its first pass, and a state saved after that would not fit a fresh loader.
+        if isinstance(sampler, data_loader.SeedableRandomSampler) and sampler.generator is None:
+            sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(sampler.initial_seed)
+        super().set_sampler(sampler)  # type: ignore[misc]
+
     def end(self) -> None:
         self._ahead_of = None
         super().end()  # type: ignore[misc]

@@ -7,6 +7,7 @@ import time
 import psutil
 
 _BUSY_SHARE = 0.2  # of the busiest thread's CPU time
+_BUSY_SECONDS = 0.1  # the system counts in ticks, and any thread may be charged a few
 _FORK_CPU_SECONDS = 0.3  # a fork starts from none, and importing torch takes well over this
 
 
@@ -52,7 +53,7 @@ def busy_threads() -> int | None:
         used = [thread.user_time + thread.system_time for thread in psutil.Process().threads()]
     except (OSError, psutil.Error):
         return None
-    least = _BUSY_SHARE * max(used, default=0.0)
+    least = max(_BUSY_SECONDS, _BUSY_SHARE * max(used, default=0.0))
     return max(1, sum(seconds > least for seconds in used))
 
 

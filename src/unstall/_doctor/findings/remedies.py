@@ -64,7 +64,8 @@ def _more_workers(measures: Measures) -> Advice | None:
     seconds = load.cpu if measures.setup.threads > 1 else load.seconds - load.queued
     most = math.floor(measures.cores * seconds / max(load.cpu, 1e-9) + 0.25)
     workers = max(1, min(_MOST_WORKERS, most, math.ceil(seconds / _target(measures, load.cpu))))
-    rate = measures.rate_with(seconds / workers, load.cpu)
+    # Whatever keeps these workers from their cores will keep new ones too.
+    rate = measures.rate_with((seconds + load.queued) / workers, load.cpu)
     if workers <= measures.workers or rate < _WORTH_MORE_WORKERS * measures.rate:
         return None
     return Advice(_set_workers(measures, workers), rate, _AUTO if _can_share(measures) else "")

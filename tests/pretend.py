@@ -54,15 +54,15 @@ class Run:
         if (each := (cpu + blocked) / SIZE) > LONG_SECONDS:
             long = [(key, each + (slow or {}).get(key, 0.0)) for key in range(number * SIZE, (number + 1) * SIZE)]
         notes = Notes([(LOADING, 1), (COLLATING, int(collate > 0))], long, None, None, None)
-        trace = Trace(worker, 0.0, seconds, cpu + collate, queued, number >= max(1, self.setup.workers), notes, None)
-        self.journal.tasks.add(trace, SIZE, collate, began + seconds)
+        trace = Trace(worker, 0.0, seconds, queued, number >= max(1, self.setup.workers), notes, None)
+        self.journal.tasks.add(trace, SIZE, cpu + collate, collate, began + seconds)
         return began + seconds
 
     def memory(self, *sizes):
         for worker in range(self.setup.workers):
             for second, size in enumerate(sizes):
-                trace = Trace(worker, 0.0, 0.0, 0.0, 0.0, True, Notes([], [], int(size), 1, None), None)
-                self.journal.tasks.add(trace, 0, 0.0, 100.0 + second / 10)
+                trace = Trace(worker, 0.0, 0.0, 0.0, True, Notes([], [], int(size), 1, None), None)
+                self.journal.tasks.add(trace, 0, 0.0, 0.0, 100.0 + second / 10)
         return self
 
     def report(self):

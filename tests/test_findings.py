@@ -1,5 +1,6 @@
 """Findings are pure functions of a record, so these need no process and no clock."""
 
+import dataclasses
 import json
 
 import pytest
@@ -120,6 +121,14 @@ def test_advice_names_the_change_and_the_rate(run, words, rate):
     finding = run().first()
     assert words in finding.advice
     assert finding.predicted_rate == pytest.approx(rate, rel=0.03)
+
+
+@pytest.mark.parametrize(("cpu", "kind", "words"), [(0.002, "io-bound", "=16"), (0.05, "cpu-bound", "num_workers=8")])
+def test_threads_that_wait_for_the_gil_are_not_waiting_for_storage(cpu, kind, words):
+    run = Run(8).epoch(cpu=cpu, blocked=0.2 - cpu)
+    run.setup = dataclasses.replace(run.setup, workers=2, threads=4)
+    assert (run.kinds(), words in run.first().advice) == ([kind], True)
+    assert "40 batches/s from 2 workers of 4 threads" in run.first().evidence
 
 
 def test_stragglers_are_named_slowest_first():

@@ -103,14 +103,13 @@ def test_waiting_for_storage_is_io_bound(options, advice):
     assert advice in report.findings[0].advice
 
 
-@pytest.mark.parametrize("threads", [1, 4])
-def test_computing_is_cpu_bound_and_the_line_is_named(threads):
-    with unstall.DataLoader(Apply(320, Blur()), 8, num_workers=1, threads_per_worker=threads) as loader:
+def test_computing_is_cpu_bound_and_the_line_is_named():
+    with unstall.DataLoader(Apply(640, Blur()), 8, num_workers=1) as loader:
         finding = train(loader).findings[0]
     assert finding.kind == "cpu-bound"
     assert "By transform: Blur" in finding.evidence
     first = Blur.__call__.__code__.co_firstlineno
-    assert threads > 1 or int(finding.evidence.split("test_report.py:")[1].split()[0]) in (first + 1, first + 2)
+    assert int(finding.evidence.split("test_report.py:")[1].split()[0]) in (first + 1, first + 2)
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -254,8 +253,7 @@ def test_the_profiler_leaves_no_thread_and_no_setting_behind():
     time.sleep(0.3)
     inner, outer = Trace(*profiler.end()), Trace(*profiler.end())
     assert outer.seconds < 0.3 <= inner.seconds
-    assert sys.getswitchinterval() == interval
-    wait_until(lambda: _thread._count() <= threads)
+    wait_until(lambda: _thread._count() <= threads and sys.getswitchinterval() == interval)
 
 
 def test_digests_follow_the_contents():

@@ -116,11 +116,11 @@ class Events:
             journal, ahead = self._audit.journal, time.time() - time.perf_counter()
             for cost, trace, heard in _drain(self._tasks):
                 if trace is None:
-                    trace = 0, heard + ahead, cost.total, cost.cpu, 0.0, cost.warm, None, None
+                    trace = 0, heard + ahead, cost.total, 0.0, cost.warm, None, None
                 trace = _record(Trace, trace)
                 if cost.total > trace.seconds:  # the samples were loaded before the profiler's task began
-                    trace = trace._replace(seconds=cost.total, cpu=cost.cpu)
-                journal.tasks.add(trace, cost.samples, cost.collating, min(heard, trace.ended - ahead))
+                    trace = trace._replace(seconds=cost.total)
+                journal.tasks.add(trace, cost.samples, cost.cpu, cost.collating, min(heard, trace.ended - ahead))
                 if trace.notes is not None and (birth := trace.notes.birth) is not None:
                     journal.steps.births.append(birth._replace(ready=birth.ready - ahead))
             journal.tasks.workers = self._workers or journal.tasks.workers

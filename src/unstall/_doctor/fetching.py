@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from time import perf_counter
+from time import perf_counter, process_time, thread_time
 from typing import Any
 
 from torch.utils import data
@@ -10,7 +10,7 @@ from torch.utils import data
 from unstall import _fetch
 from unstall._worker.profiler import Profiler
 
-Account = tuple[int, float, Any]  # of one batch: its samples, the seconds in ``collate_fn``, and its trace
+Account = tuple[int, float, float, Any]  # of one batch: its samples, CPU time, time in ``collate_fn``, and trace
 
 _mail: dict[int, deque[Account]] = {}  # by the worker's process id
 _profilers: dict[int, Profiler] = {}  # a persistent worker makes a new fetcher for each epoch
@@ -41,6 +41,8 @@ class _Collator:
 class Fetcher:
     """Takes the place of torch's fetcher, and adds an account of each batch to `accounts`."""
 
+    _cpu_time = staticmethod(thread_time)  # the trainer has other threads, with other work
+
     def __init__(self, fetcher: Any, profiler: Profiler, accounts: deque[Account]) -> None:
         self._fetcher, self._profiler, self._accounts = fetcher, profiler, accounts
         self._collator = _Collator(fetcher.collate_fn)
@@ -52,16 +54,19 @@ class Fetcher:
 
     def fetch(self, keys: Any) -> Any:
         self._profiler.begin()
+        cpu = self._cpu_time()
         try:
             batch = self._fetcher.fetch(keys)
         finally:
-            trace = self._profiler.end()
+            cpu, trace = self._cpu_time() - cpu, self._profiler.end()
         samples = len(keys) if self._fetcher.auto_collation and hasattr(keys, "__len__") else 1
-        self._accounts.append((samples, self._collator.seconds, trace))
+        self._accounts.append((samples, cpu, self._collator.seconds, trace))
         return batch
 
 
 class WorkerFetcher(Fetcher):
+    _cpu_time = staticmethod(process_time)
+
     def __init__(self, fetcher: Any) -> None:
         info, process = data.get_worker_info(), os.getpid()
         if process not in _profilers:

@@ -11,6 +11,7 @@ from unstall._recording.steps import DELIVERED, Steps
 # A gap between steps is a pause (validation, a checkpoint, compiling) if it is this long, and this rare.
 _PAUSE_FACTOR, _PAUSE_RARITY = 10, 0.05
 _STRAGGLER_FACTOR, _STRAGGLER_RARITY = 8, 0.15
+_CONTENDED = 0.1  # of a worker's time with the GIL held
 _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
 
 
@@ -77,14 +78,16 @@ class Measures:
 
     def _stragglers(self) -> tuple[int, float]:
         tasks = self.journal.tasks
-        work = tasks.warm
+        work, factor, threads = tasks.warm, _STRAGGLER_FACTOR, self.setup.threads
+        if work.cpu * threads > _CONTENDED * work.seconds:  # any sample may wait out the other threads' turns
+            factor *= threads
         if self.has_indices:
             loading = max(0.0, work.seconds - work.collating)
             among = work.samples
-            count, seconds = tasks.long_samples.outliers(among, loading, _STRAGGLER_FACTOR)
+            count, seconds = tasks.long_samples.outliers(among, loading, factor)
         else:
             among = work.tasks
-            count, seconds = tasks.long_tasks.outliers(among, work.seconds, _STRAGGLER_FACTOR)
+            count, seconds = tasks.long_tasks.outliers(among, work.seconds, factor)
         return (count, seconds) if count <= _STRAGGLER_RARITY * among else (0, 0.0)
 
     @property

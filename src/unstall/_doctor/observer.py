@@ -23,8 +23,8 @@ from unstall._doctor.spool import Record, Spool
 from unstall._events import Events
 from unstall._imports import when_imported
 from unstall._recording.journal import Journal
+from unstall._recording.lookout import Lookout
 from unstall._recording.records import Setup
-from unstall._recording.stacks import Lookout
 from unstall._recording.steps import DELIVERED
 from unstall._worker.profiler import Profiler
 
@@ -32,7 +32,6 @@ _KEPT = 1 << 14  # steps and tasks for the page and the trace: more than a loade
 _MOST_ALIKE = 16  # loaders from one line that are told apart
 # A process may be killed at any time, so it saves as it goes, at a small share of its time.
 _SAVE_EVERY_SECONDS, _SAVE_PATIENCE = 0.25, 200
-_VITALS_PATIENCE = 50
 
 
 class _Subject:
@@ -133,7 +132,7 @@ def start() -> None:
         return
     _observers.append(observer := Observer(spool))
     Events.observer = observer.meet
-    Lookout.vitals_patience = _VITALS_PATIENCE
+    Lookout.thorough = True
     stock.observe()
     origins.note_making(data.DataLoader)
     wrapper = "unstall._prefetch.wrapper"

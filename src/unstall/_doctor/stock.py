@@ -76,8 +76,8 @@ class _Watch(Unwatched):
     def read_mail(self) -> None:
         for accounts in itertools.compress(self.mail, self.mail):
             while accounts:
-                samples, collating, trace = accounts.popleft()
-                self.notes.events.worked(Cost(samples, collating=collating), trace)
+                samples, cpu, collating, trace = accounts.popleft()
+                self.notes.events.worked(Cost(samples, collating=collating, cpu=cpu), trace)
 
 
 _notes: dict[int, _Notes] = {}  # by id, since an attribute would be pickled and copied with the loader

@@ -55,7 +55,6 @@ class Trace(NamedTuple):
     worker: int
     ended: float  # by ``time.time``, which other machines share
     seconds: float
-    cpu: float
     queued: float  # seconds that the worker has waited for a core since it last said so
     warm: bool  # False for the first of a worker or of a stream, which pays for whatever opens lazily
     notes: Notes | None

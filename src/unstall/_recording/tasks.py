@@ -34,12 +34,12 @@ class Tasks:
         self.workers = 0
         self.busy_threads = 1  # the most in any worker
 
-    def add(self, trace: Trace, samples: int, collating: float, ended: float) -> None:
+    def add(self, trace: Trace, samples: int, cpu: float, collating: float, ended: float) -> None:
         worker, seconds = trace.worker, trace.seconds
         if trace.stream is not None:
             samples, collating, digests = trace.stream
             self._add_digests(worker, digests, trace.warm)
-        (self.warm if trace.warm else self.cold).add(samples, seconds, trace.cpu, collating, trace.queued)
+        (self.warm if trace.warm else self.cold).add(samples, seconds, cpu, collating, trace.queued)
         self.latest.append(Task(worker, ended - seconds, seconds, samples))
         if seconds - trace.queued > LONG_SECONDS and trace.warm:
             self.long_tasks.add(seconds - trace.queued)

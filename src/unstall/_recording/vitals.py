@@ -3,12 +3,46 @@
 import os
 import sys
 import time
+from typing import NamedTuple
 
 import psutil
 
+from unstall import _system
+
+_PATIENCE, _THOROUGH_PATIENCE = 1000, 50  # the pause after a reading, as a multiple of its cost
+_FIRST_COST_SECONDS, _LEAST_PAUSE_SECONDS = 0.005, 0.25
+_GROWTH = 32 << 20  # bytes
 _BUSY_SHARE = 0.2  # of the busiest thread's CPU time
 _BUSY_SECONDS = 0.1  # the system counts in ticks, and any thread may be charged a few
 _FORK_CPU_SECONDS = 0.3  # a fork starts from none, and importing torch takes well over this
+
+
+class Vitals(NamedTuple):
+    private_bytes: int | None
+    busy_threads: int | None
+
+
+class Gauge:
+    """Reading a large process's memory takes milliseconds, so it is read seldom, unless it is growing."""
+
+    def __init__(self, thorough: bool) -> None:
+        self._patience = _THOROUGH_PATIENCE if thorough else _PATIENCE
+        self._read_at, self._cost = time.perf_counter(), _FIRST_COST_SECONDS
+        self._private, self._faulted, self._grows = 0, 0, True
+
+    def read(self, now: float) -> Vitals | None:
+        """None if it is too soon."""
+        pause = now - self._read_at
+        if pause < _LEAST_PAUSE_SECONDS:
+            return None
+        if pause < self._patience * self._cost and not (self._grows and _faulted_bytes() > self._faulted + _GROWTH):
+            return None
+        start, before = time.thread_time(), self._private
+        vitals = Vitals(_private_bytes(), _busy_threads())
+        self._private, self._faulted = vitals.private_bytes or 0, _faulted_bytes()
+        self._grows = self._private > before + _GROWTH / 2
+        self._read_at, self._cost = now, time.thread_time() - start
+        return vitals
 
 
 def queued_seconds() -> float:
@@ -25,20 +59,17 @@ def queued_seconds() -> float:
         os.close(descriptor)
 
 
-def private_bytes() -> int | None:
+def _private_bytes() -> int | None:
     """The memory that this process shares with no other, less the batches that it has written."""
     try:
         with open("/proc/self/smaps_rollup") as file:
             sizes = {words[0]: int(words[1]) << 10 for words in map(str.split, file) if words[-1] == "kB"}
         return max(0, sizes["Private_Dirty:"] - sizes.get("Pss_Shmem:", 0))
     except (OSError, KeyError):
-        try:
-            return int(psutil.Process().memory_full_info().uss)
-        except (OSError, psutil.Error):
-            return None
+        return _system.private_bytes(os.getpid()) or None
 
 
-def faulted_bytes() -> int:
+def _faulted_bytes() -> int:
     """The pages that this process has touched for the first time, or copied. It costs next to nothing to ask."""
     if sys.platform == "win32":
         return 0
@@ -47,7 +78,7 @@ def faulted_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
 
 
-def busy_threads() -> int | None:
+def _busy_threads() -> int | None:
     """How many threads do a fair share of this process's computing."""
     try:
         used = [thread.user_time + thread.system_time for thread in psutil.Process().threads()]

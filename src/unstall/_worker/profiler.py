@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from unstall._recording import vitals
 from unstall._recording.digests import digest_of
+from unstall._recording.lookout import Lookout
 from unstall._recording.records import LONG_SECONDS, Birth, Notes, Stream
-from unstall._recording.stacks import Lookout
 
 _T = TypeVar("_T")
 _DIGESTED_SAMPLES = 256  # of a worker's first pass: enough to cover a small stream that each worker shuffles
 _DIGEST_SECONDS = 0.02  # ... unless the samples are large
+_QUEUE_SECONDS = 0.25  # between two readings of the time spent waiting for a core, each of which takes 0.1 ms
 
 
 class Profiler:
@@ -23,10 +24,9 @@ class Profiler:
         """With `between_tasks`, samples may be loaded outside `begin` and `end` too, as a worker's threads do."""
         self._worker_id = worker_id
         self._imports = vitals.import_seconds() if in_worker else None  # None once it has been told
-        self._cpu_time = time.process_time if in_worker else time.thread_time
         self._lookout = Lookout(in_worker, between_tasks)
-        self._open: list[tuple[float, float]] = []  # when each task began, by the clock and in CPU time
-        self._first_began = 0.0
+        self._open: list[float] = []  # when each task began, moved on by those that ran within it
+        self._queue_period = LONG_SECONDS if Lookout.thorough else _QUEUE_SECONDS
         self._warm = False
         self._queued, self._queued_at = vitals.queued_seconds(), perf_counter()
         self._stream: Stream | None = None
@@ -37,29 +37,27 @@ class Profiler:
         now = perf_counter()
         if not self._open:
             self._lookout.begin(now)
-            self._first_began = self._first_began or now
-        self._open.append((now, self._cpu_time()))
+        self._open.append(now)
 
     def end(self, since: float = 0.0) -> Any:
         """The task has ended. The result is the fields of a `Trace`; it is pickled, and goes to `Events.worked`.
 
         What was seen before `since` is left out.
         """
-        start, start_cpu = self._open.pop()
-        now, cpu = perf_counter(), self._cpu_time() - start_cpu
-        seconds = now - start
+        now = perf_counter()
+        seconds = now - self._open.pop()
         if self._open:
-            self._open[-1] = self._open[-1][0] + seconds, self._open[-1][1] + cpu
-            return self._worker_id, time.time(), seconds, cpu, 0.0, self._warm, None, None
+            self._open[-1] += seconds
+            return self._worker_id, time.time(), seconds, 0.0, self._warm, None, None
         lookout, queued, notes = self._lookout, 0.0, None
-        lookout.end()
-        if now - self._queued_at > LONG_SECONDS:
+        lookout.end(now, seconds)
+        if seconds > LONG_SECONDS or now - self._queued_at > self._queue_period:
             before, self._queued, self._queued_at = self._queued, vitals.queued_seconds(), now
             queued = max(0.0, self._queued - before)
         if lookout.sightings or lookout.long_stays or lookout.vitals or self._imports is not None:
-            notes = self._notes(queued, since)
+            notes = self._notes(seconds, queued, since)
         warm, stream, self._warm, self._stream = self._warm, self._stream, True, None
-        return self._worker_id, time.time(), seconds, cpu, queued, warm, notes, stream
+        return self._worker_id, time.time(), seconds, queued, warm, notes, stream
 
     def look_back(self, seconds: float) -> Any:
         """The trace of a task that this thread has just done, in `seconds`, without calling `begin`."""
@@ -93,7 +91,7 @@ class Profiler:
                 break
         return digests
 
-    def _notes(self, queued: float, since: float) -> Notes:
+    def _notes(self, seconds: float, queued: float, since: float) -> Notes:
         lookout, birth = self._lookout, None
         spots = Counter(one.spot for one in _drain(lookout.sightings) if one.when >= since)
         stays = [stay for stay in _drain(lookout.long_stays) if stay.when >= since and self._warm]
@@ -101,7 +99,7 @@ class Profiler:
         long = [(stay.key, stay.seconds - excuse) for stay in stays if stay.seconds - excuse > LONG_SECONDS]
         (memory, threads), lookout.vitals = lookout.vitals or (None, None), None
         if self._imports is not None:
-            birth, self._imports = Birth(time.time() - (perf_counter() - self._first_began), self._imports), None
+            birth, self._imports = Birth(time.time() - seconds, self._imports), None
         return Notes(list(spots.items()), long, memory, threads, birth)
 
 

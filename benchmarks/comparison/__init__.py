@@ -1,0 +1,5 @@
+"""The parts of compare.py.
+
+`scenarios` says what is run: `data` given to `contenders` and `dali`, and timed by one of `protocols`. `rounds` runs
+each contender in `isolation`. `results` keeps the figures, from which `tables` and `chart` are made.
+"""

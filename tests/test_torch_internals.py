@@ -75,3 +75,41 @@ def test_tensor_version():
 def test_typed_storage():
     parameter = torch.nn.Parameter(torch.arange(6.0))[2:].detach().requires_grad_()
     assert torch.equal(pickle.loads(dumps(parameter)), parameter)
+
+
+def test_the_doctors_hooks_into_stock_iterators(run):
+    done = run(
+        """
+        import os
+        from torch.utils import data
+        from unstall import _torch
+
+        class Fetcher:
+            def __init__(self, inner):
+                self.inner = inner
+            def fetch(self, keys):
+                inner = self.inner
+                return os.getpid(), inner.dataset, inner.auto_collation, inner.collate_fn, inner.fetch(keys)
+
+        def opening(iterator, loader, call):
+            heard.add(("opening", type(loader)))
+            call()
+
+        def through(name):
+            return lambda iterator, call: heard.add(name) or call(iterator)
+
+        heard = set()
+        _torch.wrap_stock_iterators(opening, through("stepping"), through("indexing"))
+        _torch.wrap_worker_fetchers(Fetcher)
+        for workers in (0, 1):
+            loader = data.DataLoader([7], num_workers=workers, collate_fn=sum, persistent_workers=workers > 0)
+            for _ in range(2):
+                heard.clear()
+                _torch.wrap_trainer_fetcher(batches := iter(loader), Fetcher)
+                (pid,) = _torch.stock_worker_pids(batches) or [os.getpid()]
+                assert next(batches) == (pid, [7], True, sum, 7)
+                assert heard == {("opening", data.DataLoader), "stepping", "indexing"}
+        """,
+        PYTHONWARNINGS="ignore",
+    )
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,6 +1,7 @@
 """Lightning and Fabric, which rebuild, abandon, save and tear down a loader."""
 
 import functools
+import pickle
 
 import lightning
 import pytest
@@ -103,7 +104,7 @@ def test_each_option_survives_the_rebuild(rebuild, in_hook, kind):
 
     for rebuilt, given in zip(rebuild(build, in_hook), build(), strict=True):
         assert (type(rebuilt), type(rebuilt.sampler)) == (kind, data.DistributedSampler)
-        assert options_of(rebuilt) == options_of(given)
+        assert options_of(rebuilt) == options_of(pickle.loads(pickle.dumps(rebuilt))) == options_of(given)
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,14 @@ def test_batches_are_the_same_for_any_workers_and_after_a_resume(policy):
     assert [epoch(third), epoch(third)] == [expected[0][5:], expected[1]]
 
 
+def test_replacements_are_the_same_with_and_without_workers():
+    def history(way):
+        loader = build(way, {3, 20, 39}, "replace", shuffle=True, generator=torch.Generator().manual_seed(0))
+        return values(loader), values(loader)
+
+    assert all(history(way) == history("inline") for way in WAYS)
+
+
 @pytest.mark.parametrize("way", ["inline", "whole"])
 def test_the_replacement_follows_the_seed(way):
     loader = build(way, {39}, "replace")

@@ -90,3 +90,24 @@ def test_a_shared_connection_or_pipe_is_named():
         assert len(list(unstall.DataLoader(Holder(client), num_workers=2, worker_init_fn=reconnect))) == 8
     with subprocess.Popen(["true"], stdout=subprocess.PIPE) as decoder, pytest.warns(UserWarning, match="a pipe"):
         list(unstall.DataLoader(Holder(decoder), num_workers=2))
+
+
+def test_the_trainer_may_read_the_file_after_the_fork(system, tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(256)) * 400)
+    with open(tmp_path / "rows", "rb") as file:
+        file.read(1)
+        dataset = Apply(60, lambda index: (file.seek(8192 + index), file.read(1)[0])[1])
+        batches = iter(unstall.DataLoader(dataset, 4, num_workers=2))
+        file.seek(50_001)
+        file.read(1)
+        assert values(batches) == list(range(60))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_file_that_threads_would_share_is_named(workers):
+    class Rows(Holder):
+        def __getitem__(self, index):
+            return self.handle.seek(index)
+
+    with open(__file__, "rb") as file, pytest.warns(UserWarning, match="threads share its offset"):
+        list(unstall.DataLoader(Rows(file), num_workers=workers, threads_per_worker=2))

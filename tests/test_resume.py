@@ -232,6 +232,20 @@ def test_a_peek_through_another_iterator_does_not_move_the_place():
     assert rest(loaded(shuffled(), loader.state_dict())) == rest(epoch)
 
 
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 6}, {"threads_per_worker": 2}])
+def test_a_batch_that_ctrl_c_interrupts_is_not_counted(options):
+    def interrupt(index):
+        if index == 9:
+            raise KeyboardInterrupt
+        return index
+
+    loader, seen = unstall.DataLoader(Apply(24, interrupt), 4, **options), []
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(loader)
+    seen += loaded(unstall.DataLoader(Apply(24), 4, **options), loader.state_dict())
+    assert torch.cat(seen).tolist() == list(range(24))
+
+
 def sharded(rank=0, replicas=2):
     sampler = data.DistributedSampler(range(24), replicas, rank)
     return unstall.DataLoader(Apply(24, draws), 2, sampler=sampler, num_workers=1, generator=seeded(0))
@@ -257,6 +271,14 @@ def test_set_epoch_decides_whether_the_pass_goes_on(late, epoch, batches):
     second.sampler.set_epoch(epoch)
     found = rest(iterator)
     assert (len(found), found) == (batches, remaining if epoch == 3 else rest(in_epoch(first, 4)))
+
+
+def test_a_sampler_with_another_seed_is_warned_of():
+    state, _ = saved_after(sharded(), 2)
+    loader = loaded(sharded(), state)
+    loader.sampler.seed = 1
+    with pytest.warns(UserWarning, match="did not give the saved pass again"):
+        iter(loader)
 
 
 def test_an_earlier_epoch_is_warned_of():
@@ -355,6 +377,10 @@ def arrow_stream():
     return datasets.Dataset.from_dict({"x": list(range(21))}).to_iterable_dataset(num_shards=3)
 
 
+def shuffled_arrow_stream():
+    return arrow_stream().shuffle(seed=1, buffer_size=1)
+
+
 @pytest.mark.parametrize("taken", [0, 1, 3, 4, 6, 9])
 @pytest.mark.parametrize(
     ("stream", "size", "options"),
@@ -364,6 +390,7 @@ def arrow_stream():
         (Lines, 2, {"num_workers": 2, "persistent_workers": True}),
         (Lines, 2, {"num_workers": 2, "steps_per_epoch": 4}),
         (arrow_stream, 4, {}),
+        (shuffled_arrow_stream, 4, {"num_workers": 2}),
         (arrow_stream, 4, {"num_workers": 2, "persistent_workers": True}),
     ],
 )

@@ -114,6 +114,12 @@ def test_draws_differ_between_workers_and_epochs_and_collation_is_seeded():
     assert collated(4) == collated(1)
 
 
+def test_fixed_noise_turns_threads_off_with_a_warning():
+    rng = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="to keep the noise fixed"):
+        list(unstall.DataLoader(Apply(4, lambda _: rng.random()), num_workers=1, threads_per_worker=2))
+
+
 def test_workers_stay_unless_loading_edits_the_dataset():
     boxes = [[1] for _ in range(16)]
 

@@ -3,10 +3,9 @@
 In torch's mode a worker's batches depend on all that it did before, so it sends its bookmark with each.
 """
 
-import sys
 from typing import Any, Literal, NamedTuple
 
-from unstall import _generators, _text
+from unstall import _generators, _huggingface, _text
 from unstall._watch.kinds import global_generators
 
 
@@ -71,22 +70,13 @@ class _Resumed:
             return next(self._items)
         self._items = iter(())
         self._dataset.load_state_dict(_text.read(self._bookmark.stream or ""))
-        if self._bookmark.stage != "spent":
-            self._items = iter(self._dataset)
         try:
-            return next(self._items)
+            with _huggingface.resuming(self._dataset):
+                if self._bookmark.stage != "spent":
+                    self._items = iter(self._dataset)
+                return next(self._items)
         except StopIteration:
             if self._bookmark.stage != "earlier":
                 raise
-        finally:
-            _forget_loaded_state(self._dataset)
         self._items = iter(self._dataset)  # the state stood at the end of the last pass, not the start of this one
         return next(self._items)
-
-
-def _forget_loaded_state(dataset: Any) -> None:
-    """A ``datasets.IterableDataset`` would begin each later pass at the same place."""
-    kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
-    for candidate in (dataset, *getattr(dataset, "__dict__", {}).values()):
-        if isinstance(candidate, kind):
-            candidate.load_state_dict(None)

@@ -192,10 +192,10 @@ class DirectPass:
         if start >= self._end:
             self._frozen = None
             raise StopIteration
-        self._next = start + self._size
         if self._generation != self._engine.generation and settings.workers:
             self._frozen, self._generation = freeze_if_small(settings), self._engine.generation
-        keys = self._order[start : self._next]
+        keys = self._order[start : start + self._size]
         gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
         batch = None if gatherer is None else gatherer.gather(keys)
+        self._next = start + self._size
         return load_here(settings, self._frozen, keys.tolist(), self._engine.events) if batch is None else batch

@@ -135,6 +135,12 @@ class Pass:
             return InlineFeed(settings, order, self._mover, frozen)
         snapshot = staff.snapshot(settings)
         if not snapshot.inspection.shared:
+            if settings.auto or settings.threads > 1:
+                warnings.warn(
+                    "num_workers='auto' and threads_per_worker are off, to keep the noise fixed: the loader does "
+                    "not shuffle, and its dataset stores a random generator.",
+                    stacklevel=2,
+                )
             self.holds_stateful_workers = snapshot.keeps
             return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover), bookmarks)
         self._origin = self._origin or Origin(order, self._engine.laps)

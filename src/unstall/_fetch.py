@@ -131,10 +131,19 @@ class StreamBatches:
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
         self._items: Iterator[Any] = iter(dataset)
         self._collate_fn, self._batch_size, self._drop_last = collate_fn, batch_size, drop_last
-        self.begun = self.spent = False
+        self.begun = self.spent = self.in_mid_batch = False
 
     def __next__(self) -> Any:
-        size, self.begun = self._batch_size or 1, True
+        size, self.begun, self.in_mid_batch = self._batch_size or 1, True, True
+        try:
+            batch = self._next(size)
+        except Exception:
+            self.in_mid_batch = False
+            raise
+        self.in_mid_batch = False
+        return batch
+
+    def _next(self, size: int) -> Any:
         items = list(itertools.islice(self._items, size))
         if len(items) < size:
             self._items, self.spent = iter(()), True  # an iterator that rewinds by itself must not be asked again

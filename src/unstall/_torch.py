@@ -82,6 +82,13 @@ def has_default_device() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
+def is_hooked(module: Any) -> bool:
+    """Whether calling a module runs anything but the ``forward`` of its class."""
+    everywhere = torch.nn.modules.module
+    hooks = module._forward_hooks, module._forward_pre_hooks, everywhere._global_forward_hooks
+    return any(hooks) or bool(everywhere._global_forward_pre_hooks) or "forward" in vars(module)
+
+
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 

@@ -66,6 +66,8 @@ class _OwnPlace:
         if self._stream is None:
             self._bookmarker = self._bookmarker or _bookmarker(settings)
             mark = Bookmark(self._bookmarker.generators())
+        elif self._stream.in_mid_batch:
+            mark = Bookmark(trouble="its state was taken while a batch was being read")
         elif self._stream.begun:
             mark = mark_stream(settings.dataset, self._stream.spent, None)
         return Bookmarks(_torch.world()[0], 0, 0, 0, (mark,))
@@ -102,29 +104,34 @@ class InlineFeed:
         pass
 
     def take(self) -> Any:
-        batch = self._load() if self._stream is None else self._pull(self._stream)
-        return batch if self._mover is None else self._mover.move(batch)
-
-    def _pull(self, stream: _fetch.StreamBatches) -> Any:
-        start, cpu = perf_counter(), thread_time()
+        """A batch counts as delivered only once it is loaded, so that Ctrl-C costs none."""
+        order, request = self._order, None
+        if self._stream is None:
+            if len(order.window) <= self._settings.lead:
+                order.advance()
+            if not order.window:
+                raise StopIteration
+            request = order.window[0]
         try:
-            batch = next(stream)
+            batch = self._pull() if request is None else self._load(request)
         except StopIteration:
             raise
         except Exception:
-            self._order.deliver(None)
+            order.deliver(request)
             raise
-        self._order.deliver(None)
+        order.deliver(request)
+        return batch if self._mover is None else self._mover.move(batch)
+
+    def _pull(self) -> Any:
+        assert self._stream is not None
+        start, cpu = perf_counter(), thread_time()
+        batch = next(self._stream)
         seconds = perf_counter() - start
         self._order.events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
         return batch
 
-    def _load(self) -> Any:
+    def _load(self, request: Request) -> Any:
         order, settings = self._order, self._settings
-        order.advance()
-        if not order.window:
-            raise StopIteration
-        order.deliver(request := order.window[0])
         if request.error is not None:
             raise request.error
         if self._gathers:
@@ -143,7 +150,7 @@ class InlineFeed:
         while True:
             bad: Bad = []
             try:
-                samples, keys = _fetch.in_trainer(loader.load, request.wanted(order.base_seed), 0, given, bad)
+                samples, keys = _fetch.in_trainer(loader.load, order.wanted(request), 0, given, bad)
                 break
             except Exception as error:
                 if not lacks_spares(request, error, bad, order):

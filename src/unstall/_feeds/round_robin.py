@@ -187,7 +187,7 @@ class RoundRobinFeed:
         self._awaited[number] = ticket
         task: Task = Pull(number, ticket.slot.block, order.number, order.pipe_seed)
         if request is not None:
-            task = LoadBatches(number, task.block, None, [request.wanted(order.base_seed)])
+            task = LoadBatches(number, task.block, None, [order.wanted(request)])
         team.submit(task, ticket.worker)
 
     def _next_worker(self) -> int:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from unstall._plan.reader import Request, same_keys
 from unstall._settings import Settings
 from unstall._threads import Preload, Threads
 from unstall._watch.survey import survey_trainer
+from unstall._worker.handles import caution_for_threads
 
 
 class _Ahead(NamedTuple):
@@ -34,7 +36,10 @@ class ThreadedFeed(InlineFeed):
         self._ahead: deque[_Ahead] = deque()
         self._forecast: Forecast | None = None
         self._forecasts = origin.core is not None
-        self._live = survey_trainer([settings.dataset], 0.0, hashing=False).live
+        survey = survey_trainer([settings.dataset], 0.0, hashing=False)
+        self._live = survey.live
+        if caution := caution_for_threads(survey):
+            warnings.warn(caution, stacklevel=2)
 
     def begin(self) -> None:
         self._drop()
@@ -48,9 +53,8 @@ class ThreadedFeed(InlineFeed):
         if not self._ahead:
             self._submit(request.keys)
         self._read_ahead(request)
-        ahead = self._ahead.popleft()
-        ahead.done.wait()
-        return ahead.preload
+        self._ahead[0].done.wait()
+        return self._ahead.popleft().preload
 
     def _read_ahead(self, request: Request) -> None:
         """Enough to keep the threads busy while one batch is collated. Known samplers are only forecast."""

@@ -40,7 +40,7 @@ class Origin:
         if self.core is not None and order.at_first:
             (self.state,) = order.at_first.values()
         self.shuffle_seed = order.shuffle_seed
-        number, epochs = self._laps.settle(order.number, order.epochs, order.drawn_seed, order.reader.first_keys)
+        number, epochs = order.seeded_as()
         self.lap = self._laps.predict(number, epochs, self._ranks, self.indices is not None)._replace(
             number=order.number
         )

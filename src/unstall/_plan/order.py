@@ -11,11 +11,12 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from unstall import _generators, _torch
 from unstall._events import Events
 from unstall._generators import States
+from unstall._messages import Wanted
 from unstall._plan import samplers
 from unstall._plan.position import Bookmarks, Position
 from unstall._plan.reader import Reader, Request
@@ -43,7 +44,8 @@ class Order:
         self.shuffle_seed: int | None = None
         self._at_iter: States | None = None
         self._source: Iterator[Any] | None = None
-        self._lead = settings.lead
+        self._laps, self._lead = laps, settings.lead
+        self._seeded_as: tuple[int, tuple[int, ...]] | None = None
         self._generators = {} if settings.iterable else samplers.generators_of(settings)
         if resumed is None:
             self._draw(laps)
@@ -105,6 +107,19 @@ class Order:
             self.window.append(request := Request(self.reader.count, 0, None, 0, error))
             return request
 
+    def seeded_as(self) -> tuple[int, tuple[int, ...]]:
+        """The number and the epochs that this lap's seeds are made from, once the first batch has been read."""
+        if self._seeded_as is None:
+            self._seeded_as = self._laps.settle(self.number, self.epochs, self.drawn_seed, self.reader.first_keys)
+        return self._seeded_as
+
+    def wanted(self, request: Request) -> Wanted:
+        """With the spares that shared workers would be given."""
+        if self.settings.on_error == "raise":
+            return request.wanted(0)
+        ranks = _torch.world()[0], samplers.rank_of(self.settings.index_sampler)
+        return request.wanted(self._laps.predict(*self.seeded_as(), ranks, False).seed)
+
     def upcoming(self, after: int = -1) -> Iterator[Any]:
         """The keys of the batches after a number, reading the sampler sooner than torch would if need be."""
         yield from (request.keys for request in self.window if request.number > after and request.error is None)
@@ -130,7 +145,7 @@ class Order:
         if self.settings.iterable or not self.has_new_epoch():
             return False
         self.epochs = samplers.epochs_of(self.settings.index_sampler)
-        self.ended, self._source, self.at_first = False, None, None
+        self.ended, self._source, self.at_first, self._seeded_as = False, None, None, None
         self.window.clear()
         # torch reads the sampler once, so a second reading must leave no trace in the generators.
         shared = {"global": torch.default_generator, "own": self.settings.generator or torch.default_generator}
@@ -169,7 +184,10 @@ class Order:
 
     def _proof(self) -> tuple[int, int] | None:
         settings, reader = self.settings, self.reader
-        if samplers.known_core(settings.index_sampler, settings.batched) is not None or not reader.count:
+        core = samplers.known_core(settings.index_sampler, settings.batched)
+        if type(core) is DistributedSampler:  # the same for every rank
+            return 0, mix(core.seed, core.shuffle)
+        if type(core) in (RandomSampler, SequentialSampler) or not reader.count:
             return None
         digest = repr((reader.first_keys, reader.last_keys))
         rank = _torch.world()[0] or samplers.rank_of(settings.index_sampler)
@@ -196,7 +214,7 @@ class Order:
         if proof and saved.proof and proof[0] == saved.proof[0] and proof != saved.proof:
             warnings.warn(
                 "The sampler did not give the saved pass again when it was replayed, so the rest of this epoch may "
-                "repeat or miss samples. To resume exactly, its order must follow from its epoch and from the state "
-                "of its generators at the start of the pass.",
+                "repeat or miss samples. To resume exactly, it must have the same arguments, and its order must follow "
+                "from its epoch and from the state of its generators at the start of the pass.",
                 stacklevel=2,
             )

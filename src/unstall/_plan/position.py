@@ -22,7 +22,7 @@ class Position(NamedTuple):
     read: int = 0
     ended: bool = False
     waiting: tuple[int, ...] = ()  # the numbers of the batches that were read and not delivered
-    proof: tuple[int, int] | None = None  # a rank, and a digest of what a sampler of unknown type gave there
+    proof: tuple[int, int] | None = None  # a rank, and a digest of what the sampler gave there
 
 
 class Bookmarks(NamedTuple):

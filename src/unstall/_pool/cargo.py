@@ -87,7 +87,7 @@ class _Chunks:
 
 
 def _try_pickling(value: Any) -> None:
-    _Pickler(_Chunks(), 5, lambda _: False).dump(value)
+    Pickler(_Chunks(), 5, lambda _: False).dump(value)
 
 
 def _take_inherited(number: int) -> Any:

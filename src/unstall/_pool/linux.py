@@ -29,6 +29,7 @@ from unstall._pool.nursery import STACK_SIGNAL, Hire, Surroundings, run_nursery
 from unstall._pool.watching import Boards, users_frames
 from unstall._transport.arena import Arena
 from unstall._wire import decode_reply, decode_task, encode_task
+from unstall._worker.handles import remember_offsets
 
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors
 # Spawned nurseries hold no dataset, so all the loaders of a process can use one.
@@ -63,6 +64,7 @@ class LinuxLauncher:
         self._arena, self._descriptors = arena, [arena.store.memfd]
         self._surroundings = None
         if context.get_start_method() == "fork":
+            remember_offsets()
             self._nursery = _NurseryHandle(context, job, [])
             return
         descriptor = os.memfd_create("unstall-dataset")

@@ -27,6 +27,7 @@ from unstall._transport.arena import Arena
 from unstall._transport.memory import FileStore
 from unstall._wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
+from unstall._worker.handles import remember_offsets
 from unstall._worker.serve import serve
 
 
@@ -51,6 +52,7 @@ class PortableLauncher:
 
     def start_worker(self, brief: Brief, worker: int, pipes: list[Any]) -> BaseProcess:
         """The arguments are small, so no start waits for a worker's imports."""
+        remember_offsets()
         arguments = pipes, os.getpid(), self._job, self._inherited, self._folder, brief, worker
         return start_process(self.context, f"unstall-worker-{worker}", _run_worker, *arguments)
 

@@ -30,7 +30,7 @@ def shape_of(settings: Settings) -> Shape:
         batch_size=batch_size if type(batch_size) is int else None,
         world_size=max(world_size, *replicas, 1),
         sampler="another sampler" if core is None else type(core).__name__,
-        generators=tuple(samplers.generators_of(settings)),
+        generators=() if core is None else tuple(samplers.generators_of(settings)),
     )
 
 

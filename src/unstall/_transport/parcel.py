@@ -2,12 +2,15 @@
 
 import ctypes
 import io
+import math
 import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from unstall._transport.memory import Mapping, round_up, view_of
-from unstall._transport.pickling import Pickler, Source
+from unstall._transport.pickling import Pickler, Source, rebuild_tensor
 
 ALIGNMENT = 64  # as torch's allocator: some kernels round differently on unaligned data
 _LONGEST_INLINE = 1024  # longer pickles go in the block too, to keep the workers' messages small
@@ -45,6 +48,16 @@ class Region:
         return offset
 
 
+class Placed:
+    """Stands for a contiguous tensor whose bytes lie in the block already."""
+
+    __slots__ = ("address", "layout", "size")
+
+    def __init__(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.address, self.size = address, math.prod(shape) * dtype.itemsize
+        self.layout = str(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 class Packer(Pickler):
     """Writes parcels to a region. Bytes that already lie in its block stay where they are."""
 
@@ -67,6 +80,11 @@ class Packer(Pickler):
         stream = self._file.getvalue()
         self.packed_bytes += len(stream)
         return Parcel(stream if len(stream) <= _LONGEST_INLINE else self._write(stream, len(stream)), self._spans)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Placed:
+            return rebuild_tensor, (self.place(value.address, value.size), *value.layout)
+        return NotImplemented if value is rebuild_tensor else super().reducer_override(value)
 
     def place(self, address: int, size: int) -> Any:
         offset = address - self._base

@@ -54,7 +54,7 @@ def _is_view_of_more(tensor: torch.Tensor) -> bool:
     return is_simple and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
-def _tensor(source: Source, dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+def rebuild_tensor(source: Source, dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
     dtype = _DTYPES[dtype_name]
     if isinstance(source, np.ndarray):
         storage = torch.from_numpy(source).untyped_storage()
@@ -88,7 +88,7 @@ def _storage(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 # Looking a function up by name would be half the cost of pickling a small tensor, and of unpickling it.
-for _code, _function in enumerate((_tensor, _array), int.from_bytes(b"uns0", "big")):
+for _code, _function in enumerate((rebuild_tensor, _array), int.from_bytes(b"uns0", "big")):
     copyreg.add_extension(__name__, _function.__name__, _code)
 
 
@@ -105,7 +105,7 @@ class Pickler(pickle.Pickler):
             if not value.is_contiguous():
                 value = value.clone()  # leaves out gaps, and keeps an order such as channels-last
             source = self.place(value.data_ptr(), value.nbytes)
-            return _tensor, (source, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.stride())
+            return rebuild_tensor, (source, _DTYPE_NAMES[value.dtype], tuple(value.shape), value.stride())
         if kind is torch.Tensor and value.layout is not torch.strided and (parts := sparse_parts(value)):
             return _sparse, parts  # torch's own way keeps every sparse tensor alive until the next torch.load
         if issubclass(kind, torch.Tensor) and _is_view_of_more(value):  # or the whole storage would travel

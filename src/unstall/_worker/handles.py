@@ -6,10 +6,34 @@ import os
 import socket
 import stat
 import sys
+import threading
 from collections.abc import Iterable
 
 from unstall._messages import Brief
 from unstall._watch.walk import Survey
+
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# Of each open file, as the fork found it. The trainer may read on, but a buffered file remembers where it was.
+_offsets: dict[int, tuple[os.stat_result, int]] = {}
+
+
+def remember_offsets() -> None:
+    """Call it in the trainer, just before a fork that workers will descend from."""
+    _offsets.clear()
+    for descriptor, status in _open_descriptors().items():
+        if stat.S_ISREG(status.st_mode):
+            with contextlib.suppress(OSError):
+                _offsets[descriptor] = status, os.lseek(descriptor, 0, os.SEEK_CUR)
+
+
+def caution_for_threads(survey: Survey) -> str | None:
+    kinds = {type(value) for value in survey.pinned}
+    if "seek" not in survey.names or not any(issubclass(kind, io.IOBase) for kind in kinds) or kinds & set(_LOCKS):
+        return None
+    return (
+        "The dataset holds an open file and calls seek. With threads_per_worker, the threads share its offset, and "
+        "can read each other's rows. Use os.pread, a lock, or a file for each thread in a threading.local."
+    )
 
 
 class Handles:
@@ -62,7 +86,10 @@ class Handles:
 
 def unshare_file_offsets(descriptors: Iterable[int] | None = None) -> None:
     """Reopen the files that are open only for reading."""
-    for descriptor in _open_descriptors() if descriptors is None else descriptors:
+    if descriptors is None:  # in a child of the trainer that is no worker
+        _offsets.clear()
+        descriptors = _open_descriptors()
+    for descriptor in descriptors:
         with contextlib.suppress(OSError):
             _reopen(descriptor, os.O_RDONLY)
 
@@ -81,7 +108,9 @@ def _reopen(descriptor: int, access: int) -> None:
 
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if flags & os.O_ACCMODE == access and stat.S_ISREG(os.fstat(descriptor).st_mode):
-        offset = os.lseek(descriptor, 0, os.SEEK_CUR)
+        remembered, offset = _offsets.get(descriptor, (None, 0))
+        if remembered is None or not os.path.samestat(remembered, os.fstat(descriptor)):
+            offset = os.lseek(descriptor, 0, os.SEEK_CUR)
         own = os.open(f"/proc/self/fd/{descriptor}", flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
         os.lseek(own, offset, os.SEEK_SET)
         os.dup2(own, descriptor, os.get_inheritable(descriptor))

@@ -1,5 +1,6 @@
 """Carries out a worker's tasks."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from time import perf_counter, process_time
@@ -32,10 +33,12 @@ from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_worker
 from unstall._worker.initialise import initialise
+from unstall._worker.normalising import shorten_compose
 from unstall._worker.profiler import Profiler
 from unstall._worker.pulling import Puller
 from unstall._worker.samples import SamplePacker, UnshippableError
 from unstall._worker.seeding import Seeder, seed_as_torch
+from unstall._worker.small_fields import FieldWriter
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
 
 _MAPPINGS_KEPT = 256
@@ -58,10 +61,11 @@ class Runner:
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
         self._profiler = Profiler(worker_id)
         self._changed = initialise(job, brief, worker_id)
+        shorten_compose()
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
-        self._stacker = Stacker()
+        self._stacker, self._fields = Stacker(), FieldWriter(job.collate_fn)
         _torch.replace_tensor_collation(self._stacker.stack)
         batched = brief.batched and not brief.iterable
         self._loader = Loader(dataset, batched, brief.on_error, lane, self._prepare if brief.shared else None)
@@ -240,7 +244,7 @@ class Runner:
                     samples, keys = self._loader.load(wanted, batch, given, bad, singly=shipped)
                 self._loading += perf_counter() - start
                 self._lane[PLACE] = COLLATING
-                value = self._collated(samples, keys, wanted.number, region)
+                value = self._collated(samples, keys, wanted.number, region, shipped)
             return self._pack(packer, value, wanted.keys)
         except UserCodeError as caught:
             return self._failure(caught)
@@ -259,12 +263,15 @@ class Runner:
         self._stacker.write_to(None)
         return batch
 
-    def _collated(self, samples: Any, keys: Any, number: int, region: Region) -> Any:
+    def _collated(self, samples: Any, keys: Any, number: int, region: Region, shipped: bool) -> Any:
         if self._brief.shared and not self._stock_collation:
             self._seeder.seed("collate", number)
         self._stacker.write_to(region if self._stock_collation else None)
         start = perf_counter()
         try:
+            if self._stock_collation and not shipped and type(samples) is list:  # shipped ones lie in place already
+                with contextlib.suppress(Exception):  # the stock collation will say what is wrong
+                    return self._fields.collate(samples, region)
             return _fetch.collate(self._job.collate_fn, samples, keys)
         finally:
             self._collating += perf_counter() - start

@@ -9,7 +9,8 @@ from unstall._board import Board
 from unstall._errors import Failure
 from unstall._messages import Brief, Job, Started
 from unstall._wire import decode_task, encode_reply
-from unstall._worker.handles import Handles
+from unstall._worker.handles import Handles, caution_for_threads
+from unstall._worker.process import keep_freed_memory
 from unstall._worker.runner import Runner
 from unstall._worker.threaded import Threaded
 
@@ -47,10 +48,11 @@ def serve(
     try:
         handles = Handles(brief, forked)
         job = load_job()
+        keep_freed_memory()
         gc.freeze()  # a collection would write to every object, and so copy the pages that workers share
         doing = "starting, or running worker_init_fn"
         runner = Runner(job, brief, worker_id, memfd, board.lanes[0], give_way)
-        caution = handles.settle(runner.survey)
+        caution = handles.settle(runner.survey) or (caution_for_threads(runner.survey) if brief.threads > 1 else None)
         threaded = Threaded(runner, job.dataset, board) if brief.threads > 1 else None
     except Exception as error:
         link.send(encode_reply(Started(worker_id, os.getpid(), Failure.capture(error, doing, worker_id))))

@@ -155,7 +155,10 @@ def spdl_processes(dataset, job):
 
 
 def _grain_stream(dataset, job, collate, threads):
-    """Endless, as Grain is meant to be used, so that it has no boundary between epochs."""
+    """Endless, as Grain is meant to be used, so that it has no boundary between epochs.
+
+    Its shuffle takes far longer for each sample on a tiny dataset, which is most of its time on one.
+    """
     import grain
 
     samples = grain.MapDataset.source(dataset).shuffle(seed=0)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-GRACE_SECONDS = 3  # for multiprocessing's resource tracker to remove what the ended processes left in /dev/shm
+GRACE_SECONDS = 10  # for multiprocessing's resource tracker to remove what the ended processes left in /dev/shm
 
 
 class Failed(Exception):

@@ -135,6 +135,7 @@ SCENARIOS = {
         "38 MB batches of 64 ready-made pictures, 2 workers",
         lambda _: Ready(12_800, 3, 224, 224),
         Job(64, 2, "native"),
+        protocol=Steady(warm_up=0.7),  # until every buffer has been touched once
         left_out=_ONE_EPOCH | _AS_TORCH,
     ),
     "fields": Scenario(

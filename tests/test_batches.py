@@ -166,6 +166,15 @@ def test_kept_batches_are_never_overwritten_and_hold_no_descriptors(system, seco
     assert [int(row[-1]) for batch in kept for row in batch] == list(range(240))
 
 
+def test_a_batch_that_the_collector_frees_leaves_its_buffer_fit_for_reuse(system):
+    for index, batch in enumerate(unstall.DataLoader(Apply(30, lambda i: torch.full((50_000,), i)), num_workers=1)):
+        assert (batch == index).all()
+        cycle = [batch.untyped_storage()._unstall_source.base.slot]
+        cycle.append(cycle)
+        del batch, cycle
+        gc.collect()
+
+
 def test_a_view_survives_the_batch_moving_to_torchs_shared_memory():
     kept = []
     for batch in unstall.DataLoader(Apply(40, lambda i: torch.full((BIG,), i)), num_workers=1):

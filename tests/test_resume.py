@@ -246,6 +246,40 @@ def test_a_batch_that_ctrl_c_interrupts_is_not_counted(options):
     assert torch.cat(seen).tolist() == list(range(24))
 
 
+@pytest.mark.parametrize("mode", ["shared", "torch"])
+def test_ctrl_c_after_a_batch_was_counted_loses_none(monkeypatch, mode):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    loader = unstall.DataLoader(Apply(40), 4, num_workers=2, mode=mode)
+    epoch = iter(loader)
+    seen = [next(epoch)]
+    monkeypatch.setattr("unstall._feeds.delivery.Delivery.open", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        next(epoch)
+    resumed = loaded(unstall.DataLoader(Apply(40), 4, num_workers=2, mode=mode), loader.state_dict())
+    assert torch.cat([*seen, *epoch]).tolist() == torch.cat([*seen, *resumed]).tolist() == list(range(40))
+
+
+def test_ctrl_c_in_the_sampler_never_passes_for_the_end_of_the_epoch():
+    def indices():
+        yield 0
+        raise KeyboardInterrupt
+
+    epoch = iter(unstall.DataLoader(Apply(4), None, sampler=indices()))
+    with pytest.raises(KeyboardInterrupt):
+        list(epoch)
+    with pytest.raises(RuntimeError, match="interrupted the sampler"):
+        next(epoch)
+
+
+def test_torchs_mode_with_other_workers_keeps_the_order_and_warns():
+    state, expected = saved_after(shuffled(Apply(24), mode="torch"), 3)
+    with pytest.warns(UserWarning, match="random draws differ"):
+        assert rest(loaded(shuffled(Apply(24), workers=1, mode="torch"), state)) == expected
+
+
 def sharded(rank=0, replicas=2):
     sampler = data.DistributedSampler(range(24), replicas, rank)
     return unstall.DataLoader(Apply(24, draws), 2, sampler=sampler, num_workers=1, generator=seeded(0))

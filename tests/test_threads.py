@@ -140,6 +140,19 @@ def test_the_trainers_threads_stop_with_the_iterator_and_never_cross_the_boundar
     assert values(loader) == sorted(diary.settled())
     next(iter(loader))
     wait_until(lambda: threading.active_count() <= before)
+    held = iter(loader)
+    next(held)
+    loader.close()
+    wait_until(lambda: threading.active_count() <= before)
+    assert values(held) == list(range(4, 12))
+
+
+def test_the_trainers_threads_keep_to_the_byte_bound(tmp_path):
+    diary = Diary(tmp_path / "loads")
+    dataset = Apply(100, lambda index: torch.zeros(250_000) + diary.write(index))
+    batches = iter(unstall.DataLoader(dataset, 2, threads_per_worker=16, max_buffer_bytes=4_500_000))
+    next(batches), next(batches)
+    assert len(diary.settled()) == 6
 
 
 @pytest.mark.parametrize(

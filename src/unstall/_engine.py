@@ -3,6 +3,7 @@
 import os
 import threading
 import warnings
+import weakref
 from typing import Any
 
 from unstall._device.movers import Mover, Movers
@@ -32,6 +33,7 @@ class Engine(Unwatched):
         self.movers = Movers()
         self.staff = Staff(self.events)
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
+        self.threaded: weakref.WeakSet[ThreadedFeed] = weakref.WeakSet()
         self.generation = 0  # advances when what was loaded ahead must be dropped
 
     def refresh(self, reason: str = "refresh() was called") -> None:
@@ -43,6 +45,8 @@ class Engine(Unwatched):
         with self.lock:
             self.generation += 1
             self.staff.close()
+            for feed in list(self.threaded):
+                feed.close()
             self.movers.close()
 
 
@@ -83,11 +87,17 @@ class Pass:
             feed.close()
         if feed.closed:
             feed = self._replace_feed()
+        delivered = self.order.delivered
         try:
             return feed.take()
         except StopIteration:
             self._feed, self.order.ended = None, True
             feed.close()
+            raise
+        except (KeyboardInterrupt, SystemExit):  # from a signal's handler, at any instant
+            if self.order.delivered > delivered:
+                self.order.take_back()
+                feed.close()
             raise
         except NurseryLostError as error:
             if not isinstance(feed, SharedFeed) or self._lost_at == self.order.delivered:
@@ -128,7 +138,9 @@ class Pass:
         settings, order, staff = self._settings, self.order, self._engine.staff
         self._generation = self._engine.generation
         if not settings.workers and settings.threads > 1:
-            return ThreadedFeed(settings, order, Origin(order, self._engine.laps), self._mover, bookmarks)
+            feed = ThreadedFeed(settings, order, Origin(order, self._engine.laps), self._mover, bookmarks)
+            self._engine.threaded.add(feed)
+            return feed
         if not settings.workers:
             return InlineFeed(settings, order, self._mover, saved=bookmarks)
         if (frozen := freeze_if_small(settings)) is not None:

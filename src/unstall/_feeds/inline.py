@@ -16,7 +16,7 @@ from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request
 from unstall._settings import Settings
 from unstall._threads import Preload
-from unstall._watch.survey import survey_worker
+from unstall._watch.survey import survey_holdings
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
 _LARGEST_BATCH = 512 << 10
@@ -51,7 +51,7 @@ def _collate_here(settings: Settings, samples: Any, keys: Any, events: Events, s
 
 
 def _bookmarker(settings: Settings) -> Bookmarker:
-    return Bookmarker(survey_worker([settings.dataset, settings.collate_fn], 0.0, False).generators, in_worker=False)
+    return Bookmarker(survey_holdings([settings.dataset, settings.collate_fn]).generators, in_worker=False)
 
 
 class _OwnPlace:

@@ -14,9 +14,13 @@ from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request, same_keys
 from unstall._settings import Settings
+from unstall._system import default_buffer_bytes
 from unstall._threads import Preload, Threads
-from unstall._watch.survey import survey_trainer
+from unstall._transport.pickling import weigh
+from unstall._watch.survey import survey_holdings
 from unstall._worker.handles import caution_for_threads
+
+_WEIGHED_EVERY = 16  # batches
 
 
 class _Ahead(NamedTuple):
@@ -35,8 +39,9 @@ class ThreadedFeed(InlineFeed):
         self._threads = Threads(settings.dataset, [[0, 0, 0] for _ in range(settings.threads)])
         self._ahead: deque[_Ahead] = deque()
         self._forecast: Forecast | None = None
+        self._most_bytes, self._batch_bytes = settings.max_buffer_bytes or default_buffer_bytes(), 0
         self._forecasts = origin.core is not None
-        survey = survey_trainer([settings.dataset], 0.0, hashing=False)
+        survey = survey_holdings([settings.dataset])
         self._live = survey.live
         if caution := caution_for_threads(survey):
             warnings.warn(caution, stacklevel=2)
@@ -54,12 +59,17 @@ class ThreadedFeed(InlineFeed):
             self._submit(request.keys)
         self._read_ahead(request)
         self._ahead[0].done.wait()
-        return self._ahead.popleft().preload
+        preload = self._ahead.popleft().preload
+        if not self._batch_bytes or request.number % _WEIGHED_EVERY == 0:
+            self._batch_bytes = 1 + weigh(preload.results)
+        return preload
 
     def _read_ahead(self, request: Request) -> None:
         """Enough to keep the threads busy while one batch is collated. Known samplers are only forecast."""
         calls = 1 if self._at_once else max(1, request.size)
         depth = 2 + (0 if self._live else 2 * (self._settings.threads // calls))
+        if self._batch_bytes or self._settings.max_buffer_bytes is not None:
+            depth = min(depth, max(1, self._most_bytes // (self._batch_bytes or self._most_bytes)))
         if self._order.steps_left is not None:
             depth = min(depth, self._order.steps_left + 1)
         if not self._forecasts:

@@ -42,6 +42,7 @@ class Order:
         self.bad: list[tuple[Any, Exception]] = []  # samples left out of delivered batches, until they are counted
         self.at_first: States | None = None
         self.shuffle_seed: int | None = None
+        self._latest: Request | None = None
         self._at_iter: States | None = None
         self._source: Iterator[Any] | None = None
         self._laps, self._lead = laps, settings.lead
@@ -157,9 +158,19 @@ class Order:
         """Count a batch, or the exception that took its place, as the user's."""
         if request is not None:
             self.window.remove(request)
-        self.delivered += 1
+        self._latest = request
+        self._count(1)
+
+    def take_back(self) -> None:
+        """The latest delivery never reached the user."""
+        if self._latest is not None:
+            self.window.appendleft(self._latest)
+            self._count(-1)
+
+    def _count(self, batches: int) -> None:
+        self.delivered += batches
         if self.steps_left is not None:
-            self.steps_left -= 1
+            self.steps_left -= batches
 
     @property
     def finished(self) -> bool:

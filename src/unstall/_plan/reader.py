@@ -85,7 +85,11 @@ class Reader:
         return list(keys) if self._batched else [keys]
 
     def _next(self) -> Any:
-        keys = next(self._source)
+        try:
+            keys = next(self._source)
+        except KeyboardInterrupt:  # which ends a generator, as if the pass were over
+            self._peeked.append(RuntimeError("Ctrl-C interrupted the sampler, so this pass cannot be finished."))
+            raise
         if self._batched and (type(keys) is list or not hasattr(keys, "__len__")):  # some samplers refill one list
             return list(keys)
         return keys

@@ -46,6 +46,12 @@ def fit(saved: Saved, settings: Settings) -> Saved:
         return without_position(saved)._replace(bookmarks=None)
     if bookmarks is not None and (bookmarks.rank, bookmarks.workers) != (_torch.world()[0], settings.workers):
         saved = saved._replace(bookmarks=None)
+        if position is not None and not settings.iterable and 0 != bookmarks.workers != settings.workers:
+            warnings.warn(
+                f"This state was saved in torch's mode with num_workers={bookmarks.workers}. With {settings.workers}, "
+                "the order goes on exactly, but the dataset's random draws differ from those of the unbroken run.",
+                stacklevel=4,
+            )
     if position is not None and settings.iterable and (trouble := _why_stream_restarts(saved, bookmarks)):
         if position.delivered:
             warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {trouble}.", stacklevel=4)

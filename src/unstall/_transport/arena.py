@@ -80,6 +80,8 @@ class Arena:
         self._forked: deque[tuple[Block, Mapping, list[forks.Witness], bool]] = deque()
         self._lent: weakref.WeakSet[Slot] = weakref.WeakSet()
         self._untrimmed: deque[weakref.ref[Slot]] = deque()
+        # The collector finalises all of a cycle. A mapping that only its slot held would be unmapped as it is reused.
+        self._mappings: set[Mapping] = set()
         self._closed = False
 
     def take(self, size: int, reusable: bool = True) -> Slot:
@@ -98,7 +100,8 @@ class Arena:
             block = self.store.create(size)
         except OSError as error:
             raise MemoryError(f"Could not get {size:,} bytes of shared memory for a batch: {error}") from error
-        return Slot(self, block, open_block(block, self.store.memfd), reusable)
+        self._mappings.add(mapping := open_block(block, self.store.memfd))
+        return Slot(self, block, mapping, reusable)
 
     def lend(self, slot: Slot) -> bool:
         if len(self._lent) >= self._most_lent:
@@ -112,7 +115,9 @@ class Arena:
 
     def take_back(self, block: Block, mapping: Mapping, witnesses: list[forks.Witness], reusable: bool) -> None:
         if witnesses and not all(witness.child_is_gone() for witness in witnesses):
-            if not self._closed:
+            if self._closed:
+                self._mappings.discard(mapping)
+            else:
                 self._forked.append((block, mapping, witnesses, reusable))
         elif reusable and not self._closed and len(self._free) < self.spare:
             self._free.append((block, mapping))
@@ -136,3 +141,4 @@ class Arena:
     def _discard(self, block: Block, mapping: Mapping) -> None:
         mapping.release(0, block.size)
         self.store.forget(block)
+        self._mappings.discard(mapping)

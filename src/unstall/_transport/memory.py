@@ -67,8 +67,9 @@ class Mapping:
             self._unmap = lambda: munmap(address, size)
 
     def __del__(self) -> None:
-        if self._unmap is not None:
-            self._unmap()
+        unmap, self._unmap = self._unmap, None
+        if unmap is not None:
+            unmap()
 
     def prepare(self, start: int, stop: int) -> None:
         """Map pages that are about to be written in one call, which is cheaper than a fault for each."""
@@ -87,7 +88,7 @@ class Mapping:
         if is_finalizing():  # a loader can outlive this module's globals
             return
         start, stop = round_up(start, PAGE), stop // PAGE * PAGE
-        if start < stop and sys.platform == "linux":
+        if start < stop and sys.platform == "linux" and self._unmap is not None:  # in a cycle, it may be gone
             _libc.madvise(self.address + start, stop - start, _MADV_REMOVE)
 
 

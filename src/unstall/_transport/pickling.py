@@ -131,3 +131,19 @@ def dumps(value: Any) -> bytes:
     file = io.BytesIO()
     Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
+
+
+class _Scales(Pickler):
+    total = 0
+
+    def place(self, address: int, size: int) -> None:
+        self.total += size
+
+
+def weigh(value: Any) -> int:
+    """Roughly the bytes that a value holds, up to the first part that cannot be pickled."""
+    file = io.BytesIO()
+    scales = _Scales(file, pickle.HIGHEST_PROTOCOL)
+    with contextlib.suppress(Exception):
+        scales.dump(value)
+    return scales.total + file.tell()

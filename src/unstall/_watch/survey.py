@@ -31,6 +31,11 @@ def survey_worker(roots: list[Any], budget: float, hashing: bool, baseline: Surv
     return Walk(budget, hashing, in_worker=True, baseline=baseline).run(roots, VISITS)
 
 
+def survey_holdings(roots: list[Any]) -> Survey:
+    """A quick look for generators, handles and shared memory. Its digest means nothing."""
+    return Walk(0.0, False, in_worker=True, reads_installed_code=False).run(roots, VISITS)
+
+
 def survey_data(roots: list[Any], budget: float, baseline: Survey | None = None) -> Survey:
     """As `survey_worker`, but generators too may come and go."""
     return Walk(budget, True, in_worker=True, baseline=baseline, skips_generators=True).run(roots, VISITS)

@@ -48,8 +48,9 @@ class Walk:
         in_worker: bool = False,
         baseline: Survey | None = None,
         skips_generators: bool = False,
+        reads_installed_code: bool = True,
     ) -> None:
-        self.skips_generators = skips_generators
+        self.skips_generators, self._reads_installed_code = skips_generators, reads_installed_code
         self.left, self.hashing, self.in_worker, self.baseline = budget, hashing, in_worker, baseline
         self.found = Survey()
         self.tokens = self.found.tokens
@@ -115,7 +116,7 @@ class Walk:
         self.found.doubt = self.found.doubt or "the dataset is too large to check for changes cheaply"
 
     def is_own(self, module: Any) -> bool:
-        return code.is_own(module) or code.package_of(module) in self.own_packages
+        return code.is_own(module) or (self._reads_installed_code and code.package_of(module) in self.own_packages)
 
     def is_live(self, tensor: torch.Tensor) -> bool:
         return bool(tensor.is_shared())

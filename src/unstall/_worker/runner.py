@@ -31,7 +31,7 @@ from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.memory import Block, Mapping, open_block
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
-from unstall._watch.survey import survey_worker
+from unstall._watch.survey import survey_holdings, survey_worker
 from unstall._worker.initialise import initialise
 from unstall._worker.normalising import shorten_compose
 from unstall._worker.profiler import Profiler
@@ -78,10 +78,11 @@ class Runner:
         self._loading = self._collating = self._last_pause = self._paused = 0.0
         self._bad: dict[int, list[tuple[Any, Failure]]] = {}
         roots = [dataset, job.collate_fn]
-        self.survey = survey_worker(roots, *((brief.survey_budget, brief.verify) if brief.shared else (0.0, False)))
         if brief.shared:
+            self.survey = survey_worker(roots, brief.survey_budget, brief.verify)
             self._seeder = Seeder(self.survey.generators, self.survey.names)
         else:
+            self.survey = survey_holdings(roots)
             self._bookmarker = Bookmarker(self.survey.generators, in_worker=True)
             resumed = brief.bookmarks[worker_id] if brief.bookmarks else None
             if resumed is not None:

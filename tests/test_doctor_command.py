@@ -212,9 +212,11 @@ def test_it_stops_after_so_many_steps(doctor):
     assert "Traceback" not in doctor.err
 
 
-def test_it_stops_a_loader_that_a_thread_reads(doctor):
-    source = """
-        import queue, threading
+@pytest.mark.parametrize(("handler", "status"), [("default_int_handler", 0), ("SIG_IGN", -signal.SIGTERM)])
+def test_it_stops_a_loader_that_a_thread_reads(doctor, handler, status):
+    source = f"""
+        import queue, signal, threading
+        signal.signal(signal.SIGINT, signal.{handler})
         batches = queue.Queue(2)
         def read():
             for batch in data.DataLoader(Rows(10**6)):
@@ -223,7 +225,7 @@ def test_it_stops_a_loader_that_a_thread_reads(doctor):
         while True:
             batches.get()
     """
-    assert doctor.run(source, "--steps", "5")[0]["steps"] == 5
+    assert doctor.run(source, "--steps", "5", status=status)[0]["steps"] == 5
     assert "Traceback" not in doctor.err
 
 
@@ -244,7 +246,8 @@ def test_it_reports_after_an_exception(doctor):
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "killed"])
 def test_it_reports_after_a_signal(doctor, number):
-    process = doctor.start(ENDLESS.format("time.sleep(0.01)"))
+    listens = "\n    import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # in a background job too
+    process = doctor.start(listens + ENDLESS.format("time.sleep(0.01)"))
     while int(process.stdout.readline()) < 200:
         pass
     os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)

@@ -52,6 +52,7 @@ def test_a_healthy_loader_has_no_finding(run):
         (lambda: Run().epoch(handover=0.02), ["cpu-bound"]),
         (lambda: Run(8, cores=2).epoch(cpu=0.064, queued=0.192), ["oversubscribed", "cpu-bound"]),
         (lambda: Run(2, cores=4, local_ranks=8).epoch(cpu=0.064, queued=0.192), ["oversubscribed", "cpu-bound"]),
+        (lambda: Run(4, cores=2).epoch(cpu=0.018, blocked=0.07, queued=0.07), ["io-bound"]),
         (lambda: Run().epoch(slow=RARE), ["stragglers"]),
         (lambda: Run(by_sample=False).epoch(slow=RARE), ["stragglers"]),
         (lambda: Run().epoch(blocked=0.8, step=0.5, slow={99: 20.0, 499: 20.0}), ["stragglers"]),
@@ -129,6 +130,11 @@ def test_threads_that_wait_for_the_gil_are_not_waiting_for_storage(cpu, kind, wo
     run.setup = dataclasses.replace(run.setup, workers=2, threads=4)
     assert (run.kinds(), words in run.first().advice) == ([kind], True)
     assert "40 batches/s from 2 workers of 4 threads" in run.first().evidence
+
+
+def test_a_cache_is_not_advised_twice():
+    assert "unstall.cache" not in Run(2, cores=2, cached=True).epoch(cpu=0.064).first().advice
+    assert "unstall.cache" not in Run(cached=True).epoch(blocked=0.064).first().advice
 
 
 def test_stragglers_are_named_slowest_first():

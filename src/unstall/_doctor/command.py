@@ -70,7 +70,8 @@ class _Visit:
 
     def report_for_the_dead(self) -> None:
         if self.spool.exists:
-            self._publish(True, "unstall doctor: the script ended abruptly. This is what was last saved of it.")
+            preface = "unstall doctor: the script ended abruptly. This is what was last saved of it."
+            self._publish(True, "" if self.spool.stopped else preface)
 
     def _publish(self, failed: bool, preface: str = "") -> bool:
         if not self.spool.claim(self._process, failed):

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from unstall import _fetch, _system, _torch
+from unstall._datasets.caching import CachedDataset
 from unstall._doctor.holdings import heaviest
 from unstall._doctor.report import Report, report_on
 from unstall._events import Events
@@ -35,17 +36,19 @@ def describe(loader: Any, made_at: str | None) -> Setup:
     dataset, iterable, is_ours = loader.dataset, probes.is_stream(loader), isinstance(loader, DataLoader)
     *_, sampler = layers = list(samplers.layers(probes.index_sampler_of(loader)))
     sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
+    inner = dataset.dataset if type(dataset) is data.Subset else dataset
     is_default = loader.collate_fn in (data.default_collate, data.default_convert)
     factor = loader.prefetch_factor
     return Setup(
         kind="unstall" if is_ours else "torch",
-        dataset=_name_of(dataset.dataset if type(dataset) is data.Subset else dataset),
+        dataset=_name_of(inner.dataset if isinstance(inner, CachedDataset) else inner),
         workers=int(loader.num_workers),
         threads=loader.threads_per_worker if isinstance(loader, DataLoader) else 1,
         batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
         batches=probes.certain_length(loader),
         iterable=iterable,
         by_sample=not iterable and not (loader.batch_sampler is not None and _fetch.takes_batches(dataset)),
+        cached=isinstance(inner, CachedDataset),
         torch_mode=isinstance(loader, DataLoader) and loader.mode == "torch",
         persistent=loader.persistent_workers,
         capped=is_ours and type(factor) is int,

@@ -142,8 +142,10 @@ class Measures:
         left = max(0.0, steps.midway - self.lost_to_supply)
         self.lost_to_stragglers = min(left, straggling)
         self.unexplained = left - self.lost_to_stragglers
-        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, self.usual_wait())
-        if is_tight or (self.setup.threads > 1 and self.load.seconds > self.step):  # threads are seldom all in use
+        usual_wait = self.usual_wait()
+        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, usual_wait)
+        lacks_work = self.setup.threads > 1 and min(self.load.seconds, usual_wait) > self.step  # for all its threads
+        if is_tight or lacks_work:
             self.lost_to_supply += self.unexplained
             self.unexplained = 0.0
 

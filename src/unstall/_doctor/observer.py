@@ -99,6 +99,7 @@ class Observer:
             self._stopped = True
             self._spool.note_stop()
             if threading.current_thread() is not threading.main_thread():
+                self.finish()
                 _stop_main_thread()
         raise SystemExit
 
@@ -117,7 +118,9 @@ class Observer:
 def _stop_main_thread() -> None:
     """It may be waiting for this thread, and only a signal reaches it there."""
     sys.excepthook = lambda *exception: None
-    if hasattr(signal, "pthread_kill"):
+    if not callable(signal.getsignal(signal.SIGINT)):  # a shell's background job ignores it
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:
         _thread.interrupt_main()

@@ -22,8 +22,9 @@ def stand_by(report: Callable[[], object]) -> Callable[[], None]:
         os.close(reading)
 
         def dismiss() -> None:
-            with contextlib.suppress(OSError):
-                os.write(writing, b".")
+            if os.getpid() == script:  # its forks inherit its exit handlers
+                with contextlib.suppress(OSError):
+                    os.write(writing, b".")
 
         return dismiss
     try:

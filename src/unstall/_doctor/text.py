@@ -32,7 +32,7 @@ def summary(case: Case) -> str:
 
 def all_clear(case: Case) -> str:
     measures = case.measures
-    start = sum(measures.journal.steps.first)
+    start = measures.journal.steps.first.total
     if measures.wait_share > LEAST_SHARE and start > measures.wait / 2:
         return f"No findings. Most of the wait was for the very first batch ({duration(start)})."
     return "No findings."

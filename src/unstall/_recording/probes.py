@@ -40,7 +40,7 @@ def certain_length(loader: Any) -> int | None:
         return None
     try:
         return len(sampler)
-    except TypeError:
+    except Exception:  # the loader raises it in its own time
         return None
 
 

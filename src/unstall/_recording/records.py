@@ -108,6 +108,7 @@ class Setup:
     batches: int | None = None  # in an epoch, where that is known without running the user's code
     iterable: bool = False
     by_sample: bool = True  # samples are loaded one by one, by index
+    cached: bool = False  # the dataset is under ``unstall.cache``
     torch_mode: bool = False
     persistent: bool | None = False
     capped: bool = False  # ``prefetch_factor`` was given to unstall's loader

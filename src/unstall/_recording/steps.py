@@ -1,7 +1,7 @@
 """The trainer's side of the record: each wait, and the time between the waits."""
 
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from unstall._recording.durations import Durations
 from unstall._recording.records import Birth
@@ -13,12 +13,17 @@ _SHORTEST_PAUSE = 0.2  # a shorter gap between two steps is not told from a step
 Call = tuple[int, float, float, float]
 
 
-class Opening(NamedTuple):
+@dataclass
+class Opening:
     """The wait for an epoch's first batch, or the sum over several epochs."""
 
     starting: float = 0.0  # in ``iter()``, and until a new worker was ready
     imports: float = 0.0
     refilling: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.starting + self.imports + self.refilling
 
 
 class Steps:
@@ -49,57 +54,54 @@ class Steps:
 
     @property
     def wait(self) -> float:
-        return sum(self.first) + sum(self.later) + self.closing + self.midway + self.sampler + self._starting
+        return self.first.total + self.later.total + self.closing + self.midway + self.sampler + self._starting
 
     def add(self, calls: list[Call]) -> None:
         if self.began is None and calls:
             self.began = calls[0][1]
         self.calls.extend(calls)
-        for call in calls:
-            kind, asked, returned, sampler = call
-            before, _, left, sampler_before = self._last
-            self._last, wait = call, returned - asked
-            if sampler != sampler_before:
-                sampling = min(wait, max(0.0, sampler - sampler_before))
+        before, _, left, sampled = self._last
+        for kind, asked, returned, sampler in calls:  # this runs for every step, so the usual case makes no call
+            wait, gap = returned - asked, asked - left
+            if sampler > sampled:
+                sampling = sampler - sampled if sampler - sampled < wait else wait
                 self.sampler += sampling
                 wait -= sampling
-            if before == DELIVERED:
-                self._add_gap(kind, asked - left)
-            if kind == STARTED:
-                self._starting += wait
-                self._opened = asked
-            elif kind == ENDED:
-                self.closing += wait
-                self.ends += before != ENDED
-            else:
+            if before == DELIVERED and kind != STARTED and gap > 0:  # threads that share a loader overlap
+                self.gaps += 1
+                self.gap_seconds += gap
+                if gap > _SHORTEST_PAUSE:
+                    self.long_gaps.add(gap)
+            if kind == DELIVERED:
                 self.batches += 1
                 if before == STARTED:
                     self._open(asked, returned, wait)
                 else:
                     self.midway += wait
-
-    def _add_gap(self, kind: int, seconds: float) -> None:
-        if kind == STARTED:
-            self.away += 1
-            self.away_seconds += seconds
-        elif seconds > 0:  # threads that share a loader overlap
-            self.gaps += 1
-            self.gap_seconds += seconds
-            if seconds > _SHORTEST_PAUSE:
-                self.long_gaps.add(seconds)
+            elif kind == STARTED:
+                if before == DELIVERED:
+                    self.away += 1
+                    self.away_seconds += gap
+                self._starting += wait
+                self._opened = asked
+            else:
+                self.closing += wait
+                self.ends += before != ENDED
+            before, left, sampled = kind, returned, sampler
+        if calls:
+            self._last = calls[-1]
 
     def _open(self, asked: float, returned: float, wait: float) -> None:
-        starting, imports, self._starting = self._starting, 0.0, 0.0
+        opening = self.later if self.epochs else self.first
+        starting, self._starting = self._starting, 0.0
         if self.births and (birth := self._first_born(returned)) is not None:
             unready = min(wait, max(0.0, birth.ready - asked))
             imports = min(starting + unready, birth.imports)
             starting, wait = starting + unready - imports, wait - unready
+            opening.imports += imports
             self.restarts += self.epochs > 0
-        if self.epochs:
-            later = self.later
-            self.later = Opening(later[0] + starting, later[1] + imports, later[2] + wait)
-        else:
-            self.first = Opening(starting, imports, wait)
+        opening.starting += starting
+        opening.refilling += wait
         self.epochs += 1
 
     def _first_born(self, until: float) -> Birth | None:

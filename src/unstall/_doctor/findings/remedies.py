@@ -53,8 +53,8 @@ def for_waiting(measures: Measures) -> Advice:
     return Advice(
         f"{use(measures, arguments)}, so that the reads overlap.",
         measures.rate_with(max(interval, load.cpu / workers), load.cpu),
-        'If __getitem__ is not safe for threads, use num_workers="auto". '
-        "unstall.cache(dataset) spares later epochs the reads.",
+        'If __getitem__ is not safe for threads, use num_workers="auto".'
+        + " unstall.cache(dataset) spares later epochs the reads." * (not setup.cached),
     )
 
 
@@ -79,6 +79,12 @@ def for_computing(measures: Measures) -> Advice:
         return advice
     if setup.iterable:
         return Advice("More workers would find no free core. Do that work once, ahead of training, or on the GPU.")
+    if setup.cached:
+        filling = " The cache only fills in the first epoch." * (measures.journal.steps.epochs < 2)
+        return Advice(
+            "More workers would find no free core. Leave only the random steps in the cache's transform, see that "
+            f"its max_bytes holds every sample, and move dear steps to the GPU.{filling}"
+        )
     return Advice(
         "More workers would find no free core. Wrap the dataset in unstall.cache(dataset, transform=...), "
         "with only the random steps in transform.",

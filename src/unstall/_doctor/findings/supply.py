@@ -11,7 +11,7 @@ _LEAST_SIGHTINGS = 5
 _LEAST_SPOT_SHARE = 0.1
 _SPOTS_NAMED = 3
 _INDICES_NAMED = 5
-_CROWDED = 1.5  # busy threads for each core
+_CROWDED = 1.4  # busy threads for each core
 _BUSY_PROCESS = 0.5  # of its time on a core
 _LEAST_QUEUED = 0.25  # of a batch's time
 _LEAST_HANDOVER = 0.35  # of a step: torch takes 2 ms over any batch, and more on a busy machine
@@ -80,7 +80,7 @@ def _is_io_bound(measures: Measures) -> bool:
     """Collation is taken to compute, as far as the CPU time allows."""
     load = measures.load
     if measures.setup.threads > 1:  # waiting for the GIL looks like waiting for storage, but keeps the process busy
-        return load.cpu / measures.processes < _BUSY_PROCESS * measures.interval
+        return load.cpu / measures.processes < _BUSY_PROCESS * max(measures.interval, 1 / measures.rate)
     collating_cpu = load.collating * load.cpu / max(load.cpu + load.queued, 1e-9)
     return load.blocked > max(load.cpu - collating_cpu, 0.0)
 
@@ -104,8 +104,9 @@ def _busy_threads(measures: Measures) -> int:
 def _crowding(measures: Measures) -> float:
     """The share of a batch's time that goes to waiting for a core which this job's own workers hold."""
     load, setup = measures.load, measures.setup
-    threads = measures.workers * setup.local_ranks * _busy_threads(measures)
-    if threads < _CROWDED * setup.cores or load.blocked > load.cpu + load.queued:
+    computing = min(1.0, setup.threads * load.cpu / max(load.cpu + load.blocked, 1e-9))  # a sleeper needs no core
+    threads = measures.workers * setup.local_ranks * _busy_threads(measures) * computing
+    if threads < _CROWDED * setup.cores:
         return 0.0
     queued = load.queued / load.seconds
     return min(queued, 1 - setup.cores / threads) if queued >= _LEAST_QUEUED else 0.0

@@ -44,6 +44,13 @@ class Rows:
         return load(row["id"])
 
 
+class Indices:
+    count = 1
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+
 def measure(batches, seconds, others=()):
     """Batches a second, and the CPU seconds for each in this process and in `others`."""
 
@@ -60,10 +67,10 @@ def measure(batches, seconds, others=()):
 
 
 def ours(dataset, batch_size, actors, seconds, others=(), backend="ray"):
-    indices = [0]
+    indices = Indices()
     with unstall.DataLoader(dataset, batch_size, sampler=indices, num_workers=actors, backend=backend) as loader:
         list(loader)  # an epoch ends only when all workers have started, and they stay for the next
-        indices[:] = range(len(dataset))
+        indices.count = len(dataset)
         return measure(iter(loader), seconds, others)
 
 
@@ -93,7 +100,7 @@ def intake(seconds, raylet):
     print("samples that cost nothing, from 2 actors: CPU ms for each batch on the trainer's node", flush=True)
     print(f"  {'batch':<10}{'trainer':>10}{'raylet':>10}{'batches/s':>11}{'trainer, local workers':>24}")
     for name, (shape, size) in INTAKES.items():
-        run = functools.partial(ours, Ready(5_000_000, *shape), size, 2, seconds / 3)
+        run = functools.partial(ours, Ready(20_000_000, *shape), size, 2, seconds / 3)
         (rate, own, store), local = run([raylet]), run(backend="local")[1]
         print(f"  {name:<10}{own * 1000:>10.2f}{store * 1000:>10.2f}{rate:>11.0f}{local * 1000:>24.2f}", flush=True)
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import loopback
+
 torch.set_num_threads(1)
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -28,6 +30,20 @@ def system(request, monkeypatch):
         monkeypatch.setenv("UNSTALL_PORTABLE", "1")
     elif sys.platform != "linux":
         pytest.skip("needs Linux")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """A Ray cluster: a head with no CPUs, and two nodes with two each. No other test may see its processes."""
+    with loopback.cluster(2, 2) as started:
+        yield started
+
+
+@pytest.fixture(params=["local", "ray"])
+def backend(request):
+    if request.param == "ray":
+        request.getfixturevalue("nodes")
     return request.param
 
 

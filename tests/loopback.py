@@ -10,6 +10,8 @@ from unittest import mock
 
 # Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the machine's outward address.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+# A dead node refuses its checks at once, and a busy one still has ten seconds for each.
+_QUICK_TO_NOTICE = {"health_check_period_ms": 300, "health_check_initial_delay_ms": 1000}
 
 
 @contextlib.contextmanager
@@ -54,7 +56,7 @@ def cluster(*cpus, **options):
 
         nodes = Nodes(own := Cluster())
         try:
-            nodes.add(0, include_dashboard=False, **options)
+            nodes.add(0, include_dashboard=False, _system_config=_QUICK_TO_NOTICE, **options)
             nodes.connect()
             for count in cpus:
                 nodes.add(count, **options)

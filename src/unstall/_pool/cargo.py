@@ -29,8 +29,11 @@ _inherited: list[Any] = []
 
 
 class Cargo:
-    def __init__(self, job: Job, file: IO[bytes], kind: "type[Pickler] | None" = None) -> None:
-        """Write `job` to an empty file: large buffers, then the pickle, then an index."""
+    def __init__(
+        self, job: Job, file: IO[bytes], kind: "type[Pickler] | None" = None, extras: dict[str, Any] | None = None
+    ) -> None:
+        """Write `job`, and any named `extras`, to an empty file: large buffers, then the pickle, then an index."""
+        kind, extras = kind or Pickler, extras or {}
         spans: list[tuple[int, int]] = []
 
         def write_buffer(buffer: pickle.PickleBuffer) -> bool:
@@ -42,15 +45,12 @@ class Cargo:
             return False
 
         stream = _Chunks()
-        pickler = self.pickler = (kind or Pickler)(stream, 5, write_buffer)
+        pickler = self.pickler = kind(stream, 5, write_buffer)
         try:
-            pickler.dump(job)
+            pickler.dump((job, extras))
         except Exception as error:
-            part = path_to_unpicklable(job._asdict(), _try_pickling) or "one of them"
-            raise TypeError(
-                "Workers that are not forked need a pickled copy of the dataset, collate_fn and worker_init_fn, "
-                f"but {part} cannot be pickled: {error}. Open such things lazily, in __getitem__ or worker_init_fn."
-            ) from error
+            part = path_to_unpicklable({**job._asdict(), **extras}, functools.partial(_try_pickling, kind))
+            raise TypeError(kind.REFUSAL.format(part=part or "one of them", error=error)) from error
         classes = [(id(kind), kind) for kind in pickler.local_classes]
         pickler.dump(classes)
         register_classes(classes)
@@ -65,6 +65,10 @@ class Cargo:
 
 
 def unload(descriptor: int, inherited: list[Any]) -> Job:
+    return unload_with_extras(descriptor, inherited)[0]
+
+
+def unload_with_extras(descriptor: int, inherited: list[Any]) -> tuple[Job, dict[str, Any]]:
     """Arrays and tensors stay in the file's pages, which the workers share until one writes to them."""
     _inherited[:] = inherited
     file = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
@@ -73,9 +77,9 @@ def unload(descriptor: int, inherited: list[Any]) -> Job:
     start, spans = pickle.loads(view[index:])
     file.seek(start)
     unpickler = pickle.Unpickler(file, buffers=[view[offset : offset + size] for offset, size in spans])
-    job: Job = unpickler.load()
+    job, extras = unpickler.load()
     register_classes(unpickler.load())
-    return job
+    return job, extras
 
 
 class _Chunks:
@@ -86,8 +90,8 @@ class _Chunks:
         self.chunks.append(data if type(data) is bytes else bytes(data))
 
 
-def _try_pickling(value: Any) -> None:
-    Pickler(_Chunks(), 5, lambda _: False).dump(value)
+def _try_pickling(kind: "type[Pickler]", value: Any) -> None:
+    kind(_Chunks(), 5, lambda _: False).dump(value)
 
 
 def _take_inherited(number: int) -> Any:
@@ -100,6 +104,11 @@ def _storage(buffer: Any) -> torch.UntypedStorage:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    REFUSAL = (
+        "Workers that are not forked need a pickled copy of the dataset, collate_fn and worker_init_fn, "
+        "but {part} cannot be pickled: {error}. Open such things lazily, in __getitem__ or worker_init_fn."
+    )
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.modules: dict[str, None] = {}

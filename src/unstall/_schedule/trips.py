@@ -7,7 +7,7 @@ from unstall._schedule.smoothing import smooth
 # A worker may idle for this share of its time. A second task in its hands could be stuck behind a straggler.
 _IDLE_SHARE = 0.01
 _TRIP_COVER = 2.0  # trips vary, and tasks too
-MOST_TASKS_HELD = 32
+MOST_SPARE_TASKS = 16
 
 
 class Trips:
@@ -30,4 +30,4 @@ class Trips:
         """How many tasks a worker should hold, if it works on so many `at_once`."""
         share = 0.0 if self._service is None else self.seconds / (self._service + 1e-9)
         spare = 0 if share < _IDLE_SHARE else math.ceil(_TRIP_COVER * share)
-        return min(at_once + spare, MOST_TASKS_HELD)
+        return at_once + min(spare, MOST_SPARE_TASKS)

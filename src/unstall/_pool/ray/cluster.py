@@ -50,7 +50,7 @@ class Connection:
 
 
 def _identity() -> tuple[str, str]:
-    context = ray.get_runtime_context()
+    context = ray.runtime_context.get_runtime_context()  # unlike ray.get_runtime_context, it starts no cluster
     return context.get_job_id(), context.get_node_id()
 
 

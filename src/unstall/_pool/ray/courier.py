@@ -1,15 +1,19 @@
 """The thread that attends a pool's actors, so that they get tasks and results arrive while the trainer is busy.
 
-Ray's callbacks and the trainer only queue errands. This thread alone runs them, and so needs no lock.
+Ray's callbacks and the trainer only queue errands. This thread alone runs them, and so its records need no lock.
 """
 
+import atexit
 import contextlib
 import functools
+import logging
+import os
 import pickle
 import queue
 import sys
 import threading
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,7 +21,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorDiedError, RayActorError, RayError, RayTaskError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unstall._board import IDLE, Spot
@@ -30,6 +34,17 @@ from unstall._pool.ray.version import VERSION
 from unstall._schedule.trips import Trips
 from unstall._transport.memory import Block
 from unstall._wire import decode_reply
+
+_LOG = logging.getLogger("unstall")
+# For the actors to be killed. The collector may stop a courier on the very thread of Ray's that killing needs.
+_STOPPING_SECONDS = 5.0
+_running: "weakref.WeakSet[Courier]" = weakref.WeakSet()
+
+
+@atexit.register  # after Ray's own, and so it runs first
+def _stop_all() -> None:
+    for courier in list(_running):
+        courier.stop()
 
 
 class Letter(NamedTuple):
@@ -73,9 +88,10 @@ class Courier:
         self._make_actor, self._shipment, self._brief = make_actor, shipment, brief
         self._dock, self._trips, self._path = dock, trips, [folder for folder in sys.path if type(folder) is str]
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._stopped = False
+        self._stopped, self._writing, self._owner = False, threading.RLock(), os.getpid()
         self._thread = threading.Thread(target=self._work, name="unstall-courier", daemon=True)
         self._thread.start()
+        _running.add(self)
 
     # For the trainer
 
@@ -87,10 +103,13 @@ class Courier:
             self._errands.put(lambda: None)
 
     def stop(self) -> None:
-        self._stopped = True
+        if self._owner != os.getpid():
+            return
+        with self._writing:
+            self._stopped = True
         self._errands.put(lambda: None)
         if self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(_STOPPING_SECONDS)
 
     # On the thread
 
@@ -141,7 +160,7 @@ class Courier:
             post.actor = self._make_actor()
             self._greet(post, False)
         elif isinstance(error, ActorDiedError):
-            self._lose(post)
+            self._lose(post, error)
         elif error is not None:
             # A replacement that Ray cannot place is like one that waits for room: the others go on without it.
             if not any(other.ready and not other.ended for other in self.posts.values()) or not self._brief.shared:
@@ -166,7 +185,12 @@ class Courier:
             self._follow(post, False)
 
     def _follow(self, post: Post, heard: bool) -> None:
-        self._when(post.actor.call.remote(post.term, "follow", heard), self._followed, post)
+        self._when(self._call(post, "follow", heard), self._followed, post)
+
+    def _call(self, post: Post, *arguments: Any) -> Any:
+        if not self.connection.is_open():  # since the errand began
+            raise ConnectionAbortedError
+        return post.actor.call.remote(post.term, *arguments)
 
     def _followed(self, post: Post, future: Future[Any]) -> None:
         if (spot := self._result(post, future)) is not None:
@@ -190,7 +214,7 @@ class Courier:
 
     def _send(self, post: Post, letter: Letter) -> None:
         post.held[letter.id] = letter
-        sent, result = monotonic(), post.actor.call.remote(post.term, "run", post.turn, letter.payload, letter.urgent)
+        sent, result = monotonic(), self._call(post, "run", post.turn, letter.payload, letter.urgent)
         post.turn += 1
         self._when(result, self._answered, post, letter, sent)
 
@@ -198,7 +222,10 @@ class Courier:
         freight: Freight | None = self._result(post, future)
         if freight is None:
             return
-        self._dock.unload(freight, letter.block)
+        with self._writing:
+            if self._stopped:
+                return
+            self._dock.unload(freight, letter.block)
         del post.held[letter.id]
         reply = decode_reply(freight.reply)
         if isinstance(reply, Done):
@@ -215,12 +242,13 @@ class Courier:
         if isinstance(error, RayTaskError) and not isinstance(error, RayActorError):
             raise RuntimeError(f"DataLoader worker {post.worker} failed on {post.where}: {error}") from error
         if error is not None or future.result() is None:
-            self._lose(post, died=isinstance(error, RayActorError | ray.exceptions.OutOfMemoryError))
+            self._lose(post, error)
             return None
         return future.result()
 
-    def _lose(self, post: Post, died: bool = False) -> None:
-        post.ended = True
+    def _lose(self, post: Post, error: BaseException | None) -> None:
+        _LOG.info("Ray says of DataLoader worker %d: %s", post.worker, error or "it was restarted")
+        post.ended, died = True, isinstance(error, RayActorError | OutOfMemoryError)
         if post.spot is None or post.greeting is None or not died:
             self._report_loss(post, False)
             return

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 
 from unstall import _fetch
 from unstall._board import Activity
-from unstall._messages import Brief, Collate, Done, Job, LoadBatches, LoadSamples, Reply, Retry, Started, Task
+from unstall._messages import Brief, Collate, Done, Exited, Job, LoadBatches, LoadSamples, Reply, Retry, Started, Task
 from unstall._pool.base import PATROL_SECONDS, STACK_SECONDS
 from unstall._pool.ray import advice, shell
 from unstall._pool.ray.cluster import Connection, Needs
@@ -19,7 +19,7 @@ from unstall._pool.ray.courier import Courier, Letter, Post
 from unstall._pool.ray.freight import Dock
 from unstall._pool.ray.shipment import Shipment
 from unstall._pool.watching import users_frames
-from unstall._schedule.trips import MOST_TASKS_HELD, Trips
+from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
 from unstall._settings import Settings
 from unstall._transport.arena import Arena
 from unstall._wire import encode_task
@@ -37,7 +37,8 @@ class RayLauncher:
         self.needs, self.arena, self.trips = Needs(settings.ray), arena, trips
         self.waits, self.auto = bool(settings.timeout), settings.auto
         self.takes_batches = _fetch.takes_batches(job.dataset)
-        ours = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": MOST_TASKS_HELD + _OTHER_CALLS}
+        calls = settings.threads + MOST_SPARE_TASKS + _OTHER_CALLS
+        ours = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": calls}
         try:
             self.actors = shell.actor_class().options(**self.needs.options, **ours)
         except (TypeError, ValueError) as error:
@@ -137,16 +138,17 @@ class RayPool:
         return tasks
 
     def collect(self, timeout: float) -> list[Reply]:
+        """A death comes last, so that no task is sent again whose answer has been taken but not yet read."""
         replies: list[Reply] = []
         with contextlib.suppress(queue.Empty):
-            news = self._courier.news.get(timeout > 0, min(timeout, PATROL_SECONDS))
-            while not isinstance(news, Exception):
-                replies.append(news)
+            while not (replies and isinstance(replies[-1], Exited)):
+                news = self._courier.news.get(timeout > 0 and not replies, min(timeout, PATROL_SECONDS))
+                if isinstance(news, Exception):
+                    raise news if self._courier.connection.is_open() else _shut_down()
                 if isinstance(news, Done | Retry):
                     del self._unanswered[news.id]
-                news = self._courier.news.get_nowait()
-            raise news if self._courier.connection.is_open() else _shut_down()
-        if (now := monotonic()) > self._next_patrol:
+                replies.append(news)
+        if (now := monotonic()) > self._next_patrol and not replies:
             self._next_patrol = now + PATROL_SECONDS
             replies += self._patrol(now)
         return replies

@@ -3,18 +3,23 @@
 import contextlib
 import io
 import os
+import sys
+import types
 import uuid
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import psutil
 import ray
+import ray.cloudpickle
 import torch
 import xxhash
 
 from unstall._messages import Job
 from unstall._pool import cargo
-from unstall._transport.blame import path_to_unpicklable
+from unstall._pool.ray import carried
 from unstall._transport.files import SharedFile
 from unstall._transport.meeting import meet
 from unstall._transport.memory import view_of
@@ -26,8 +31,18 @@ _LOCAL_ENDINGS = ("PATH", "_VISIBLE_DEVICES")
 _UNPACKING_SECONDS = 60.0  # after so long, an actor stops waiting for its neighbour and writes the file too
 
 
+class _LocalOnlyError(TypeError):
+    pass
+
+
 class _Pickler(cargo.Pickler):
     """Leaves nothing for a process to inherit, or to find in the main script."""
+
+    REFUSAL = (
+        "Ray workers need a pickled copy of the dataset, collate_fn and worker_init_fn, but {part} cannot be sent to "
+        "another machine: {error}. Open such things lazily, in __getitem__ or worker_init_fn, and keep state that "
+        "workers share in a Ray actor."
+    )
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -37,13 +52,36 @@ class _Pickler(cargo.Pickler):
         if isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):  # Ray must see them, to count their users
             return self.inherit(value)
         if cargo.must_be_inherited(value) and not (isinstance(value, torch.Tensor) and value.is_cpu):
-            raise TypeError(f"a {type(value).__name__} works only on the machine where it was made")
+            raise _LocalOnlyError(f"a {type(value).__name__} works only on the machine where it was made")
         if isinstance(value, torch.Tensor | np.ndarray) and _is_live(value):
             self.copied.append(value)
         return NotImplemented
 
     def is_importable(self, definition: Any) -> bool:
         return False
+
+
+def _pickled_digest(value: Any) -> int | None:
+    digest = xxhash.xxh3_128()
+    try:
+        _Pickler(types.SimpleNamespace(write=digest.update), 5).dump(value)
+    except _LocalOnlyError:
+        return 0  # each actor would make its own, and share nothing: packing it raises the error
+    except Exception:
+        return None
+    return digest.intdigest()
+
+
+@contextlib.contextmanager
+def _as_ray_pickles() -> Iterator[None]:
+    """Ray's copy of cloudpickle has its own list of the modules that users want sent whole."""
+    rays: Any = ray.cloudpickle.cloudpickle
+    names = rays.list_registry_pickle_by_value() - cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as undo:
+        for module in filter(None, map(sys.modules.get, names)):
+            cloudpickle.register_pickle_by_value(module)
+            undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
 
 
 def _is_live(value: Any) -> bool:
@@ -109,6 +147,7 @@ _IMPORTED_WITH = dict(os.environ)
 class Label(NamedTuple):
     name: str
     surroundings: Surroundings
+    manifest: carried.Manifest
     versions: str  # of the libraries that decide the bits of a batch
 
 
@@ -119,17 +158,11 @@ def versions() -> str:
 class Shipment:
     def __init__(self, job: Job) -> None:
         file = io.BytesIO()
-        try:
-            pickler = cargo.Cargo(job, file, _Pickler).pickler
-        except TypeError as error:
-            part = path_to_unpicklable(job._asdict(), lambda value: _Pickler(io.BytesIO(), 5).dump(value))
-            raise TypeError(
-                f"Ray workers need a pickled copy of the dataset, but {part or 'it'} cannot be sent to another "
-                f"machine: {error.__cause__}. Open such things lazily, in __getitem__ or worker_init_fn, and keep "
-                "state that workers share in a Ray actor."
-            ) from error.__cause__
+        with _as_ray_pickles():
+            manifest, values = carried.gather(job, _pickled_digest)
+            pickler = cargo.Cargo(job, file, _Pickler, values).pickler
         assert isinstance(pickler, _Pickler)
-        self.label = Label(uuid.uuid4().hex, Surroundings.of_trainer(), versions())
+        self.label = Label(uuid.uuid4().hex, Surroundings.of_trainer(), manifest, versions())
         self.data = ray.put(np.frombuffer(file.getbuffer(), np.uint8))
         self.handles = pickler.inherited
         self._copied, self._digest = pickler.copied, _digest(pickler.copied)
@@ -148,4 +181,6 @@ def unpack(label: Label, data: Any, handles: list[Any]) -> tuple[Job, SharedFile
     with file.claim(0, _UNPACKING_SECONDS):
         if file.size() < data.nbytes:
             file.write(0, data.data)
-    return cargo.unload(file.descriptor, handles), file
+    job, values = cargo.unload_with_extras(file.descriptor, handles)
+    carried.restore(label.manifest, values, _pickled_digest)
+    return job, file

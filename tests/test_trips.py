@@ -1,0 +1,58 @@
+"""How the schedule adapts to workers that are a round trip away, on a simulated clock."""
+
+import pytest
+from test_schedule import SIZE, Simulation
+
+from unstall._messages import Collate, LoadBatches, LoadSamples
+from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
+
+
+class Remote(Simulation):
+    def __init__(self, trip, *args, **options):
+        super().__init__(*args, **options)
+        self.trip = trip
+        self.schedule._pace.trips.observe(trip, None)
+
+    def perform(self, task):
+        end, *rest = super().perform(task)
+        return end + self.trip, *rest
+
+
+@pytest.mark.parametrize("trip", [0.001, 0.02, 0.2])
+@pytest.mark.parametrize("seconds", [0.0005, 0.02])
+def test_a_long_trip_does_not_slow_the_flow(trip, seconds):
+    gaps = Remote(trip, 4, lambda _: seconds).train(1200, 0)[400:]
+    assert sum(gaps) / len(gaps) == pytest.approx(SIZE * seconds / 4, rel=0.05)
+
+
+def test_tasks_grow_with_the_trip():
+    def samples_in_a_task(trip):
+        (simulation := Remote(trip, 8, lambda _: 0.001)).train(600, 0)
+        task = next(task for task in reversed(simulation.tasks) if not isinstance(task, Collate))
+        return len(task.keys) if isinstance(task, LoadSamples) else SIZE * len(task.batches)
+
+    assert samples_in_a_task(1e-4) < samples_in_a_task(0.002) < SIZE < samples_in_a_task(0.05)
+
+
+def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
+    simulation = Remote(0.2, 8, lambda _: 0.005, sample_bytes=150_000, most_bytes=10 * SIZE * 150_000)
+    simulation.train(100, 0)
+    assert all(isinstance(task, LoadBatches) for task in simulation.tasks[-50:])
+    assert simulation.deepest == 10
+
+
+@pytest.mark.parametrize(
+    ("trip", "service", "at_once", "window"),
+    [
+        (0.001, 1.0, 1, 1),
+        (0.001, 0.02, 1, 2),
+        (0.001, 0.02, 4, 5),
+        (0.05, 0.021, 1, 6),
+        (1.0, 1e-4, 1, 1 + MOST_SPARE_TASKS),
+    ],
+)
+def test_a_worker_holds_enough_tasks_to_cover_the_trip(trip, service, at_once, window):
+    trips = Trips()
+    assert trips.window(at_once) == at_once
+    trips.observe(trip, service)
+    assert trips.window(at_once) == window

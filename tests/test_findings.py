@@ -53,6 +53,7 @@ def test_a_healthy_loader_has_no_finding(run):
         (lambda: Run(8, cores=2).epoch(cpu=0.064, queued=0.192), ["oversubscribed", "cpu-bound"]),
         (lambda: Run(2, cores=4, local_ranks=8).epoch(cpu=0.064, queued=0.192), ["oversubscribed", "cpu-bound"]),
         (lambda: Run(4, cores=2).epoch(cpu=0.018, blocked=0.07, queued=0.07), ["io-bound"]),
+        (lambda: Run(12, cores=2).epoch(cpu=0.064, queued=0.9, handover=0.2), ["oversubscribed", "cpu-bound"]),
         (lambda: Run().epoch(slow=RARE), ["stragglers"]),
         (lambda: Run(by_sample=False).epoch(slow=RARE), ["stragglers"]),
         (lambda: Run().epoch(blocked=0.8, step=0.5, slow={99: 20.0, 499: 20.0}), ["stragglers"]),

@@ -143,7 +143,8 @@ class Measures:
         self.lost_to_stragglers = min(left, straggling)
         self.unexplained = left - self.lost_to_stragglers
         usual_wait = self.usual_wait()
-        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, usual_wait)
+        is_starved = self.load.queued > self.load.cpu  # torch's trainer needs the worker awake to receive a tensor
+        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, 0.0 if is_starved else usual_wait)
         lacks_work = self.setup.threads > 1 and min(self.load.seconds, usual_wait) > self.step  # for all its threads
         if is_tight or lacks_work:
             self.lost_to_supply += self.unexplained

@@ -5,6 +5,7 @@ python benchmarks/ray_workers.py [--seconds S] [scaling | intake]
 
 import argparse
 import functools
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,8 +15,6 @@ import psutil
 import torch
 
 import unstall
-
-from workloads import Ready
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import loopback
@@ -28,7 +27,7 @@ INTAKES = {"4 KiB": ((16,), 64), "1 MiB": ((4096,), 64), "9.2 MiB": ((3, 112, 11
 
 def load(index):
     time.sleep(WAIT)
-    return {"x": np.full(16, index, np.float32), "id": index}
+    return {"x": np.full(16, index, np.float32), "pid": os.getpid()}
 
 
 class Waiting:
@@ -44,11 +43,17 @@ class Rows:
         return load(row["id"])
 
 
-class Indices:
-    count = 1
+class Ready:
+    """Samples that cost nothing to make, so that only moving them counts."""
 
-    def __iter__(self):
-        return iter(range(self.count))
+    def __init__(self, shape):
+        self.sample = torch.rand(shape)
+
+    def __len__(self):
+        return 1_000_000_000
+
+    def __getitem__(self, index):
+        return {"x": self.sample, "pid": os.getpid()}
 
 
 def measure(batches, seconds, others=()):
@@ -67,11 +72,11 @@ def measure(batches, seconds, others=()):
 
 
 def ours(dataset, batch_size, actors, seconds, others=(), backend="ray"):
-    indices = Indices()
-    with unstall.DataLoader(dataset, batch_size, sampler=indices, num_workers=actors, backend=backend) as loader:
-        list(loader)  # an epoch ends only when all workers have started, and they stay for the next
-        indices.count = len(dataset)
-        return measure(iter(loader), seconds, others)
+    with unstall.DataLoader(dataset, batch_size, num_workers=actors, backend=backend) as loader:
+        batches, started = iter(loader), set()
+        while len(started) < actors:
+            started.update(next(batches)["pid"].tolist())
+        return measure(batches, seconds, others)
 
 
 def ray_data(actors, seconds):
@@ -100,7 +105,7 @@ def intake(seconds, raylet):
     print("samples that cost nothing, from 2 actors: CPU ms for each batch on the trainer's node", flush=True)
     print(f"  {'batch':<10}{'trainer':>10}{'raylet':>10}{'batches/s':>11}{'trainer, local workers':>24}")
     for name, (shape, size) in INTAKES.items():
-        run = functools.partial(ours, Ready(20_000_000, *shape), size, 2, seconds / 3)
+        run = functools.partial(ours, Ready(shape), size, 2, seconds / 3)
         (rate, own, store), local = run([raylet]), run(backend="local")[1]
         print(f"  {name:<10}{own * 1000:>10.2f}{store * 1000:>10.2f}{rate:>11.0f}{local * 1000:>24.2f}", flush=True)
 

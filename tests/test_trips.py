@@ -56,3 +56,9 @@ def test_a_worker_holds_enough_tasks_to_cover_the_trip(trip, service, at_once, w
     assert trips.window(at_once) == at_once
     trips.observe(trip, service)
     assert trips.window(at_once) == window
+
+
+def test_few_large_results_are_on_the_way_at_once():
+    trips = Trips()
+    trips.observe(0.2, 0.01, 40 << 20)
+    assert trips.window(1) == 2

@@ -230,7 +230,8 @@ class Courier:
         reply = decode_reply(freight.reply)
         if isinstance(reply, Done):
             service = None if letter.urgent else reply.cost.total / self._brief.threads
-            self._trips.observe(monotonic() - sent - freight.seconds, service)
+            size = sum(data.nbytes for _, data in freight.stretches)
+            self._trips.observe(monotonic() - sent - freight.seconds, service, size)
             reply = advice.explain(reply, post.where)
         self.news.put(reply)
 

@@ -32,6 +32,7 @@ from unstall._transport.memory import Block, Mapping, open_block
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_holdings, survey_worker
+from unstall._worker.gate import Gate
 from unstall._worker.initialise import initialise
 from unstall._worker.normalising import shorten_compose
 from unstall._worker.profiler import Profiler
@@ -60,7 +61,7 @@ class Runner:
         _torch.seed_pipe(dataset, brief.pipe_seed)
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
         self._profiler = Profiler(worker_id)
-        self._changed = initialise(job, brief, worker_id)
+        changed = initialise(job, brief, worker_id)
         shorten_compose()
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
@@ -73,7 +74,6 @@ class Runner:
         self._plain = batched and not self.takes_batches and brief.on_error == "raise"
         self._mappings: dict[int | str, Mapping] = {}
         self._stamp: Stamp | None = None
-        self._attempt: int | None = None
         self._warm = self._slow = False
         self._loading = self._collating = self._last_pause = self._paused = 0.0
         self._bad: dict[int, list[tuple[Any, Failure]]] = {}
@@ -88,44 +88,22 @@ class Runner:
             if resumed is not None:
                 self._bookmarker.restore_generators(resumed)
             self._puller = Puller(job, brief, self._bookmarker, resumed, self._profiler)
+        self.gate = Gate(roots, brief, self.survey, changed)
         self._cpu = process_time()
 
     def run(self, task: Task) -> Done | Retry:
-        return self.perform(task) if self.admit(task) else Retry(task.id, "changed")
+        return self.perform(task) if self.gate.admit(task) else Retry(task.id, "changed")
 
     def run_between_samples(self, task: Task) -> Done | Retry:
-        state = self._attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK]
+        state = self.gate.attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK]
         stamp, loading, paused, start = self._stamp, self._loading, self._paused, perf_counter()
         reply = self.run(task)
         assert stamp is not None
         self._adopt(stamp)
         spent = perf_counter() - start
-        self._attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK] = state
+        self.gate.attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK] = state
         self._loading, self._paused = loading - spent, paused + spent
         return reply
-
-    # Laps
-
-    def must_verify(self, task: Task) -> bool:
-        """Whether `admit` will check the dataset, which no other thread may be using meanwhile."""
-        stamp = self._new_attempt(task)
-        return stamp is not None and self._brief.verify and (stamp.early or not self._brief.keeps_state)
-
-    def admit(self, task: Task) -> bool:
-        """Returns False if the dataset is no longer as a new worker's would be."""
-        if isinstance(task, Pull) or task.stamp is None:
-            return True
-        if self._attempt is None or self._new_attempt(task):
-            if self.must_verify(task) and self._has_changed():
-                return False
-            self._attempt = task.stamp.attempt
-        return True
-
-    def _new_attempt(self, task: Task) -> Stamp | None:
-        stamp = None if isinstance(task, Pull) else task.stamp
-        if stamp is None or self._attempt is None or stamp.attempt == self._attempt:
-            return None
-        return stamp if stamp.attempt > self._attempt or not isinstance(task, Collate) else None
 
     def _adopt(self, stamp: Stamp) -> None:
         if stamp != self._stamp:
@@ -135,15 +113,6 @@ class Runner:
 
     def _publish(self, base_seed: int) -> None:
         _torch.publish_worker_info(self._id, self._brief.most_workers, base_seed + self._id, self._dataset)
-
-    def _has_changed(self) -> bool:
-        if not self._changed:
-            now = survey_worker([self._dataset, self._job.collate_fn], self._brief.survey_budget, True, self.survey)
-            doubtful = now.doubt is not None and not self._brief.keeps_state
-            self._changed = doubtful or now.digest != self.survey.digest
-        return self._changed
-
-    # Tasks
 
     def begin_preload(self, task: LoadBatches | LoadSamples | Collate) -> list[Any] | None:
         """The keys of each batch that threads are to load for a task, if they can help with it."""

@@ -60,11 +60,11 @@ class Threaded:
         runner = self._runner
         # After a death a task runs alone, so that a second one can be blamed on a sample.
         alone = task.stamp.deadly is not None
-        while self._open and (alone or runner.must_verify(task)):
+        while self._open and (alone or runner.gate.must_verify(task)):
             preload = self._inbox.get()
             assert isinstance(preload, Preload)
             self._finish(preload)
-        if not runner.admit(task):
+        if not runner.gate.admit(task):
             self._reply(Retry(task.id, "changed"), cell)
         elif alone or (batches := runner.begin_preload(task)) is None:
             self._reply(runner.perform(task), cell)

@@ -48,6 +48,17 @@ def test_a_stream_that_seeks_gets_its_own_offset(tmp_path):
         assert values(unstall.DataLoader(Rows(), num_workers=3)) == list(range(60))
 
 
+def test_a_stream_that_shards_its_lines_gets_them_all_in_each_epoch(tmp_path):
+    class Lines(data.IterableDataset):
+        def __iter__(self):
+            return (int(line) for number, line in enumerate(file) if number % 2 == data.get_worker_info().id)
+
+    (tmp_path / "lines").write_text("".join(f"{number}\n" for number in range(4000)))
+    with open(tmp_path / "lines") as file:
+        loader = unstall.DataLoader(Lines(), 100, num_workers=2)
+        assert sorted(values(loader)) == sorted(values(loader)) == list(range(4000))
+
+
 @pytest.mark.parametrize("how", ["r", "r+"])
 def test_h5py(tmp_path, how):
     h5py = pytest.importorskip("h5py")

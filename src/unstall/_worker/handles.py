@@ -43,7 +43,7 @@ class Handles:
         self._several = brief.most_workers > 1
         self._inherited = _open_descriptors()
         self._forked = forked
-        # In torch, forked streams that only read on share their place in a file, and so each gets other lines.
+        # In torch, forked streams that neither seek nor shard share their place in a file, and so each gets other lines.
         self._shares_places = forked and brief.iterable
         if not self._shares_places:
             unshare_file_offsets(self._inherited)
@@ -52,7 +52,7 @@ class Handles:
         """Deal with those that the dataset still holds after ``worker_init_fn``. Names one that stays unsafe."""
         if not self._forked:
             return None
-        if self._shares_places and "seek" in survey.names:
+        if self._shares_places and not survey.names.isdisjoint(("seek", "get_worker_info")):
             self._shares_places = False
             unshare_file_offsets(self._inherited)
         unsafe = None

@@ -10,7 +10,7 @@ from torch.utils import data
 
 import unstall
 from unstall import _system
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 from unstall._schedule.headcount import Headcount, Room
 
 from toys import Apply, draws, epoch, slowly, starts

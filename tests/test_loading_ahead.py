@@ -8,7 +8,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._fetch import can_split
+from unstall._samples.fetch import can_split
 
 from toys import Apply, Diary, decisions, pid, slowly, starts, values
 

@@ -18,7 +18,7 @@ from torch.utils import data
 import unstall
 from unstall._doctor.holdings import heaviest
 from unstall._events import Events
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 from unstall._recording.digests import digest_of
 from unstall._recording.records import Trace
 from unstall._worker.profiler import Profiler

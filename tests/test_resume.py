@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import unstall
-from unstall import _text
+from unstall._state import text as _text
 
 from toys import Apply, Diary, draws, plain, slowly
 

@@ -7,9 +7,9 @@ import types
 
 import pytest
 
-from unstall._messages import Collate, Cost, Done, LoadBatches, LoadSamples
 from unstall._plan.reader import Request
-from unstall._plan.seeds import Lap
+from unstall._protocol.messages import Collate, Cost, Done, LoadBatches, LoadSamples
+from unstall._protocol.seeds import Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.schedule import Limits, Schedule
 from unstall._transport.parcel import Parcel

@@ -3,7 +3,7 @@
 import pytest
 from test_schedule import SIZE, Simulation
 
-from unstall._messages import Collate, LoadBatches, LoadSamples
+from unstall._protocol.messages import Collate, LoadBatches, LoadSamples
 from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
 
 

@@ -5,7 +5,7 @@ import typing as _typing
 
 # Each name is imported when it is first used, so that a program pays only for what it needs.
 _HOMES = {
-    "BadSample": "_tally",
+    "BadSample": "_engine.tally",
     "DataLoader": "_loader",
     "Finding": "_doctor.report",
     "PackedList": "_datasets.packed_list",
@@ -35,10 +35,10 @@ if _typing.TYPE_CHECKING:
     from unstall._datasets.packed_list import PackedList
     from unstall._datasets.packing import pack
     from unstall._doctor.report import Finding, Report
+    from unstall._engine.tally import BadSample
     from unstall._install import install, uninstall
     from unstall._loader import DataLoader
     from unstall._prefetch.wrapper import prefetch
-    from unstall._tally import BadSample
 else:
 
     def __getattr__(name):

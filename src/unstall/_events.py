@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 from unstall._recording import probes
 from unstall._recording.audit import Audit
 from unstall._recording.journal import KEPT, Journal

@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 from unstall import _torch
-from unstall._accelerate import survives_accelerate
+from unstall._accelerate_hook import survives_accelerate
 from unstall._arguments import (
     AutoWorkers,
     DefaultFactor,
@@ -21,10 +21,10 @@ from unstall._arguments import (
     read_settings,
     read_workers,
 )
-from unstall._epochs import Epochs
+from unstall._engine.epochs import Epochs
+from unstall._engine.tally import BadSample
 from unstall._lightning import survives_lightning
 from unstall._settings import OnError, Settings
-from unstall._tally import BadSample
 
 if TYPE_CHECKING:
     from unstall._doctor.report import Report

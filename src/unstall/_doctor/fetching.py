@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall import _fetch
+from unstall._samples import fetch
 from unstall._worker.profiler import Profiler
 
 Account = tuple[int, float, float, Any]  # of one batch: its samples, CPU time, time in ``collate_fn``, and trace
@@ -49,7 +49,7 @@ class Fetcher:
         fetcher.collate_fn = self._collator.collate
         if isinstance(fetcher.dataset, data.IterableDataset):
             fetcher.collate_fn = profiler.begin_stream(fetcher.collate_fn, fetcher.auto_collation)
-        elif not (fetcher.auto_collation and _fetch.takes_batches(fetcher.dataset)):
+        elif not (fetcher.auto_collation and fetch.takes_batches(fetcher.dataset)):
             fetcher.dataset = _ByIndex(fetcher.dataset)
 
     def fetch(self, keys: Any) -> Any:

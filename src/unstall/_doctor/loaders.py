@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall import _fetch, _system, _torch
+from unstall import _system, _torch
 from unstall._datasets.caching import CachedDataset
 from unstall._doctor.holdings import heaviest
 from unstall._doctor.report import Report, report_on
@@ -14,6 +14,7 @@ from unstall._loader import DataLoader
 from unstall._plan import samplers
 from unstall._recording import probes
 from unstall._recording.records import Setup
+from unstall._samples import fetch
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
 
@@ -47,7 +48,7 @@ def describe(loader: Any, made_at: str | None) -> Setup:
         batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
         batches=probes.certain_length(loader),
         iterable=iterable,
-        by_sample=not iterable and not (loader.batch_sampler is not None and _fetch.takes_batches(dataset)),
+        by_sample=not iterable and not (loader.batch_sampler is not None and fetch.takes_batches(dataset)),
         cached=isinstance(inner, CachedDataset),
         torch_mode=isinstance(loader, DataLoader) and loader.mode == "torch",
         persistent=loader.persistent_workers,

@@ -12,7 +12,7 @@ from torch.utils import data
 from unstall import _torch
 from unstall._doctor import fetching
 from unstall._events import Events
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 from unstall._recording import probes
 from unstall._watch.kinds import Unwatched
 from unstall._worker.profiler import Profiler

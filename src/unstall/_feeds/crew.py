@@ -6,10 +6,10 @@ from unstall import _system, _torch
 from unstall._errors import Failure
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.team import Team, Wait
-from unstall._messages import Collate, Done, Retry
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order
 from unstall._plan.reader import Request
+from unstall._protocol.messages import Collate, Done, Retry
 from unstall._schedule.headcount import Headcount, Room
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Batch

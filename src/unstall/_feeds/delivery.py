@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from unstall import _fetch, _torch
+from unstall import _torch
 from unstall._device.movers import Mover
 from unstall._errors import Failure
+from unstall._samples import fetch
 from unstall._schedule.records import Loose, Outcome
 from unstall._transport.arena import Slot
 from unstall._transport.parcel import Parcel
@@ -50,7 +51,7 @@ class Delivery:
 def _unpack(outcome: Parcel | Loose, slot: Slot) -> Any:
     if isinstance(outcome, Loose):
         samples = [one.open(at.address, at.locate) for one, at in zip(outcome.samples, outcome.slots, strict=True)]
-        return _fetch.in_trainer(_fetch.collate, _collate, samples, outcome.keys)
+        return fetch.in_trainer(fetch.collate, _collate, samples, outcome.keys)
     batch = outcome.open(slot.address, slot.fetch)
     slot.unopened = max(0, slot.unopened - 1)
     return batch

@@ -3,19 +3,20 @@
 from time import perf_counter, thread_time
 from typing import Any
 
-from unstall import _fetch, _torch
-from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
+from unstall import _torch
 from unstall._device.movers import Mover
 from unstall._events import Events
 from unstall._feeds.base import lacks_spares
-from unstall._gather import Gatherer
-from unstall._loading import Bad, Loader
-from unstall._messages import Cost
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request
+from unstall._protocol.messages import Cost
+from unstall._samples import fetch
+from unstall._samples.gather import Gatherer
+from unstall._samples.loading import Bad, Loader
+from unstall._samples.threads import Preload
 from unstall._settings import Settings
-from unstall._threads import Preload
+from unstall._state.bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
 from unstall._watch.survey import survey_holdings
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
@@ -38,13 +39,13 @@ def freeze_if_small(settings: Settings) -> Gatherer | None:
 def load_here(settings: Settings, frozen: Gatherer | None, keys: Any, events: Events) -> Any:
     dataset = settings.dataset if frozen is None else frozen.dataset()
     start, cpu = perf_counter(), thread_time()
-    samples = _fetch.in_trainer(_fetch.load_batch, dataset, keys, settings.batched)
+    samples = fetch.in_trainer(fetch.load_batch, dataset, keys, settings.batched)
     return _collate_here(settings, samples, keys, events, start, cpu)
 
 
 def _collate_here(settings: Settings, samples: Any, keys: Any, events: Events, start: float, cpu: float) -> Any:
     loaded = perf_counter()
-    batch = _fetch.in_trainer(_fetch.collate, settings.collate_fn, samples, keys)
+    batch = fetch.in_trainer(fetch.collate, settings.collate_fn, samples, keys)
     end, count = perf_counter(), len(keys) if settings.batched else 1
     events.worked(Cost(count, loaded - start, 0.0, end - start, collating=end - loaded, cpu=thread_time() - cpu), None)
     return batch
@@ -57,7 +58,7 @@ def _bookmarker(settings: Settings) -> Bookmarker:
 class _OwnPlace:
     """The bookmark of the trainer's own dataset, taken only when it is asked for."""
 
-    def __init__(self, settings: Settings, stream: _fetch.StreamBatches | None, resumed: Bookmark | None) -> None:
+    def __init__(self, settings: Settings, stream: fetch.StreamBatches | None, resumed: Bookmark | None) -> None:
         self._settings, self._stream, self._resumed = settings, stream, resumed
         self._bookmarker: Bookmarker | None = None
 
@@ -78,13 +79,14 @@ class InlineFeed:
         self,
         settings: Settings,
         order: Order,
+        events: Events,
         mover: Mover | None,
         frozen: Gatherer | None = None,
         saved: Bookmarks | None = None,
     ) -> None:
-        self.closed = False
+        self.closed, self._events = False, events
         self._settings, self._order, self._mover, self._frozen = settings, order, mover, frozen
-        self._stream: _fetch.StreamBatches | None = None
+        self._stream: fetch.StreamBatches | None = None
         self._gathers = frozen is not None or (
             settings.batched and Gatherer.of(settings.dataset, settings.collate_fn) is not None
         )
@@ -96,7 +98,7 @@ class InlineFeed:
             _bookmarker(settings).restore_generators(mark)
         if settings.iterable:
             items = resume_stream(settings.dataset, mark)
-            self._stream = _fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
+            self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
         if frozen is None:
             order.bookmarks = _OwnPlace(settings, self._stream, mark).bookmarks
 
@@ -127,11 +129,11 @@ class InlineFeed:
         start, cpu = perf_counter(), thread_time()
         batch = next(self._stream)
         seconds = perf_counter() - start
-        self._order.events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
+        self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
         return batch
 
     def _load(self, request: Request) -> Any:
-        order, settings = self._order, self._settings
+        settings = self._settings
         if request.error is not None:
             raise request.error
         if self._gathers:
@@ -139,7 +141,7 @@ class InlineFeed:
             if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
                 return batch
         if settings.on_error == "raise" and settings.threads == 1:
-            return load_here(settings, self._frozen, request.keys, order.events)
+            return load_here(settings, self._frozen, request.keys, self._events)
         return self._load_with_care(request)
 
     def _load_with_care(self, request: Request) -> Any:
@@ -150,14 +152,14 @@ class InlineFeed:
         while True:
             bad: Bad = []
             try:
-                samples, keys = _fetch.in_trainer(loader.load, order.wanted(request), 0, given, bad)
+                samples, keys = fetch.in_trainer(loader.load, order.wanted(request), 0, given, bad)
                 break
             except Exception as error:
                 if not lacks_spares(request, error, bad, order):
                     order.bad += [(key, caught.annotated()) for key, caught in bad]
                     raise
         order.bad += [(key, caught.annotated()) for key, caught in bad]
-        return _collate_here(settings, samples, keys, order.events, start, cpu)
+        return _collate_here(settings, samples, keys, self._events, start, cpu)
 
     def _preload(self, request: Request) -> Preload | None:
         """The batch's samples, if other threads have loaded them."""

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from unstall._board import COLLATING, Spot
 from unstall._errors import name_index, name_indices
-from unstall._messages import Brief, Collate, LoadBatches, LoadSamples, Task
+from unstall._protocol.board import COLLATING, Spot
+from unstall._protocol.messages import Brief, Collate, LoadBatches, LoadSamples, Task
 
 # Running out of memory kills at another place each time, so a task that is there at so many deaths is blamed whole.
 _MOST_DEATHS_IN_A_TASK = 4

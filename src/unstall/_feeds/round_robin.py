@@ -5,19 +5,19 @@ from collections import deque
 from typing import Any
 
 from unstall import _torch
-from unstall._bookmarks import Bookmark
 from unstall._errors import Failure, name_indices
 from unstall._feeds.base import lacks_spares
 from unstall._feeds.delivery import Delivery
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.staff import Staff
 from unstall._feeds.team import Team, TimedOutError, Wait
-from unstall._messages import Done, LoadBatches, Pull, Task
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request
-from unstall._plan.seeds import mix
+from unstall._protocol.messages import Done, LoadBatches, Pull, Task
+from unstall._protocol.seeds import mix
 from unstall._settings import Settings
+from unstall._state.bookmarks import Bookmark
 from unstall._transport.parcel import Parcel
 
 _task_numbers = itertools.count(1)  # persistent workers may still answer tasks of an abandoned lap

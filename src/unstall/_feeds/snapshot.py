@@ -4,15 +4,16 @@ import multiprocessing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from unstall import _fetch, _torch
-from unstall._bookmarks import Bookmark
+from unstall import _torch
 from unstall._events import Events
 from unstall._feeds.team import Team
-from unstall._messages import Brief, Job
 from unstall._plan import samplers
 from unstall._pool.base import Launcher
+from unstall._protocol.messages import Brief, Job
+from unstall._samples import fetch
 from unstall._schedule.trips import Trips
 from unstall._settings import Settings
+from unstall._state.bookmarks import Bookmark
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
@@ -87,8 +88,8 @@ class Snapshot:
         self.keeps = inspection.why_not_keep() is None
         self.keeps_state = bool(settings.persistent)
         self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
-        self.splittable = inspection.shared and settings.batched and _fetch.can_split(settings.dataset)
-        if settings.on_error != "raise" and _fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
+        self.splittable = inspection.shared and settings.batched and fetch.can_split(settings.dataset)
+        if settings.on_error != "raise" and fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
             self.splittable = False
         self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
         self.teams: weakref.WeakSet[Team] = weakref.WeakSet()

@@ -2,7 +2,6 @@
 
 import weakref
 
-from unstall._bookmarks import Bookmark
 from unstall._events import Events
 from unstall._feeds.crew import Crew
 from unstall._feeds.snapshot import Inspection, Snapshot, most_auto_workers
@@ -12,6 +11,7 @@ from unstall._schedule.headcount import Headcount
 from unstall._schedule.pace import Pace
 from unstall._schedule.trips import Trips
 from unstall._settings import Settings
+from unstall._state.bookmarks import Bookmark
 from unstall._transport.arena import Arena
 
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection
 from time import monotonic
 from typing import Any
 
-from unstall._board import Spot
 from unstall._errors import name_exit
 from unstall._events import Events
 from unstall._feeds.inquest import Inquest, describe
-from unstall._messages import Brief, Done, Exited, Pull, Retry, Started, Task
 from unstall._pool.base import GUARD_HINT, Pool
+from unstall._protocol.board import Spot
+from unstall._protocol.messages import Brief, Done, Exited, Pull, Retry, Started, Task
 
 _LOG = logging.getLogger("unstall")
 PATIENCE_SECONDS = 60.0  # with no timeout, a wait this long is logged

@@ -6,16 +6,17 @@ import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
-from unstall import _fetch
 from unstall._device.movers import Mover
+from unstall._events import Events
 from unstall._feeds.inline import InlineFeed
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks
 from unstall._plan.reader import Request, same_keys
+from unstall._samples import fetch
+from unstall._samples.threads import Preload, Threads
 from unstall._settings import Settings
 from unstall._system import default_buffer_bytes
-from unstall._threads import Preload, Threads
 from unstall._transport.pickling import weigh
 from unstall._watch.survey import survey_holdings
 from unstall._worker.handles import caution_for_threads
@@ -31,11 +32,17 @@ class _Ahead(NamedTuple):
 
 class ThreadedFeed(InlineFeed):
     def __init__(
-        self, settings: Settings, order: Order, origin: Origin, mover: Mover | None, saved: Bookmarks | None
+        self,
+        settings: Settings,
+        order: Order,
+        events: Events,
+        origin: Origin,
+        mover: Mover | None,
+        saved: Bookmarks | None,
     ) -> None:
-        super().__init__(settings, order, mover, saved=saved)
+        super().__init__(settings, order, events, mover, saved=saved)
         self._origin = origin
-        self._at_once = settings.batched and _fetch.takes_batches(settings.dataset)
+        self._at_once = settings.batched and fetch.takes_batches(settings.dataset)
         self._threads = Threads(settings.dataset, [[0, 0, 0] for _ in range(settings.threads)])
         self._ahead: deque[_Ahead] = deque()
         self._forecast: Forecast | None = None

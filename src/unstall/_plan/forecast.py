@@ -8,9 +8,10 @@ from torch.utils.data import DistributedSampler, RandomSampler
 
 from unstall import _torch
 from unstall._plan import samplers
+from unstall._plan.laps import Laps
 from unstall._plan.order import Order
 from unstall._plan.reader import Reader, Request
-from unstall._plan.seeds import Lap, Laps
+from unstall._protocol.seeds import Lap
 
 
 class Origin:

@@ -8,31 +8,36 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from unstall import _generators, _torch
-from unstall._events import Events
-from unstall._generators import States
-from unstall._messages import Wanted
+from unstall import _torch
 from unstall._plan import samplers
+from unstall._plan.laps import Laps
 from unstall._plan.position import Bookmarks, Position
 from unstall._plan.reader import Reader, Request
-from unstall._plan.seeds import Laps, mix
+from unstall._protocol.messages import Wanted
+from unstall._protocol.seeds import mix
 from unstall._settings import Settings
+from unstall._state import generators as _generators
+from unstall._state.generators import States
 
 _WIDE_SPARES = 1024  # on either side
+
+
+class Clock(Protocol):
+    sampler_seconds: float
 
 
 class Order:
     """One lap. Workers start between its construction and `start`, as they do in torch."""
 
     def __init__(
-        self, settings: Settings, laps: Laps, events: Events, steps_left: int | None, resumed: Position | None = None
+        self, settings: Settings, laps: Laps, clock: Clock, steps_left: int | None, resumed: Position | None = None
     ) -> None:
-        self.settings, self.resumed, self.events = settings, resumed, events
+        self.settings, self.resumed, self._clock = settings, resumed, clock
         self.steps_left = steps_left  # until the epoch ends, if that is not when the lap does
         self.delivered = 0
         self.window: deque[Request] = deque()  # read, and not yet delivered
@@ -91,7 +96,7 @@ class Order:
             self.at_first = _generators.get_states(self._generators)
         start = perf_counter()
         request = self.reader.read()
-        self.events.sampler_seconds += perf_counter() - start
+        self._clock.sampler_seconds += perf_counter() - start
         if request is None:
             self.ended = True
         else:

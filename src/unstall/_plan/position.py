@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from unstall._bookmarks import Bookmark
-from unstall._generators import States
+from unstall._state.bookmarks import Bookmark
+from unstall._state.generators import States
 
 
 class Position(NamedTuple):

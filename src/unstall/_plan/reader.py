@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from unstall._messages import Wanted
-from unstall._plan.seeds import mix
+from unstall._protocol.messages import Wanted
+from unstall._protocol.seeds import mix
 from unstall._settings import Settings
 
 _REMEMBERED_BATCHES = 64  # bad samples are replaced from these

@@ -15,8 +15,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from unstall._generators import name_of
 from unstall._settings import Settings
+from unstall._state.generators import name_of
 from unstall._watch.kinds import GENERATORS, global_generators, is_global_generator
 
 DRAWING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)

@@ -10,8 +10,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, Protocol
 
-from unstall._board import Activity
-from unstall._messages import Brief, Reply, Task
+from unstall._protocol.board import Activity
+from unstall._protocol.messages import Brief, Reply, Task
 from unstall._worker.process import GROUP_SIGNALS
 
 # How long a worker may go on with its sample, once told to stop, before it is killed.

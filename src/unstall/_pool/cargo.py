@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from unstall import _torch
-from unstall._messages import Job
+from unstall._protocol.messages import Job
 from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.memory import PAGE, round_up, view_of

@@ -19,16 +19,16 @@ from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
-from unstall._board import Activity
 from unstall._errors import name_exit
-from unstall._messages import Brief, Job, Reply, Started, Task
 from unstall._pool import packets
 from unstall._pool.base import GRACE_SECONDS, GUARD_HINT, PATROL_SECONDS, STACK_SECONDS, NurseryLostError, start_process
 from unstall._pool.cargo import Cargo
 from unstall._pool.nursery import STACK_SIGNAL, Hire, Surroundings, run_nursery
 from unstall._pool.watching import Boards, users_frames
+from unstall._protocol.board import Activity
+from unstall._protocol.messages import Brief, Job, Reply, Started, Task
+from unstall._protocol.wire import decode_reply, decode_task, encode_task
 from unstall._transport.arena import Arena
-from unstall._wire import decode_reply, decode_task, encode_task
 from unstall._worker.handles import remember_offsets
 
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors

@@ -26,12 +26,12 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from unstall._board import Board
-from unstall._messages import Brief, Exited, Job
 from unstall._pool import cargo, packets
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
+from unstall._protocol.board import Board
+from unstall._protocol.messages import Brief, Exited, Job
+from unstall._protocol.wire import encode_reply
 from unstall._watch import code, kinds
-from unstall._wire import encode_reply
 from unstall._worker import process
 from unstall._worker.serve import serve
 

@@ -17,15 +17,15 @@ from typing import Any
 
 import psutil
 
-from unstall._board import Activity, Board
-from unstall._messages import Brief, Exited, Job, Reply, Task
 from unstall._pool import cargo
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, start_process
 from unstall._pool.queues import Queues
 from unstall._pool.watching import Boards, own_stacks, users_frames
+from unstall._protocol.board import Activity, Board
+from unstall._protocol.messages import Brief, Exited, Job, Reply, Task
+from unstall._protocol.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._transport.arena import Arena
 from unstall._transport.memory import FileStore
-from unstall._wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.handles import remember_offsets
 from unstall._worker.serve import serve

@@ -5,8 +5,8 @@ import re
 import sys
 import traceback
 
-from unstall._board import Board
-from unstall._messages import Brief
+from unstall._protocol.board import Board
+from unstall._protocol.messages import Brief
 from unstall._transport.arena import Arena
 
 _OURS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -42,7 +42,7 @@ def users_frames(dump: str) -> str:
         frames = re.findall(r'^  File ".*$', thread, re.MULTILINE)
         ours = next((place for place, frame in enumerate(frames) if _OURS in frame), len(frames))
         is_idle = ours < len(frames) and not re.search(
-            r"_fetch\.py|_bookmarks\.py|_datasets|initialise\.py", frames[ours]
+            r"fetch\.py|bookmarks\.py|_datasets|initialise\.py", frames[ours]
         )
         if frames[:ours] and not is_idle:
             stacks["\n".join(reversed(frames[:ours]))] = None

@@ -10,7 +10,7 @@ import torch
 from unstall._device.cuda import Handover
 from unstall._device.nested import map_contents
 from unstall._events import Events
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
 _SPARE_BATCHES = 100

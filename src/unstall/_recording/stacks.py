@@ -9,7 +9,7 @@ from unstall._recording.places import is_users, place_of
 from unstall._recording.records import Spot
 
 # These call the dataset, with the index in a local named `key`, and ``collate_fn``, from a function named for it.
-_CALLING_MODULES = frozenset({"unstall._fetch", "unstall._doctor.fetching", "unstall._prefetch.source"})
+_CALLING_MODULES = frozenset({"unstall._samples.fetch", "unstall._doctor.fetching", "unstall._prefetch.source"})
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from unstall import _text
-from unstall._bookmarks import Bookmark
-from unstall._generators import States
+from unstall._plan.laps import Past
 from unstall._plan.position import Bookmarks, Position
-from unstall._plan.seeds import Past
+from unstall._state import text as _text
+from unstall._state.bookmarks import Bookmark
+from unstall._state.generators import States
 
 _FORMAT = "unstall.DataLoader"
 _VERSION = 1

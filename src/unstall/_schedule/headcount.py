@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 
 # Each verdict rests on at least this much.
 _SECONDS, _BATCHES = 0.25, 4

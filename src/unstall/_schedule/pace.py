@@ -2,7 +2,7 @@
 
 import math
 
-from unstall._messages import Cost
+from unstall._protocol.messages import Cost
 from unstall._schedule.smoothing import smooth
 from unstall._schedule.trips import Trips
 from unstall._transport.memory import round_up

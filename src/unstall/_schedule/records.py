@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from unstall._errors import Failure
-from unstall._messages import Collate, LoadBatches, LoadSamples
 from unstall._plan.reader import Request
-from unstall._plan.seeds import Lap
+from unstall._protocol.messages import Collate, LoadBatches, LoadSamples
+from unstall._protocol.seeds import Lap
 from unstall._transport.parcel import Parcel
 
 

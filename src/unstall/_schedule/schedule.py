@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from unstall._errors import Failure
-from unstall._messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
 from unstall._plan.reader import Request, same_keys
-from unstall._plan.seeds import Lap
+from unstall._protocol.messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
+from unstall._protocol.seeds import Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock
 from unstall._transport.memory import PAGE, round_up

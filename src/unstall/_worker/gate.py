@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unstall._messages import Brief, Collate, Pull, Stamp, Task
+from unstall._protocol.messages import Brief, Collate, Pull, Stamp, Task
 from unstall._watch.survey import survey_worker
 from unstall._watch.walk import Survey
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from unstall._messages import Brief
+from unstall._protocol.messages import Brief
 from unstall._watch.walk import Survey
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -43,7 +43,7 @@ class Handles:
         self._several = brief.most_workers > 1
         self._inherited = _open_descriptors()
         self._forked = forked
-        # In torch, forked streams that neither seek nor shard share their place in a file, and so each gets other lines.
+        # In torch, forked streams that neither seek nor shard share their place in a file: each gets other lines.
         self._shares_places = forked and brief.iterable
         if not self._shares_places:
             unshare_file_offsets(self._inherited)

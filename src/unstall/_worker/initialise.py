@@ -2,7 +2,7 @@
 
 import re
 
-from unstall._messages import Brief, Job
+from unstall._protocol.messages import Brief, Job
 from unstall._watch.survey import survey_data, survey_worker
 from unstall._watch.walk import Survey
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from unstall import _fetch, _torch
-from unstall._bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
-from unstall._messages import Brief, Job, Pull
+from unstall import _torch
+from unstall._protocol.messages import Brief, Job, Pull
+from unstall._samples import fetch
+from unstall._state.bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
 from unstall._worker.profiler import Profiler
 
 
@@ -14,7 +15,7 @@ class Puller:
     ) -> None:
         self._job, self._brief, self._bookmarker, self._profiler = job, brief, bookmarker, profiler
         self._resumed = resumed
-        self._stream: _fetch.StreamBatches | None = None
+        self._stream: fetch.StreamBatches | None = None
         self._lap: int | None = None
         self._generators: str | None = None  # for the next bookmark
 
@@ -28,7 +29,7 @@ class Puller:
             self._generators = self._bookmarker.generators()
             collate_fn = self._profiler.begin_stream(job.collate_fn, brief.batched)
             items = resume_stream(job.dataset, resumed)
-            self._stream = _fetch.StreamBatches(items, collate_fn, brief.batch_size, brief.drop_last)
+            self._stream = fetch.StreamBatches(items, collate_fn, brief.batch_size, brief.drop_last)
         if self._stream is None:
             raise StopIteration
         return next(self._stream)

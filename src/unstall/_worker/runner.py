@@ -6,13 +6,10 @@ from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any
 
-from unstall import _fetch, _torch
-from unstall._board import AT_ONCE, BATCH, COLLATING, IDLE, PLACE, TASK
-from unstall._bookmarks import Bookmark, Bookmarker
+from unstall import _torch
 from unstall._errors import Failure, ShippedError, UserCodeError, name_indices
-from unstall._gather import Gatherer
-from unstall._loading import Bad, Loader, Purpose, Raised
-from unstall._messages import (
+from unstall._protocol.board import AT_ONCE, BATCH, COLLATING, IDLE, PLACE, TASK
+from unstall._protocol.messages import (
     Brief,
     Collate,
     Cost,
@@ -26,7 +23,11 @@ from unstall._messages import (
     Task,
     Wanted,
 )
-from unstall._threads import Preload
+from unstall._samples import fetch
+from unstall._samples.gather import Gatherer
+from unstall._samples.loading import Bad, Loader, Purpose, Raised
+from unstall._samples.threads import Preload
+from unstall._state.bookmarks import Bookmark, Bookmarker
 from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.memory import Block, Mapping, open_block
 from unstall._transport.parcel import Packer, Parcel, Region
@@ -209,7 +210,7 @@ class Runner:
             if value is None:
                 start = perf_counter()
                 if self._plain and given is None and self._needs_no_care():
-                    samples, keys = _fetch.load_samples_in_view(self._dataset, wanted.keys, self._lane), wanted.keys
+                    samples, keys = fetch.load_samples_in_view(self._dataset, wanted.keys, self._lane), wanted.keys
                 else:
                     samples, keys = self._loader.load(wanted, batch, given, bad, singly=shipped)
                 self._loading += perf_counter() - start
@@ -242,7 +243,7 @@ class Runner:
             if self._stock_collation and not shipped and type(samples) is list:  # shipped ones lie in place already
                 with contextlib.suppress(Exception):  # the stock collation will say what is wrong
                     return self._fields.collate(samples, region)
-            return _fetch.collate(self._job.collate_fn, samples, keys)
+            return fetch.collate(self._job.collate_fn, samples, keys)
         finally:
             self._collating += perf_counter() - start
             self._stacker.write_to(None)

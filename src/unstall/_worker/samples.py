@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._messages import Rows
+from unstall._protocol.messages import Rows
 from unstall._transport.parcel import Packer, Parcel, Region, Span
 from unstall._worker.stacking import SMALLEST_ROW
 

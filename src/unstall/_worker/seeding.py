@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall import _text, _torch
-from unstall._generators import get_state
-from unstall._loading import Purpose
-from unstall._plan.seeds import Series
+from unstall import _torch
+from unstall._protocol.seeds import Series
+from unstall._samples.loading import Purpose
+from unstall._state import text as _text
+from unstall._state.generators import get_state
 from unstall._watch.kinds import global_generators
 
 _TRIAL_CALLS = 64

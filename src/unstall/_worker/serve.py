@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Protocol
 
-from unstall._board import Board
 from unstall._errors import Failure
-from unstall._messages import Brief, Job, Started
-from unstall._wire import decode_task, encode_reply
+from unstall._protocol.board import Board
+from unstall._protocol.messages import Brief, Job, Started
+from unstall._protocol.wire import decode_task, encode_reply
 from unstall._worker.handles import Handles, caution_for_threads
 from unstall._worker.process import keep_freed_memory
 from unstall._worker.runner import Runner

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unstall._board import Board
-from unstall._messages import Done, Pull, Retry, Task
-from unstall._threads import Preload, Threads
-from unstall._wire import decode_task, encode_reply
+from unstall._protocol.board import Board
+from unstall._protocol.messages import Done, Pull, Retry, Task
+from unstall._protocol.wire import decode_task, encode_reply
+from unstall._samples.threads import Preload, Threads
 from unstall._worker.runner import Runner
 
 

@@ -3,7 +3,7 @@
 import os
 
 from unstall._errors import Failure
-from unstall._messages import Done, Started
+from unstall._protocol.messages import Done, Started
 
 SHORTAGE = (
     " Use fewer workers, ask for less in ray_options (num_cpus may be a fraction), close loaders that are not in use, "

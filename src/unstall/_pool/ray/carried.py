@@ -14,7 +14,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from unstall._messages import Job
+from unstall._protocol.messages import Job
 from unstall._watch import code
 from unstall._watch.survey import survey_worker
 

@@ -24,16 +24,16 @@ import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from unstall._board import IDLE, Spot
-from unstall._messages import Brief, Done, Exited, Reply, Started
 from unstall._pool.ray import advice, shell
 from unstall._pool.ray.cluster import Connection
 from unstall._pool.ray.freight import Dock, Freight
 from unstall._pool.ray.shipment import Shipment
 from unstall._pool.ray.version import VERSION
+from unstall._protocol.board import IDLE, Spot
+from unstall._protocol.messages import Brief, Done, Exited, Reply, Started
+from unstall._protocol.wire import decode_reply
 from unstall._schedule.trips import Trips
 from unstall._transport.memory import Block
-from unstall._wire import decode_reply
 
 _LOG = logging.getLogger("unstall")
 # For the actors to be killed. The collector may stop a courier on the very thread of Ray's that killing needs.

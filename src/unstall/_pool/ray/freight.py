@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from unstall._messages import Collate, Done, Reply
+from unstall._protocol.messages import Collate, Done, Reply
 from unstall._transport.files import SharedFile
 from unstall._transport.memory import Block, Mapping, open_block, view_of
 from unstall._transport.parcel import ALIGNMENT, Parcel, Span

@@ -9,9 +9,6 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from unstall import _fetch
-from unstall._board import Activity
-from unstall._messages import Brief, Collate, Done, Exited, Job, LoadBatches, LoadSamples, Reply, Retry, Started, Task
 from unstall._pool.base import PATROL_SECONDS, STACK_SECONDS
 from unstall._pool.ray import advice, shell
 from unstall._pool.ray.cluster import Connection, Needs
@@ -19,10 +16,25 @@ from unstall._pool.ray.courier import Courier, Letter, Post
 from unstall._pool.ray.freight import Dock
 from unstall._pool.ray.shipment import Shipment
 from unstall._pool.watching import users_frames
+from unstall._protocol.board import Activity
+from unstall._protocol.messages import (
+    Brief,
+    Collate,
+    Done,
+    Exited,
+    Job,
+    LoadBatches,
+    LoadSamples,
+    Reply,
+    Retry,
+    Started,
+    Task,
+)
+from unstall._protocol.wire import encode_task
+from unstall._samples import fetch
 from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
 from unstall._settings import Settings
 from unstall._transport.arena import Arena
-from unstall._wire import encode_task
 
 # Ray places an actor within seconds if it has room. With no `timeout`, waiting this long for it is an error.
 PLACING_SECONDS = 30.0
@@ -36,7 +48,7 @@ class RayLauncher:
         assert settings.ray is not None
         self.needs, self.arena, self.trips = Needs(settings.ray), arena, trips
         self.waits, self.auto = bool(settings.timeout), settings.auto
-        self.takes_batches = _fetch.takes_batches(job.dataset)
+        self.takes_batches = fetch.takes_batches(job.dataset)
         calls = settings.threads + MOST_SPARE_TASKS + _OTHER_CALLS
         ours = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": calls}
         try:

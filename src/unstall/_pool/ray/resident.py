@@ -11,11 +11,11 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from unstall._board import PLACE, Board, Spot
-from unstall._messages import Brief, Collate, Job, Pull, Reply, Started
 from unstall._pool.ray import freight, shipment
 from unstall._pool.watching import own_stacks
-from unstall._wire import decode_reply, decode_task, encode_reply, encode_task
+from unstall._protocol.board import PLACE, Board, Spot
+from unstall._protocol.messages import Brief, Collate, Job, Pull, Reply, Started
+from unstall._protocol.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.serve import serve
 

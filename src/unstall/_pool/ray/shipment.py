@@ -17,9 +17,9 @@ import ray.cloudpickle
 import torch
 import xxhash
 
-from unstall._messages import Job
 from unstall._pool import cargo
 from unstall._pool.ray import carried
+from unstall._protocol.messages import Job
 from unstall._transport.files import SharedFile
 from unstall._transport.meeting import meet
 from unstall._transport.memory import view_of

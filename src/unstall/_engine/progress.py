@@ -4,15 +4,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from unstall import _generators
 from unstall._device.movers import Mover
-from unstall._engine import Engine, Pass
+from unstall._engine.passes import Engine, Pass
+from unstall._engine.stream import Cut
 from unstall._plan import samplers
 from unstall._plan.position import Bookmarks, Position
 from unstall._resume.fit import fit, shape_of, without_position
 from unstall._resume.format import Saved, seal, unseal
 from unstall._settings import Settings
-from unstall._stream import Cut
+from unstall._state import generators as _generators
 
 
 class Cursor(Protocol):

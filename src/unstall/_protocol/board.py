@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any, NamedTuple
 
-from unstall._messages import Brief
+from unstall._protocol.messages import Brief
 from unstall._transport.memory import open_block
 
 # The places that are not a sample's position in its batch:

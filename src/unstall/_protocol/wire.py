@@ -6,8 +6,8 @@ Pickle takes ten times as long over a named tuple as over a plain one, so the fr
 import pickle
 from typing import Any
 
-from unstall._messages import Collate, Cost, Done, LoadBatches, LoadSamples, Reply, Rows, Stamp, Task, Wanted
-from unstall._plan.seeds import Lap
+from unstall._protocol.messages import Collate, Cost, Done, LoadBatches, LoadSamples, Reply, Rows, Stamp, Task, Wanted
+from unstall._protocol.seeds import Lap
 from unstall._transport import pickling
 from unstall._transport.memory import Block
 from unstall._transport.parcel import Parcel

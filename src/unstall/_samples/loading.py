@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from unstall import _fetch
-from unstall._board import AT_ONCE, AT_ONCE_AGAIN, BATCH, PLACE
 from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
-from unstall._messages import Wanted
-from unstall._plan.seeds import mix
+from unstall._protocol.board import AT_ONCE, AT_ONCE_AGAIN, BATCH, PLACE
+from unstall._protocol.messages import Wanted
+from unstall._protocol.seeds import mix
+from unstall._samples import fetch
 from unstall._settings import OnError
 
 _MOST_FAILED_SPARES = 128
@@ -31,7 +31,7 @@ class Loader:
     ) -> None:
         self._dataset, self._batched, self._on_error, self._prepare = dataset, batched, on_error, prepare
         self._lane = [0, 0, 0] if lane is None else lane
-        self.takes_batches = batched and _fetch.takes_batches(dataset)
+        self.takes_batches = batched and fetch.takes_batches(dataset)
         self.deadly: dict[tuple[int, int], str] = {}  # by batch and place, what has killed workers
 
     def visit(self, batch: int, place: int, doing: Callable[[Any], str], what: Any) -> None:
@@ -68,13 +68,13 @@ class Loader:
         elif self._prepare is not None:
             self._prepare("sample", wanted.offset + place, key)
         self.visit(batch, place, name_index, key)
-        return _fetch.load_sample(self._dataset, key)
+        return fetch.load_sample(self._dataset, key)
 
     def at_once(self, wanted: Wanted, batch: int, place: int, keys: Any, given: Sequence[Any] | None = None) -> Any:
         if self._prepare is not None and given is None:
             self._prepare("batch", wanted.number, None)
         self.visit(batch, place, name_indices, keys)
-        return _fetch.load_at_once(self._dataset, keys) if given is None else _unwrap(given[0])
+        return fetch.load_at_once(self._dataset, keys) if given is None else _unwrap(given[0])
 
     def _load_at_once(self, wanted: Wanted, batch: int, given: Sequence[Any] | None, bad: Bad) -> tuple[Any, Any]:
         try:

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, TensorDataset
 
 from unstall import _torch
-from unstall._engine import Engine
+from unstall._engine.passes import Engine
 from unstall._feeds.inline import freeze_if_small, is_small, load_here
-from unstall._gather import Gatherer
 from unstall._plan.position import Position
+from unstall._samples.gather import Gatherer
 from unstall._settings import Settings
 
 

@@ -1,7 +1,4 @@
-"""Every use of a private name of Accelerate. ``tests/test_accelerate.py`` pins each.
-
-Accelerate rebuilds any loader as a stock one. This module, which imports nothing of it, notices that coming.
-"""
+"""Accelerate rebuilds any loader as a stock one. This module, which imports nothing of it, notices that coming."""
 
 import sys
 from typing import Any, TypeVar
@@ -14,9 +11,9 @@ class _Unprepared:
 
     def __get__(self, loader: Any, kind: type | None = None) -> bool:
         if loader is not None and "accelerate.accelerator" in sys.modules:
-            from unstall._accelerate import adapters
+            from unstall import _accelerate
 
-            adapters.enable()
+            _accelerate.enable()
         return False
 
 

@@ -5,7 +5,9 @@ In torch's mode a worker's batches depend on all that it did before, so it sends
 
 from typing import Any, Literal, NamedTuple
 
-from unstall import _generators, _huggingface, _text
+from unstall import _huggingface
+from unstall._state import generators as _generators
+from unstall._state import text as _text
 from unstall._watch.kinds import global_generators
 
 

@@ -16,9 +16,9 @@ from unstall._feeds.shared import SharedFeed
 from unstall._feeds.staff import Staff
 from unstall._feeds.threaded import ThreadedFeed
 from unstall._plan.forecast import Origin
+from unstall._plan.laps import Laps
 from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks, Position
-from unstall._plan.seeds import Laps
 from unstall._pool.base import NurseryLostError
 from unstall._settings import Settings
 from unstall._watch.kinds import Unwatched
@@ -135,16 +135,16 @@ class Pass:
         return feed
 
     def _new_feed(self, bookmarks: Bookmarks | None = None) -> Feed:
-        settings, order, staff = self._settings, self.order, self._engine.staff
+        settings, order, staff, events = self._settings, self.order, self._engine.staff, self._engine.events
         self._generation = self._engine.generation
         if not settings.workers and settings.threads > 1:
-            feed = ThreadedFeed(settings, order, Origin(order, self._engine.laps), self._mover, bookmarks)
+            feed = ThreadedFeed(settings, order, events, Origin(order, self._engine.laps), self._mover, bookmarks)
             self._engine.threaded.add(feed)
             return feed
         if not settings.workers:
-            return InlineFeed(settings, order, self._mover, saved=bookmarks)
+            return InlineFeed(settings, order, events, self._mover, saved=bookmarks)
         if (frozen := freeze_if_small(settings)) is not None:
-            return InlineFeed(settings, order, self._mover, frozen)
+            return InlineFeed(settings, order, events, self._mover, frozen)
         snapshot = staff.snapshot(settings)
         if not snapshot.inspection.shared:
             if settings.auto or settings.threads > 1:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils.data import Subset, default_collate
 
-from unstall._board import PLACE
 from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
-from unstall._mismatch import find_mismatch
+from unstall._protocol.board import PLACE
+from unstall._samples.mismatch import find_mismatch
 
 
 def _beneath_subsets(dataset: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall._device.movers import Mover
-from unstall._engine import Engine, Pass
+from unstall._engine.passes import Engine, Pass
 from unstall._plan import samplers
 from unstall._plan.position import Bookmarks, Position
 from unstall._resume.fit import length_of

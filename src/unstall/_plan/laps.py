@@ -1,49 +1,16 @@
-"""The seed of each lap, and from it the seed of each sample and each collation.
-
-A lap is one pass over the sampler.
-"""
+"""What a loader remembers from lap to lap, and the seed that each lap gets from it."""
 
 import itertools
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from unstall import _torch
+from unstall._protocol.seeds import Lap, mix
 from unstall._settings import Settings
 
-_MASK = (1 << 64) - 1
 _REMEMBERED_LAPS = 4096
 _SAVED_LAPS = 32
-
-
-def mix(*values: Any) -> int:
-    """64 bits that depend on every value."""
-    return xxhash.xxh3_64_intdigest(repr(values).encode(errors="backslashreplace"))
-
-
-class Lap(NamedTuple):
-    """All that a worker must know of a lap to seed its part of it."""
-
-    number: int
-    seed: int
-    by_index: bool  # seeds follow the dataset index, not the place in the lap
-    worker_seed: int  # get_worker_info().seed, less the worker's id
-
-
-class Series:
-    """The seeds of one generator in one lap.
-
-    torch and NumPy keep only 32 bits of a seed. An odd step makes those distinct for 2**32 places,
-    where hashing each place would give some samples of a large dataset the same draws.
-    """
-
-    def __init__(self, lap_seed: int, generator: int, purpose: str) -> None:
-        self._step = mix(lap_seed, generator, purpose, "step") | 1
-        self._start = mix(lap_seed, generator, purpose)
-
-    def at(self, place: int) -> int:
-        return (self._start + self._step * place) & _MASK
 
 
 class Past(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from unstall._bookmarks import Bookmark
 from unstall._errors import Failure
-from unstall._plan.seeds import Lap
+from unstall._protocol.seeds import Lap
 from unstall._settings import OnError
+from unstall._state.bookmarks import Bookmark
 from unstall._transport.memory import Block
 from unstall._transport.parcel import Parcel
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from unstall import _fetch
-from unstall._board import AT_ONCE, BATCH, IDLE, PLACE, TASK
-from unstall._loading import Raised
+from unstall._protocol.board import AT_ONCE, BATCH, IDLE, PLACE, TASK
+from unstall._samples import fetch
+from unstall._samples.loading import Raised
 
 
 class Preload:
@@ -74,7 +74,7 @@ def _call(dataset: Any, lane: Any, preload: Preload, batch: int, place: int, key
         return
     lane[TASK], lane[BATCH], lane[PLACE], start = preload.task, batch, place, perf_counter()
     try:
-        result = _fetch.load_at_once(dataset, key) if place == AT_ONCE else _fetch.load_sample(dataset, key)
+        result = fetch.load_at_once(dataset, key) if place == AT_ONCE else fetch.load_sample(dataset, key)
     except BaseException as error:
         result = Raised(error)
     lane[PLACE] = IDLE

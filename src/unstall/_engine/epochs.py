@@ -11,12 +11,12 @@ import torch
 
 from unstall import _torch
 from unstall._device.movers import Mover
-from unstall._direct import Direct, DirectPass, GatheredPass
-from unstall._engine import Engine, Pass
-from unstall._progress import Progress, ResumedPass
+from unstall._engine.direct import Direct, DirectPass, GatheredPass
+from unstall._engine.passes import Engine, Pass
+from unstall._engine.progress import Progress, ResumedPass
+from unstall._engine.stream import Cut, Stream
+from unstall._engine.tally import Tally
 from unstall._settings import Settings
-from unstall._stream import Cut, Stream
-from unstall._tally import Tally
 from unstall._watch.kinds import Unwatched
 
 Source = Pass | ResumedPass | DirectPass | GatheredPass | Cut

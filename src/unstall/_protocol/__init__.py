@@ -1,0 +1,1 @@
+"""What the trainer and its workers tell and show each other."""

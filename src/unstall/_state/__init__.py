@@ -1,0 +1,1 @@
+"""The state of generators and streams, in a form that can be saved."""

@@ -18,7 +18,8 @@ from unstall._recording.stacks import read_stack
 
 # A look costs up to 0.4 ms in a virtual machine, mostly to wake up. So looks grow rare until a task is late.
 _ALERT_PERIOD, _CALM_PERIOD, _CALMING = 0.02, 0.25, 1.3
-_ALERT_SECONDS = 5.0
+_ALERT_SECONDS = 5.0  # after a late task
+_CURIOUS_SECONDS = 0.1  # while one may be late, or may only be waiting for a core
 _LATE = 3  # times the usual task
 _USUAL_WEIGHT = 0.1  # of the latest task
 _GOLDEN = 0.6180339887  # varies the period, so that it never keeps in step with the samples
@@ -58,7 +59,7 @@ class Lookout:
         self._since: float | None = None  # the start of the current task
         self._ended = 0.0
         self._usual = 0.0  # seconds for a task
-        self._period, self._alert_until = _ALERT_PERIOD, 0.0
+        self._period, self._alert_until, self._curious_until = _ALERT_PERIOD, 0.0, 0.0
         self._thread, self._threads = _thread.get_ident(), 1
         self._looking_in: int | None = None  # the process that has the thread, since a fork leaves it behind
         self._usual_switch: float | None = None
@@ -74,6 +75,7 @@ class Lookout:
                 _thread.start_new_thread(self._keep_looking, ())  # threading would wait for it to start
 
     def end(self, now: float, seconds: float) -> None:
+        """`seconds` is the time of the task, less any that it waited for a core."""
         self._since, self._ended = None, now
         if self._is_late(seconds):
             self._alert_until = now + _ALERT_SECONDS
@@ -106,7 +108,7 @@ class Lookout:
             least = _ALERT_PERIOD * (1 + self._threads // _THREADS_AT_A_LOOK)
             self._period = min(_CALM_PERIOD, least if is_alert else max(least, self._period * _CALMING))
             phase = (phase + _GOLDEN) % 1
-            time.sleep(pause := self._period * (0.5 + phase))
+            time.sleep(pause := (least if last < self._curious_until else self._period) * (0.5 + phase))
             now, since = time.perf_counter(), self._since
             is_loading = (since is not None or self._between_tasks) and self._look(now, last, pause, since)
             if self._in_worker:
@@ -125,7 +127,7 @@ class Lookout:
         first = min(pause, _ALERT_PERIOD) + (now - last - pause)
         if since is not None:
             if self._is_late(now - since):
-                first, self._alert_until = max(first, now - since - self._usual), now + _ALERT_SECONDS
+                first, self._curious_until = max(first, now - since - self._usual), now + _CURIOUS_SECONDS
             first = min(first, now - max(last, since))
         for thread, frame in frames.items():
             spot, key = read_stack(frame) if self._in_worker or thread == self._thread else (None, None)
@@ -134,7 +136,7 @@ class Lookout:
                 found = True
             if (stay := self._stays.get(thread)) is not None and stay.key == key:
                 self._stays[thread] = Stay(now, stay.key, stay.seconds + now - last, stay.looks + 1)
-                self._alert_until = now + _ALERT_SECONDS
+                self._curious_until = now + _CURIOUS_SECONDS
                 continue
             self._close_stay(thread)
             if key is not None:

@@ -50,10 +50,10 @@ class Profiler:
             self._open[-1] += seconds
             return self._worker_id, time.time(), seconds, 0.0, self._warm, None, None
         lookout, queued, notes = self._lookout, 0.0, None
-        lookout.end(now, seconds)
         if seconds > LONG_SECONDS or now - self._queued_at > self._queue_period:
             before, self._queued, self._queued_at = self._queued, vitals.queued_seconds(), now
             queued = max(0.0, self._queued - before)
+        lookout.end(now, max(0.0, seconds - queued) if seconds > LONG_SECONDS else seconds)
         if lookout.sightings or lookout.long_stays or lookout.vitals or self._imports is not None:
             notes = self._notes(seconds, queued, since)
         warm, stream, self._warm, self._stream = self._warm, self._stream, True, None

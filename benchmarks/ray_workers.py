@@ -20,7 +20,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import loopback
 
 WAIT, BATCH, ACTORS = 0.02, 16, 8
-WARM_UP_SECONDS = 2.0
+WARM_UP_SECONDS, LONGEST_START_SECONDS = 2.0, 45.0
 # The shape of a sample of floats, and the size of a batch.
 INTAKES = {"4 KiB": ((16,), 64), "1 MiB": ((4096,), 64), "9.2 MiB": ((3, 112, 112), 64), "37 MiB": ((3, 224, 224), 64)}
 
@@ -40,7 +40,7 @@ class Waiting:
 
 class Rows:
     def __call__(self, row):
-        return load(row["id"])
+        return load(row["data"])
 
 
 class Ready:
@@ -56,13 +56,16 @@ class Ready:
         return {"x": self.sample, "pid": os.getpid()}
 
 
-def measure(batches, seconds, others=()):
-    """Batches a second, and the CPU seconds for each in this process and in `others`."""
+def measure(batches, actors, seconds, others=()):
+    """Once all actors have started: batches a second, and the CPU seconds for each in this process and in `others`."""
 
     def clocks():
         return np.array([time.perf_counter(), time.process_time(), sum(sum(one.cpu_times()[:2]) for one in others)])
 
-    for span in (0.0, WARM_UP_SECONDS, seconds):
+    started = set()
+    while len(started) < actors:
+        started.update(next(batches)["pid"].tolist())
+    for span in (WARM_UP_SECONDS, seconds):
         start = clocks()
         for count, _ in enumerate(batches, 1):  # noqa: B007
             if time.perf_counter() - start[0] > span:
@@ -73,23 +76,17 @@ def measure(batches, seconds, others=()):
 
 def ours(dataset, batch_size, actors, seconds, others=(), backend="ray"):
     with unstall.DataLoader(dataset, batch_size, num_workers=actors, backend=backend) as loader:
-        batches, started = iter(loader), set()
-        while len(started) < actors:
-            started.update(next(batches)["pid"].tolist())
-        return measure(batches, seconds, others)
+        return measure(iter(loader), actors, seconds, others)
 
 
 def ray_data(actors, seconds):
-    """The whole of a pass is timed, from its first blocks on, since its rows come in bursts."""
     import ray.data
 
     ray.data.DataContext.get_current().enable_progress_bars = False
-    rows = int((seconds + 2 * WARM_UP_SECONDS) * actors / WAIT) // BATCH * BATCH
-    source = ray.data.range(rows, override_num_blocks=rows // BATCH).materialize()
+    blocks = int((seconds + LONGEST_START_SECONDS) * actors / WAIT) // BATCH
+    source = ray.data.from_numpy([np.arange(BATCH) + BATCH * block for block in range(blocks)])
     mapped = source.map(Rows, compute=ray.data.ActorPoolStrategy(size=actors))
-    times = [time.perf_counter() for _ in mapped.iter_torch_batches(batch_size=BATCH)]
-    steady = [moment for moment in times if times[0] + WARM_UP_SECONDS < moment < times[-1] - WARM_UP_SECONDS / 2]
-    return (len(steady) - 1) / (steady[-1] - steady[0])
+    return measure(iter(mapped.iter_torch_batches(batch_size=BATCH)), actors, seconds)[0]
 
 
 def scaling(seconds):
@@ -105,7 +102,7 @@ def intake(seconds, raylet):
     print("samples that cost nothing, from 2 actors: CPU ms for each batch on the trainer's node", flush=True)
     print(f"  {'batch':<10}{'trainer':>10}{'raylet':>10}{'batches/s':>11}{'trainer, local workers':>24}")
     for name, (shape, size) in INTAKES.items():
-        run = functools.partial(ours, Ready(shape), size, 2, seconds / 3)
+        run = functools.partial(ours, Ready(shape), size, 2, seconds / 5)
         (rate, own, store), local = run([raylet]), run(backend="local")[1]
         print(f"  {name:<10}{own * 1000:>10.2f}{store * 1000:>10.2f}{rate:>11.0f}{local * 1000:>24.2f}", flush=True)
 
@@ -113,12 +110,12 @@ def intake(seconds, raylet):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["scaling", "intake"])
-    parser.add_argument("--seconds", type=float, default=15.0, help="for each rate")
+    parser.add_argument("--seconds", type=float, default=20.0, help="for each rate")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with loopback.cluster(object_store_memory=1 << 30) as nodes:
         (raylet,) = (child for child in psutil.Process().children() if child.name() == "raylet")
-        nodes.add(ACTORS + 1, object_store_memory=1 << 30)  # Ray Data needs a CPU to read with
+        nodes.add(ACTORS + 1, object_store_memory=1 << 30)  # one to spare, for Ray Data's own tasks
         if options.part != "intake":
             scaling(options.seconds)
         if options.part != "scaling":

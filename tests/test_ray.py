@@ -21,7 +21,7 @@ import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import unstall
-from unstall._pool.ray import pool
+from unstall._pool.ray import carried, courier, pool
 
 from toys import Apply, Diary, decisions, draws, epoch, slowly, values, wait_until
 
@@ -228,6 +228,24 @@ def test_a_module_that_the_node_lacks_is_named_and_can_be_sent_whole(monkeypatch
         assert values(remote(Apply(2, module.load))) == [0, 1]
     finally:
         ray.cloudpickle.unregister_pickle_by_value(module)
+
+
+def test_a_node_with_another_release_is_refused(monkeypatch):
+    if not courier.VERSION:
+        pytest.skip("unstall is not installed, and so has no version")
+    monkeypatch.setattr(courier, "VERSION", "0.0.1")
+    with pytest.raises(ImportError, match=r"cannot start on Ray node.*the trainer has 0\.0\.1"):
+        list(remote(Apply(2)))
+
+
+def test_paths_that_a_module_makes_from_its_own_file_stay_the_nodes(monkeypatch):
+    module = types.ModuleType("config")
+    vars(module).update(__file__="/node/config.py", ROOT="/node/data", SCRATCH="/scratch")
+    monkeypatch.setitem(sys.modules, "config", module)
+    entries = [carried.Carried("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
+    trainers = {"config.ROOT": "/trainer/data", "config.SCRATCH": "/fast"}
+    carried.restore(carried.Manifest(entries, []), trainers, hash)
+    assert (module.ROOT, module.SCRATCH) == ("/node/data", "/fast")
 
 
 def test_a_file_that_only_the_node_lacks_is_never_skipped(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ def test_tasks_grow_with_the_trip():
         task = next(task for task in reversed(simulation.tasks) if not isinstance(task, Collate))
         return len(task.keys) if isinstance(task, LoadSamples) else SIZE * len(task.batches)
 
-    assert samples_in_a_task(1e-4) < samples_in_a_task(0.002) < SIZE < samples_in_a_task(0.05)
+    assert samples_in_a_task(1e-5) < samples_in_a_task(3e-4) < SIZE < samples_in_a_task(0.05)
 
 
 def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
@@ -44,7 +44,7 @@ def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
 @pytest.mark.parametrize(
     ("trip", "service", "at_once", "window"),
     [
-        (0.001, 1.0, 1, 1),
+        (0.001, 2.0, 1, 1),
         (0.001, 0.02, 1, 2),
         (0.001, 0.02, 4, 5),
         (0.05, 0.021, 1, 6),

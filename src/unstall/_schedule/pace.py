@@ -35,8 +35,9 @@ _STRAGGLE_COVER = 3.0
 _STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
 _MOST_STRAGGLE_DEPTH = 256
 _SIZE_FADE = 0.95
-# A task for another machine lasts this many round trips, of which the trainer itself spends a good part computing.
-_TRIPS_PER_TASK = 8
+# On a near network much of a round trip is computing, in the trainer and the worker. So a part lasts this many trips.
+_TRIPS_PER_PART = 50
+_TRIPS_PER_BUNDLE = 8  # fewer, since a bundle holds its first batch back
 # A larger batch is not shared between other machines: its samples would cross the network three times.
 _LARGEST_SHARED_REMOTELY = 1 << 20
 _MOST_TRIP_DEPTH = 256
@@ -114,7 +115,7 @@ class Pace:
             return min(workers, size)
         seconds = size * self._loading
         longest = max(
-            _PART_SECONDS, _TRIPS_PER_TASK * self.trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
+            _PART_SECONDS, _TRIPS_PER_PART * self.trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
         )
         most = workers * max(1, min(_MOST_PARTS, int(seconds / _LONG_PART_SECONDS)) // workers)
         return max(1, min(int(seconds / longest), size, most))
@@ -123,7 +124,7 @@ class Pace:
         """How many whole batches to put in one task."""
         if self._whole is None or self._straggle > _SHORTEST_STRAGGLE / 2:
             return 1
-        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_TASK * self.trips.seconds) / (self._whole * size + 1e-9)
+        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.trips.seconds) / (self._whole * size + 1e-9)
         return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))
 
     def footprint(self, size: int, shared: bool) -> int:

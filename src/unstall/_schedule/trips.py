@@ -5,7 +5,7 @@ import math
 from unstall._schedule.smoothing import smooth
 
 # A worker may idle for this share of its time. A second task in its hands could be stuck behind a straggler.
-_IDLE_SHARE = 0.01
+_IDLE_SHARE = 0.001
 _TRIP_COVER = 2.0  # trips vary, and tasks too
 MOST_SPARE_TASKS = 16
 # Large results queue for the link, which lengthens the trip. More of them on the way would only fill the object store.

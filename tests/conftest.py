@@ -7,6 +7,7 @@ import textwrap
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils.data._utils import collate
 
 import loopback
 
@@ -21,6 +22,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 @pytest.fixture(autouse=True, scope="session")
 def cheap_collections():
     gc.freeze()  # several tests collect, which takes long with all of torch to look through
+
+
+@pytest.fixture(autouse=True)
+def stock_collation():
+    """Importing DALI registers a collator, after which the loader rightly takes no shortcut with any collation."""
+    for kind in [kind for kind in collate.default_collate_fn_map if "dali" in getattr(kind, "__module__", "")]:
+        del collate.default_collate_fn_map[kind]
 
 
 @pytest.fixture(params=["linux", "portable"])

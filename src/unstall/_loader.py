@@ -188,6 +188,10 @@ class DataLoader(data.DataLoader[_T_co]):
         """Stop the workers and free the buffers. Batches stay valid, and iterating again restarts the loader."""
         self._epochs().engine.close()
 
+    def check_worker_number_rationality(self) -> None:
+        if self.backend == "local":  # actors do not run on this machine's cores
+            super().check_worker_number_rationality()
+
     def __enter__(self: _Loader) -> _Loader:
         return self
 

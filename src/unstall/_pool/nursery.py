@@ -87,7 +87,8 @@ def run_nursery(
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_DESCRIPTORS)), hard))
     with contextlib.suppress(psutil.NoSuchProcess):
-        _Nursery(control, psutil.Process(trainer), job, inherited).run()
+        nursery = _Nursery(control, psutil.Process(trainer), job, inherited)  # freeing it would warn of its sockets
+        nursery.run()
     os._exit(0)  # nothing here needs an orderly end, and the trainer is waiting
 
 

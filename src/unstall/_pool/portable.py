@@ -163,6 +163,7 @@ def _stop_pool(queues: Queues, attendants: dict[int, _Attendant]) -> None:
         for thread in attendant.threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(GRACE_SECONDS)
+    attendants.clear()  # each process holds descriptors
 
 
 class _Link:

@@ -146,8 +146,10 @@ def test_collate_fn_may_keep_its_samples():
     assert all(unstall.DataLoader(Apply(200, slowly(ramp, 0.001)), 8, num_workers=2, collate_fn=keep))
 
 
-def test_one_tensor_in_two_fields_becomes_two():
-    for noisy, clean in unstall.DataLoader(Apply(64, slowly(lambda i: (torch.zeros(BIG),) * 2)), 4, num_workers=2):
+@pytest.mark.parametrize(("size", "seconds"), [(BIG, 0.002), (BIG, 0), (3, 0), (8191, 0), (8192, 0)])
+def test_one_tensor_in_two_fields_becomes_two(size, seconds):
+    dataset = Apply(64, slowly(lambda i: (torch.zeros(size),) * 2, seconds))
+    for noisy, clean in unstall.DataLoader(dataset, 4, num_workers=2):
         noisy += 1
         assert not clean.any()
 

@@ -113,6 +113,7 @@ def test_hooks_of_every_kind_are_seen():
         [np.array([True]), np.array([False])],
         [np.array(1.5), np.array(2.5)],
         [("a", 1), ["b", 2]],
+        [(torch.ones(2),) * 2, (torch.ones(2), torch.zeros(2))],
         [{"a": ["x", (1, b"y")], "b": ()}, {"a": ["z", (2, b"w")], "b": (), "extra": 1}],
     ],
     ids=str,

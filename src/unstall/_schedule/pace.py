@@ -33,6 +33,7 @@ _SHORTEST_STRAGGLE = 0.02
 # Stragglers come in clusters, and after one the buffer takes a while to fill again.
 _STRAGGLE_COVER = 3.0
 _STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
+_HICCUPS = 2  # any machine has so many. More are stragglers, which would queue up behind each other in a bundle
 _MOST_STRAGGLE_DEPTH = 256
 _SIZE_FADE = 0.95
 # On a near network much of a round trip is computing, in the trainer and the worker. So a part lasts this many trips.
@@ -68,6 +69,7 @@ class Pace:
         self._shipping: float | None = None
         self._whole: float | None = None
         self._straggle = 0.0
+        self._stragglers = 0.0  # how many there have been of late
         self._interval: float | None = None
         self._last_delivery: float | None = None
 
@@ -90,12 +92,14 @@ class Pace:
             self._interval = smooth(self._interval, now - self._last_delivery)
         self._last_delivery = now
         self._straggle *= _STRAGGLE_FADE
+        self._stragglers *= _STRAGGLE_FADE
 
     def _observe_loading(self, cost: Cost) -> None:
         if cost.warm and self._loading is not None:
             overrun = cost.loading - 2 * self._loading * cost.samples
-            if overrun > max(self._straggle, _SHORTEST_STRAGGLE):
-                self._straggle = overrun
+            if overrun > _SHORTEST_STRAGGLE:
+                self._straggle = max(self._straggle, overrun)
+                self._stragglers += 1
         self._loading = smooth(self._loading, cost.loading / cost.samples)
 
     def is_worth_sharing(self, size: int) -> bool:
@@ -122,7 +126,7 @@ class Pace:
 
     def bundle(self, size: int) -> int:
         """How many whole batches to put in one task."""
-        if self._whole is None or self._straggle > _SHORTEST_STRAGGLE / 2:
+        if self._whole is None or self._stragglers > _HICCUPS:
             return 1
         by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.trips.seconds) / (self._whole * size + 1e-9)
         return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))

@@ -15,7 +15,7 @@ from unstall._transport.memory import Block, FileStore, Mapping, MemfdStore, ope
 
 _SMALLEST_SLOT = 1 << 20
 # Smaller tensors are copied out: that is as fast as lending them, and a kept label then holds no slot.
-_SMALLEST_LOAN = 128 << 10
+SMALLEST_LOAN = 128 << 10
 # Beyond this many slots in the user's hands, batches are copied out. Linux allows 65,530 mappings in all;
 # elsewhere the unused part of a slot cannot be given back.
 _MOST_LENT = 8192
@@ -51,7 +51,7 @@ class Slot:
 
     def fetch(self, start: int, size: int) -> int | npt.NDArray[np.uint8]:
         """Bytes for the user: an array that keeps this slot alive, or an address to copy from."""
-        if size < _SMALLEST_LOAN or not (self._loans or self._arena.lend(self)):
+        if size < SMALLEST_LOAN or not (self._loans or self._arena.lend(self)):
             return self.address + start
         loan = _Loan(self, start, size)
         self._loans.append(weakref.ref(loan))

@@ -57,6 +57,12 @@ class Placed:
         self.address, self.size = address, math.prod(shape) * dtype.itemsize
         self.layout = str(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
+    def again(self) -> "Placed":
+        """Another tensor from the same bytes. Pickle would make one tensor of one object."""
+        twin = Placed.__new__(Placed)
+        twin.address, twin.size, twin.layout = self.address, self.size, self.layout
+        return twin
+
 
 class Packer(Pickler):
     """Writes parcels to a region. Bytes that already lie in its block stay where they are."""

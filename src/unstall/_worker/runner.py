@@ -242,7 +242,7 @@ class Runner:
         try:
             if self._stock_collation and not shipped and type(samples) is list:  # shipped ones lie in place already
                 with contextlib.suppress(Exception):  # the stock collation will say what is wrong
-                    return self._fields.collate(samples, region)
+                    return self._fields.write(samples, region)
             return fetch.collate(self._job.collate_fn, samples, keys)
         finally:
             self._collating += perf_counter() - start

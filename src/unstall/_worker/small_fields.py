@@ -5,6 +5,7 @@ straight to shared memory, and the batch holds a `Placed` for it, which arrives 
 """
 
 import math
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from unstall._transport.arena import SMALLEST_LOAN
 from unstall._transport.memory import view_of
 from unstall._transport.parcel import Placed, Region
 from unstall._transport.pickling import is_plain
@@ -29,20 +31,27 @@ class FieldWriter:
     def __init__(self, otherwise: Callable[[Any], Any]) -> None:
         """`otherwise` collates a field of any other type."""
         self._otherwise = otherwise
+        self._written: dict[int, tuple[Sequence[Any], Placed]] = {}  # the fields of this batch, by their first tensor
         # Slots are recycled, so the same fields come to the same addresses again and again.
         self._views: dict[tuple[int, int, torch.Size, torch.dtype], tuple[torch.Tensor, Placed]] = {}
 
-    def collate(self, samples: Sequence[Any], region: Region) -> Any:
+    def write(self, samples: Sequence[Any], region: Region) -> Any:
+        try:
+            return self._collate(samples, region)
+        finally:
+            self._written.clear()
+
+    def _collate(self, samples: Sequence[Any], region: Region) -> Any:
         first = samples[0]
         kind = type(first)
         if kind is torch.Tensor:
             return self._tensors(samples, first, region)
         if kind is dict:
-            return {key: self.collate([sample[key] for sample in samples], region) for key in first}
+            return {key: self._collate([sample[key] for sample in samples], region) for key in first}
         if kind is tuple or kind is list:
             if set(map(type, samples)) != {kind}:
                 raise UnusualError
-            return [self.collate(field, region) for field in zip(*samples, strict=True)]
+            return [self._collate(field, region) for field in zip(*samples, strict=True)]
         if kind in _NUMBERS:
             code, dtype, alike = _NUMBERS[kind]
             if alike.issuperset(map(type, samples)) and (address := _take(region, 8 * len(samples))):
@@ -53,6 +62,10 @@ class FieldWriter:
         return self._otherwise(samples)
 
     def _tensors(self, rows: Sequence[Any], first: torch.Tensor, region: Region) -> Any:
+        # Labels are often the inputs themselves. The trainer copies a small field out, and so still gets two tensors.
+        twin = self._written.get(id(first))
+        if twin is not None and twin[1].size < SMALLEST_LOAN and all(map(operator.is_, rows, twin[0])):
+            return twin[1].again()
         count, shape, dtype = len(rows), first.shape, first.dtype
         if not (is_plain(first) and (address := _take(region, count * first.nbytes))):
             return self._otherwise(rows)
@@ -64,6 +77,7 @@ class FieldWriter:
             view = self._views[key] = out, Placed(address, (count, *shape), dtype)
         if torch.stack(rows, out=view[0]) is not view[0]:  # type: ignore[arg-type]
             raise UnusualError
+        self._written[id(first)] = rows, view[1]
         return view[1]
 
     def _arrays(self, rows: Sequence[Any], first: Any, region: Region) -> Any:

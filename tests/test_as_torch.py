@@ -6,11 +6,13 @@ import random
 import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
 
 import unstall
+from unstall._plan.shuffle import open_sampler
 
 from toys import Apply, Shards, draws, epoch, plain, slowly
 
@@ -220,3 +222,31 @@ def test_persistent_workers_in_torch_mode_have_one_iterator():
         return epoch(zip(loader, loader, strict=False))
 
     assert pairs(unstall.DataLoader, mode="torch") == pairs(data.DataLoader)
+
+
+@given(
+    size=st.integers(1, 12),
+    batch_size=st.integers(1, 5),
+    drop_last=st.booleans(),
+    own_generator=st.booleans(),
+    growth=st.integers(0, 7),
+)
+def test_a_shuffle_is_cut_as_torch_cuts_it_with_the_same_draws(size, batch_size, drop_last, own_generator, growth):
+    def history(begin):
+        torch.manual_seed(0)
+        rows, generator = [0] * size, torch.Generator().manual_seed(1) if own_generator else None
+        batches, seen = (
+            begin(data.BatchSampler(data.RandomSampler(rows, generator=generator), batch_size, drop_last)),
+            [],
+        )
+        for _ in range(22):
+            seen.append(
+                (
+                    xxhash.xxh64_intdigest((generator or torch.default_generator).get_state().numpy()),
+                    next(batches, None),
+                )
+            )
+            rows[size:] = [0] * growth
+        return seen
+
+    assert history(open_sampler) == history(iter)

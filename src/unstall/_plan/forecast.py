@@ -11,6 +11,7 @@ from unstall._plan import samplers
 from unstall._plan.laps import Laps
 from unstall._plan.order import Order
 from unstall._plan.reader import Reader, Request
+from unstall._plan.shuffle import open_sampler
 from unstall._protocol.seeds import Lap
 
 
@@ -110,4 +111,4 @@ class Forecast:
         elif type(origin.core) is RandomSampler and origin.core.generator is None:
             seed = None if self._laps_on else origin.shuffle_seed
             generator = torch.Generator().manual_seed(_torch.draw_seed(generator) if seed is None else seed)
-        yield from samplers.drawing_from(origin.settings, generator, epoch)
+        yield from open_sampler(samplers.drawing_from(origin.settings, generator, epoch))

@@ -18,6 +18,7 @@ from unstall._plan import samplers
 from unstall._plan.laps import Laps
 from unstall._plan.position import Bookmarks, Position
 from unstall._plan.reader import Reader, Request
+from unstall._plan.shuffle import open_sampler
 from unstall._protocol.messages import Wanted
 from unstall._protocol.seeds import mix
 from unstall._settings import Settings
@@ -77,7 +78,7 @@ class Order:
     def _open(self, sampler: Iterable[Any]) -> Iterator[Any]:
         if type(sampler) is not BatchSampler:  # which does nothing until it is read
             self._at_iter = _generators.get_states(self._generators)
-        return iter(sampler)
+        return open_sampler(sampler)
 
     def start(self) -> None:
         settings = self.settings
@@ -219,7 +220,7 @@ class Order:
         samplers.restore_epochs(settings.index_sampler, saved.epochs)
         with _generators.untouched(generators):
             _generators.set_states(generators, saved.at_iter or {})
-            self.reader = Reader(iter(sampler), settings)
+            self.reader = Reader(open_sampler(sampler), settings)
             _generators.set_states(generators, saved.at_first or {})
             while not self.ended and self.reader.count < saved.read + saved.ended:
                 if (request := self.reader.read()) is None:

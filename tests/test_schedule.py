@@ -118,3 +118,13 @@ def test_the_buffer_does_not_grow_with_the_workers_when_batches_are_large():
     simulation = Simulation(48, lambda _: 0.01, sample_bytes=2_000_000)
     simulation.train(200, 0.05)
     assert simulation.deepest <= 8
+
+
+@pytest.mark.parametrize(("step", "starved"), [(0.001, True), (0.02, False)])
+def test_workers_that_never_rest_are_told_from_those_that_do(step, starved):
+    pace = Pace()
+    pace.observe_batches(Cost(samples=32, loading=0.064, total=0.064))
+    for number in range(10):
+        pace.observe_delivery(number)
+        pace.observe_request(number + step)
+    assert pace.is_starved(32, workers=4) == starved

@@ -1,5 +1,6 @@
 """The default mode: a crew shares the samples of each batch, and loads on into the next epoch."""
 
+from time import perf_counter
 from typing import Any
 
 from unstall._errors import name_indices
@@ -46,6 +47,7 @@ class SharedFeed:
                 raise StopIteration
             crew = self._crew = self._staff.new_crew(crew.snapshot, self._order, "two iterators are in use at once")
             self.begin()
+        self._staff.pace.observe_request(perf_counter())
         try:
             batch = self._wait(crew)
             if batch is not None:

@@ -35,6 +35,8 @@ _STRAGGLE_COVER = 3.0
 _STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
 _HICCUPS = 2  # any machine has so many. More are stragglers, which would queue up behind each other in a bundle
 _MOST_STRAGGLE_DEPTH = 256
+_STARVED = 0.2  # a step as a share of the time that the workers need for a batch
+_STEP_FADE = 0.8
 _SIZE_FADE = 0.95
 # On a near network much of a round trip is computing, in the trainer and the worker. So a part lasts this many trips.
 _TRIPS_PER_PART = 50
@@ -70,6 +72,7 @@ class Pace:
         self._whole: float | None = None
         self._straggle = 0.0
         self._stragglers = 0.0  # how many there have been of late
+        self._step = 0.0  # the longest recent time from a batch to the request for the next
         self._interval: float | None = None
         self._last_delivery: float | None = None
 
@@ -86,6 +89,14 @@ class Pace:
             self.sample_bytes = _peak(self.sample_bytes, cost.largest)
             self._outside_rows = _peak(self._outside_rows, cost.outside_rows)
             self.row_sizes = cost.row_sizes
+
+    def observe_request(self, now: float) -> None:
+        if self._last_delivery is not None:
+            self._step = max(now - self._last_delivery, self._step * _STEP_FADE)
+
+    def is_starved(self, size: int, workers: int) -> bool:
+        """Whether training takes so little time beside loading that the workers never rest."""
+        return self._last_delivery is not None and self._step < _STARVED * size * (self._loading or 0.0) / workers
 
     def observe_delivery(self, now: float) -> None:
         if self._last_delivery is not None:

@@ -89,7 +89,10 @@ class Schedule:
         return depth - len(self.wanted) - len(self.guesses)
 
     def can_stock(self) -> bool:
-        return self.limits.splittable and self._pace.is_worth_sharing(self._size)
+        """A stock uses the workers' idle time. Without any, it would only turn an even flow into bursts."""
+        limits, pace = self.limits, self._pace
+        is_starved = pace.is_starved(self._size, limits.workers * limits.threads)
+        return limits.splittable and pace.is_worth_sharing(self._size) and not is_starved
 
     def stock(self, lap: Lap, indices: Sequence[int], current: Lap) -> bool:
         """Load a later lap's samples in any order. Returns whether that lap is stocked."""

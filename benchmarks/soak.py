@@ -2,16 +2,18 @@
 
 python benchmarks/soak.py [--epochs 10000] [--kills 200] [--seed 0]
 
-The exit status is 1 if a batch differs, or if memory or descriptors have grown.
+The exit status is 1 if a batch differs, or if memory or descriptors have grown. Linux only.
 """
 
 import argparse
 import contextlib
 import random
+import re
 import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -40,13 +42,19 @@ def workers():
     return [worker for nursery in psutil.Process().children() for worker in nursery.children()]
 
 
+def own_bytes(process):
+    """Its share of all but mapped files, whose share moves whenever another program loads the same libraries."""
+    sizes = re.findall(r"Pss_(?:Anon|Shmem): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+    return 1024 * sum(map(int, sizes))
+
+
 def usage():
     """Megabytes and descriptors of the trainer and all below it."""
     while True:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
             if len(family) == WORKERS + 2:
-                return sum(one.memory_full_info().pss for one in family) / 1e6, sum(one.num_fds() for one in family)
+                return sum(map(own_bytes, family)) / 1e6, sum(one.num_fds() for one in family)
         time.sleep(0.01)
 
 

@@ -1,6 +1,7 @@
 """What is loaded ahead, how far, and that it is only ever a cache."""
 
 import multiprocessing
+import time
 
 import numpy as np
 import pytest
@@ -41,11 +42,16 @@ def test_tiny_epochs_are_forecast_several_ahead(system, diary, options):
 
 def test_samples_are_loaded_ahead_when_the_order_cannot_be_forecast(system, diary):
     loader = unstall.DataLoader(Apply(12, slowly(diary.write)), 4, True, num_workers=2)
+
+    def train():
+        """Steps take time, or the workers would have none to spare."""
+        return values(time.sleep(0.05) or batch for batch in loader)
+
     for _ in range(3):
-        list(loader), torch.rand(1)
+        train(), torch.rand(1)
     before = len(diary.settled())
     for _ in range(5):
-        assert sorted(values(loader)) == list(range(12))
+        assert sorted(train()) == list(range(12))
         torch.rand(1)
     loads = diary.settled()
     assert len(loads) - before == 5 * 12, "no sample is loaded in vain"

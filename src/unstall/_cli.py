@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -41,8 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run.set_defaults(perform=_run)
 
     doctor = add_command("doctor", "run a script, and report how long it waits for data, and why")
-    if "doctor" in arguments[:1]:
-        command = importlib.import_module("unstall._doctor.command")
+    if "doctor" in arguments[:1]:  # a script under `run` should start as soon as under Python
+        from unstall._doctor import command
+
         command.add_arguments(doctor)
         doctor.set_defaults(perform=command.main)
 

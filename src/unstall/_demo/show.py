@@ -59,9 +59,8 @@ def run_demo(folder: Path | None) -> int:
 def _train_both(console: Console, selection: pictures.Selection, epochs: int) -> list[Result]:
     torch.set_num_threads(max(1, min(4, (os.cpu_count() or 1) - _WORKERS)))  # leave the workers their cores
     dataset = selection.pictures
-    train(
-        lambda: [torch.utils.data.default_collate([dataset[0]])], selection.classes, 2, lambda: None
-    )  # torch's own warm-up
+    batch = torch.utils.data.default_collate([dataset[0]])
+    train(lambda: [batch], selection.classes, 2, lambda: None)  # or the first loader would pay for torch's warm-up
     results = []
     # No refreshing thread: it would be forked with the workers, and compete with training.
     with Progress(console=console, auto_refresh=False) as progress, warnings.catch_warnings():

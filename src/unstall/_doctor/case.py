@@ -21,8 +21,7 @@ def examine(setup: Setup, journal: Journal) -> Case:
 
 
 def _steady_wait(case: Case) -> float:
-    measures = case.measures
-    return measures.wait - (measures.loop - measures.steady)
+    return case.measures.wait - case.measures.first_start
 
 
 def slowest_rank(cases: Sequence[Case]) -> int | None:

@@ -13,6 +13,10 @@ _PAUSE_FACTOR, _PAUSE_RARITY = 10, 0.05
 _STRAGGLER_FACTOR, _STRAGGLER_RARITY = 8, 0.15
 _CONTENDED = 0.1  # of a worker's time with the GIL held
 _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
+_LEAST_QUEUED = 0.25  # of a batch's time: on any machine, a thread waits a little for its core
+_FELT_WAIT = 0.1  # of a step: if training waits this long, whatever loads in the background never rests
+# A wait this far above the mean is a pause, and this share of at least so many distances makes a period.
+_LONG_WAIT, _REGULAR, _LEAST_DISTANCES = 1.3, 0.7, 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Load:
     def blocked(self) -> float:
         return max(0.0, self.seconds - self.cpu - self.queued)
 
+    @property
+    def waits_for_cores(self) -> bool:
+        return self.queued > _LEAST_QUEUED * self.seconds
+
 
 class Measures:
     """All times are in seconds."""
@@ -42,7 +50,8 @@ class Measures:
         self.wait = steps.wait
         self.loop = self.wait + self.step * self.batches  # the time in the loop over this loader, less the pauses
         self.wait_share = min(1.0, self.wait / self.loop) if self.loop > 0 else 0.0
-        self.steady = self.loop - steps.first.starting - steps.first.imports  # what every later epoch is like
+        self.first_start = steps.first.starting + steps.first.imports  # which no advice removes
+        self.steady = self.loop - self.first_start  # what every later epoch is like
 
         self.workers = setup.workers if setup.kind == "torch" else tasks.workers
         self.overlaps = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1  # with the training step
@@ -102,7 +111,7 @@ class Measures:
             if self.workers:
                 return Load()
             wait = steps.midway / max(1, self.batches - steps.epochs)
-            seconds = wait + self.step if self.overlaps and wait > 0.1 * self.step else wait
+            seconds = wait + self.step if self.overlaps and wait > _FELT_WAIT * self.step else wait
             return Load(seconds, cpu=seconds, samples=setup.batch_size or 0)
         work = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else both
         batches = self._batches_in(work, both)
@@ -162,13 +171,13 @@ class Measures:
     def pause_period(self) -> int | None:
         """The number of steps from one long wait to the next, if that is regular."""
         waits = self.latest_waits()
-        least = 1.3 * statistics.fmean(waits or [0.0])
+        least = _LONG_WAIT * statistics.fmean(waits or [0.0])
         long = [place for place, wait in enumerate(waits) if wait > least]
         distances = [after - before for before, after in itertools.pairwise(long)]
-        if len(distances) < 4:
+        if len(distances) < _LEAST_DISTANCES:
             return None
         period = statistics.mode(distances)
-        return period if period > 1 and distances.count(period) >= 0.7 * len(distances) else None
+        return period if period > 1 and distances.count(period) >= _REGULAR * len(distances) else None
 
 
 def _step_and_pauses(steps: Steps) -> tuple[float, float]:

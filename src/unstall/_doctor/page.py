@@ -8,7 +8,6 @@ from unstall._doctor.case import Case, across_ranks
 from unstall._doctor.charts import Charts
 from unstall._doctor.findings.base import Finding
 from unstall._doctor.words import printable
-from unstall._recording.steps import DELIVERED
 
 # Every rule is under .unstall, and the colours of text are inherited, so that a notebook keeps its own look.
 _STYLE = """
@@ -83,7 +82,7 @@ def _finding(case: Case, finding: Finding) -> str:
 
 def _charts(case: Case) -> str:
     measures = case.measures
-    charts, shown = Charts(measures.journal), sum(call[0] == DELIVERED for call in measures.journal.steps.calls)
+    charts, shown = Charts(measures.journal), len(measures.latest_waits())
     stride = charts.boundary_stride()
     notes = [
         f"The last {shown:,} steps." * (shown < measures.batches),

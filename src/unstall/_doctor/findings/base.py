@@ -46,8 +46,7 @@ class Finding:
 
 
 def matters(measures: Measures, seconds: float) -> bool:
-    steps = measures.journal.steps
-    run = steps.span - (measures.loop - measures.steady)
+    run = measures.journal.steps.span - measures.first_start
     return seconds >= max(_LEAST_SECONDS, LEAST_SHARE * measures.steady, _LEAST_SHARE_OF_RUN * run)
 
 
@@ -65,6 +64,12 @@ def slow(measures: Measures, kind: Kind, seconds: float, evidence: list[str], ad
         gain = f"Expect about {words.number(rate)} steps/s{advice.condition}, up from {words.number(measures.rate)}."
     sentences = filter(None, [advice.change, gain, advice.otherwise])
     return Finding(kind, " ".join(filter(None, evidence)), " ".join(sentences), seconds, rate)
+
+
+def pass_method(measures: Measures) -> str:
+    """The user's method that begins each pass."""
+    setup = measures.setup
+    return f"{setup.dataset if setup.iterable else setup.sampler}.__iter__"
 
 
 def use(measures: Measures, arguments: str) -> str:

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from unstall._doctor.findings.base import LEAST_SHARE, Advice, Finding, matters, slow
+from unstall._doctor.findings.base import LEAST_SHARE, Advice, Finding, matters, pass_method, slow
 from unstall._doctor.measures import Measures
 from unstall._doctor.words import counted, duration
 
 _LEAST_LONE_START = 1.0  # seconds: with one start to go by, a shorter one may be chance
 _LEAST_EACH = 0.002  # seconds at each boundary
+_OFTEN = 0.25  # of the epochs: rarer restarts are not what makes the usual boundary slow
 
 
 def epoch_start(measures: Measures) -> Finding | None:
@@ -35,7 +36,7 @@ def epoch_start(measures: Measures) -> Finding | None:
 def _foreseen(measures: Measures) -> Finding | None:
     """A run that was stopped in its first epoch shows what every epoch will pay, if torch starts workers for each."""
     setup, first = measures.setup, measures.journal.steps.first
-    lost = first.starting + first.imports
+    lost = measures.first_start
     if setup.kind != "torch" or setup.persistent or not setup.workers or lost < _LEAST_LONE_START:
         return None
     if setup.batches is None or not 0 < measures.batches < setup.batches:
@@ -68,8 +69,7 @@ def _advice(measures: Measures) -> Advice:
     if setup.kind == "prefetch":
         return Advice("The source is slow to begin a pass. Make its passes longer, or open what it reads only once.")
     if not measures.workers:
-        method = f"{setup.dataset}.__iter__" if setup.iterable else f"{setup.sampler}.__iter__"
-        change = f"Do the work that precedes an epoch's first batch only once: look at {method}."
+        change = f"Do the work that precedes an epoch's first batch only once: look at {pass_method(measures)}."
         return Advice(change, measures.rate_without(measures.lost_at_boundaries))
     if setup.iterable or setup.torch_mode:
         if setup.persistent:
@@ -82,7 +82,7 @@ def _advice(measures: Measures) -> Advice:
     if setup.persistent is False:
         return Advice("Leave out persistent_workers=False, so that the workers stay.", seamless)
     restarts = [one for one, _ in journal.decisions.most_common() if one.kind == "workers-started"]
-    if journal.steps.restarts > journal.steps.epochs / 4 and restarts:
+    if journal.steps.restarts > _OFTEN * journal.steps.epochs and restarts:
         change = f"The workers are restarted: {restarts[0].reason}. If they may keep their copy of the dataset"
         longer = "Otherwise steps_per_epoch=N makes epochs longer, and restarts rarer."
         return Advice(f"{change}, set persistent_workers=True.", without_restarts, longer)

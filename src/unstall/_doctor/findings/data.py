@@ -1,11 +1,12 @@
 """Training sees other data than was meant."""
 
-from unstall._doctor.findings.base import Finding
+from unstall._doctor.findings.base import Finding, pass_method
 from unstall._doctor.measures import Measures
 from unstall._doctor.words import counted
 
 _LEAST_DISTINCT = 3  # samples: constants and toggles are the same in any shard
 _LEAST_TO_COMPARE_UNORDERED = 8
+_LEAST_DISTINCT_SHARE = 0.25  # a stream that cycles through a few values is the same in any shard
 _EXAMPLES = 3
 
 
@@ -37,7 +38,7 @@ def _is_same(one: list[int | None], other: list[int | None]) -> bool:
         return False
     if len(distinct) == count >= _LEAST_TO_COMPARE_UNORDERED:  # each worker may shuffle for itself
         return distinct == set(other)
-    return one == other and len(distinct) >= count / 4
+    return one == other and len(distinct) >= _LEAST_DISTINCT_SHARE * count
 
 
 def short_epoch(measures: Measures) -> Finding | None:
@@ -53,9 +54,8 @@ def short_epoch(measures: Measures) -> Finding | None:
     elif not measures.batches and not any(one.length for one in journal.short):
         advice = "Check that the dataset has samples on this rank, and at least batch_size of them if drop_last is set."
     else:
-        method = f"{setup.dataset}.__iter__" if setup.iterable else f"{setup.sampler}.__iter__"
         advice = (
-            f"Make {method} start afresh at each call, and give as much as its __len__ says. "
+            f"Make {pass_method(measures)} start afresh at each call, and give as much as its __len__ says. "
             "A source that resets itself only at its StopIteration needs unstall.prefetch(source). "
             "If passes are meant to differ, steps_per_epoch=N on unstall.DataLoader gives every epoch N batches."
         )

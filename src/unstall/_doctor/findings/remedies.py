@@ -8,6 +8,7 @@ from unstall._doctor.measures import Measures
 _HEADROOM = 1.5  # supply to aim for, over demand
 _MOST_THREADS = 64  # for each worker
 _MOST_WORKERS = 32
+_SHALLOWEST, _DEEPEST = 4, 64  # batches ahead: twice the default, and what memory is likely to hold
 _SHORTEST_STEP = 0.002  # to aim for: a loop with no step in it would otherwise want endless threads
 _WORTH_MORE_WORKERS = 1.25
 _AUTO = 'With unstall.DataLoader, num_workers="auto" finds the number of workers.'
@@ -128,9 +129,11 @@ def for_stragglers(measures: Measures) -> Advice:
     if not _can_share(measures) or not setup.by_sample:
         deeper = "depth=" if setup.kind == "prefetch" else "prefetch_factor="
         longest = max(task.seconds for task in measures.journal.tasks.latest)
-        depth = min(64, math.ceil(_HEADROOM * longest / max(measures.step, _SHORTEST_STEP) / measures.lanes))
+        depth = min(_DEEPEST, math.ceil(_HEADROOM * longest / max(measures.step, _SHORTEST_STEP) / measures.lanes))
         worker = "num_workers=1, " * (not measures.overlaps)
-        return Advice(f"Set {worker}{deeper}{max(4, depth)}, so that there are batches in hand while one is late.")
+        return Advice(
+            f"Set {worker}{deeper}{max(_SHALLOWEST, depth)}, so that there are batches in hand while one is late."
+        )
     if setup.capped:
         return Advice("Leave out prefetch_factor, which keeps the buffer too shallow to ride them out.", None, mend)
     seconds = (load.seconds + load.straggling) / setup.threads

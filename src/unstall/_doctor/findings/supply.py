@@ -13,7 +13,6 @@ _SPOTS_NAMED = 3
 _INDICES_NAMED = 5
 _CROWDED = 1.4  # busy threads for each core
 _BUSY_PROCESS = 0.5  # of its time on a core
-_LEAST_QUEUED = 0.25  # of a batch's time
 _LEAST_HANDOVER = 0.35  # of a step: torch takes 2 ms over any batch, and more on a busy machine
 
 
@@ -67,7 +66,7 @@ def _spots(measures: Measures, collating: bool) -> str:
 
 def _slow_dataset(measures: Measures, lost: float) -> Finding:
     load = measures.load
-    queued = f", and {duration(load.queued)} waiting for a free one" * (load.queued > _LEAST_QUEUED * load.seconds)
+    queued = f", and {duration(load.queued)} waiting for a free one" * load.waits_for_cores
     times = f"A batch takes {duration(load.seconds)}, with {duration(load.cpu)} on a core{queued}."
     is_measured = measures.journal.tasks.latest
     evidence = [_supply_and_demand(measures), times if is_measured else "", _spots(measures, collating=False)]
@@ -106,10 +105,9 @@ def _crowding(measures: Measures) -> float:
     load, setup = measures.load, measures.setup
     computing = min(1.0, setup.threads * load.cpu / max(load.cpu + load.blocked, 1e-9))  # a sleeper needs no core
     threads = measures.workers * setup.local_ranks * _busy_threads(measures) * computing
-    if threads < _CROWDED * setup.cores:
+    if threads < _CROWDED * setup.cores or not load.waits_for_cores:
         return 0.0
-    queued = load.queued / load.seconds
-    return min(queued, 1 - setup.cores / threads) if queued >= _LEAST_QUEUED else 0.0
+    return min(load.queued / load.seconds, 1 - setup.cores / threads)
 
 
 def _oversubscribed(measures: Measures, lost: float) -> Finding:

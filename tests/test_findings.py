@@ -112,6 +112,9 @@ def test_supply_is_set_beside_demand():
         (lambda: Run(kind="unstall").epoch(blocked=0.064), "Set threads_per_worker=8", 100),
         (lambda: Run(iterable=True, by_sample=False).epoch(blocked=0.064), "Set num_workers=10.", 100),
         (lambda: Run(2, cores=4).epoch(cpu=0.064), "num_workers=4", 62.5),
+        (lambda: Run().epoch(500, cpu=0.024), "num_workers=4", 100),
+        (lambda: Run(32, cores=128).epoch(4000, cpu=1.0), "num_workers=64", 64),
+        (lambda: Run(32, iterable=True, by_sample=False).epoch(4000, blocked=1.0), "num_workers=64", 64),
         (lambda: Run(2, cores=2).epoch(cpu=0.064), "unstall.cache(dataset", 100),
         (lambda: Run(8, cores=2).epoch(cpu=0.064, queued=0.192), "Set num_workers=2", 31.25),
         (lambda: Run(2, cores=2, collate_fn="pad").epoch(collate=0.04), "Make pad cheaper", 100),
@@ -131,6 +134,27 @@ def test_threads_that_wait_for_the_gil_are_not_waiting_for_storage(cpu, kind, wo
     run.setup = dataclasses.replace(run.setup, workers=2, threads=4)
     assert (run.kinds(), words in run.first().advice) == ([kind], True)
     assert "40 batches/s from 2 workers of 4 threads" in run.first().evidence
+
+
+RAY = {"kind": "unstall", "remote": True, "cores": 1024}
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        (lambda: Run(2, cores=2).epoch(cpu=0.064), "no free core"),
+        (lambda: Run(2, cores=2).epoch(2000, cpu=0.001, step=0.0), "no free core"),
+        (lambda: Run(4, cores=8).epoch(500, cpu=0.02, queued=0.06), "no free core"),
+        (lambda: Run(2, cores=64).epoch(2000, cpu=0.001, step=0.0), "a larger batch_size"),
+        (lambda: Run(2, **RAY).epoch(2000, cpu=0.001, step=0.0), 'leave out backend="ray"'),
+        (lambda: Run(2, **RAY).epoch(2000, cpu=0.0006, queued=0.0025, step=0.0), 'leave out backend="ray"'),
+        (lambda: Run(4, **RAY).epoch(500, cpu=0.02, queued=0.06), "num_cpus in ray_options"),
+    ],
+)
+def test_the_cores_are_blamed_only_if_they_are_taken(run, words):
+    advice = run().first().advice
+    assert words in advice
+    assert ("no free core" in advice) == (words == "no free core")
 
 
 def test_a_cache_is_not_advised_twice():
@@ -203,7 +227,7 @@ seconds = st.sampled_from([0.0, 1e-6, 0.003, 0.07, 2.0])
             "kind": st.sampled_from(["torch", "unstall", "prefetch"]),
             "cores": st.sampled_from([0.5, 2, 64]),
             "threads": st.sampled_from([1, 64]),
-            **dict.fromkeys(["iterable", "by_sample", "torch_mode", "persistent", "capped"], st.booleans()),
+            **dict.fromkeys(["iterable", "by_sample", "torch_mode", "persistent", "capped", "remote"], st.booleans()),
         }
     ),
     epochs=st.integers(0, 3),

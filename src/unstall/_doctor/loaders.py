@@ -44,6 +44,7 @@ def describe(loader: Any, made_at: str | None) -> Setup:
         kind="unstall" if is_ours else "torch",
         dataset=_name_of(inner.dataset if isinstance(inner, CachedDataset) else inner),
         workers=int(loader.num_workers),
+        remote=is_remote,
         threads=loader.threads_per_worker if isinstance(loader, DataLoader) else 1,
         batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
         batches=probes.certain_length(loader),

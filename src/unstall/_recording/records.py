@@ -103,6 +103,7 @@ class Setup:
     local_ranks: int = 1
     cores: float = 1.0
     workers: int = 0
+    remote: bool = False  # the workers are on other machines, whose cores are not known
     threads: int = 1  # that each worker loads samples on
     batch_size: int | None = None
     batches: int | None = None  # in an epoch, where that is known without running the user's code

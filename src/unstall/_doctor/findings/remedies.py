@@ -7,16 +7,22 @@ from unstall._doctor.measures import Measures
 
 _HEADROOM = 1.5  # supply to aim for, over demand
 _MOST_THREADS = 64  # for each worker
-_MOST_WORKERS = 32
+_MANY_WORKERS = 32  # beyond this, a forecast is trusted only as far as twice the present number
 _SHALLOWEST, _DEEPEST = 4, 64  # batches ahead: twice the default, and what memory is likely to hold
 _SHORTEST_STEP = 0.002  # to aim for: a loop with no step in it would otherwise want endless threads
-_WORTH_MORE_WORKERS = 1.25
+_WORTH_MORE_WORKERS = 1.25  # times the rate, unless they end the wait
+_ENDS_THE_WAIT = 0.95  # of the rate with no wait at all
+_SPARE_WORKER = 0.25  # of a worker, by which the cores may be overbooked
 _AUTO = 'With unstall.DataLoader, num_workers="auto" finds the number of workers.'
 
 
 def _target(measures: Measures, cpu: float) -> float:
     """The interval between batches that there is a point in reaching."""
     return max(measures.step, _SHORTEST_STEP, cpu / measures.cores) / _HEADROOM
+
+
+def _workers_for(measures: Measures, needed: float) -> int:
+    return max(1, min(math.ceil(needed), max(_MANY_WORKERS, 2 * measures.workers)))
 
 
 def _can_share(measures: Measures) -> bool:
@@ -42,7 +48,7 @@ def for_waiting(measures: Measures) -> Advice:
         return _for_source("Let the source read several samples at once, or move its data to faster storage.")
     needed = (load.seconds + load.straggling) / _target(measures, load.cpu)  # workers, or threads in all
     if not (_can_share(measures) and setup.by_sample) or setup.threads >= _MOST_THREADS:
-        workers = min(_MOST_WORKERS, math.ceil(needed / setup.threads))
+        workers = _workers_for(measures, needed / setup.threads)
         if workers <= measures.workers:
             return Advice("Move the data to faster storage, or keep it in memory with unstall.cache(dataset).")
         interval = load.seconds / workers / setup.threads
@@ -60,16 +66,32 @@ def for_waiting(measures: Measures) -> Advice:
 
 
 def _more_workers(measures: Measures) -> Advice | None:
-    """None if they would not help, for lack of cores."""
+    """None if they would not help."""
     load = measures.load
     seconds = load.cpu if measures.setup.threads > 1 else load.seconds - load.queued
-    most = math.floor(measures.cores * seconds / max(load.cpu, 1e-9) + 0.25)
-    workers = max(1, min(_MOST_WORKERS, most, math.ceil(seconds / _target(measures, load.cpu))))
+    most = math.floor(measures.cores * seconds / max(load.cpu, 1e-9) + _SPARE_WORKER)
+    workers = _workers_for(measures, min(most, seconds / _target(measures, load.cpu)))
     # Whatever keeps these workers from their cores will keep new ones too.
     rate = measures.rate_with((seconds + load.queued) / workers, load.cpu)
-    if workers <= measures.workers or rate < _WORTH_MORE_WORKERS * measures.rate:
+    worthwhile = min(_WORTH_MORE_WORKERS * measures.rate, _ENDS_THE_WAIT * measures.rate_with(0.0, 0.0))
+    if workers <= measures.workers or rate < worthwhile:
         return None
     return Advice(_set_workers(measures, workers), rate, _AUTO if _can_share(measures) else "")
+
+
+def _lacks_cores(measures: Measures) -> bool:
+    """Whether the cores of this machine are taken, by this job or by others."""
+    load = measures.load
+    in_use = max((load.cpu + measures.trainer_cpu) * measures.rate, load.cpu / measures.interval)
+    return not measures.setup.remote and (load.waits_for_cores or _WORTH_MORE_WORKERS * in_use > measures.cores)
+
+
+def _why_no_more_workers(measures: Measures) -> str:
+    if _lacks_cores(measures):
+        return "More workers would find no free core."
+    if measures.load.waits_for_cores:
+        return "The workers wait for cores on their nodes: raise num_cpus in ray_options, or make them compute less."
+    return "More workers would gain little."
 
 
 def for_computing(measures: Measures) -> Advice:
@@ -78,17 +100,20 @@ def for_computing(measures: Measures) -> Advice:
         return _for_source("Make the source cheaper: its one thread computes all the time.")
     if (advice := _more_workers(measures)) is not None:
         return advice
+    if measures.workers and load.cpu < _SHORTEST_STEP and not _lacks_cores(measures):
+        change = "Batches are so cheap that passing them on is much of the cost. Use a larger batch_size."
+        return Advice(change, None, 'Or leave out backend="ray", which pays only for dear samples.' * setup.remote)
+    why = _why_no_more_workers(measures)
     if setup.iterable:
-        return Advice("More workers would find no free core. Do that work once, ahead of training, or on the GPU.")
+        return Advice(f"{why} Do that work once, ahead of training, or on the GPU.")
     if setup.cached:
         filling = " The cache only fills in the first epoch." * (measures.journal.steps.epochs < 2)
         return Advice(
-            "More workers would find no free core. Leave only the random steps in the cache's transform, see that "
+            f"{why} Leave only the random steps in the cache's transform, see that "
             f"its max_bytes holds every sample, and move dear steps to the GPU.{filling}"
         )
     return Advice(
-        "More workers would find no free core. Wrap the dataset in unstall.cache(dataset, transform=...), "
-        "with only the random steps in transform.",
+        f"{why} Wrap the dataset in unstall.cache(dataset, transform=...), with only the random steps in transform.",
         measures.rate_with(load.collating / measures.processes, load.collating),
         "Random steps that are dear belong on the GPU.",
         " from the second epoch if those are cheap",
@@ -107,7 +132,7 @@ def for_collation(measures: Measures) -> Advice:
     if setup.collate_fn is None:
         cheaper = "Return fewer and smaller values from the dataset: a few tensors, and images as uint8."
     if (advice := _more_workers(measures)) is not None:
-        return Advice(advice.change, advice.rate, cheaper)
+        return Advice(advice.change, advice.rate, f"Or {cheaper[0].lower()}{cheaper[1:]}")
     return Advice(cheaper, free, condition=" if collation cost nothing")
 
 
@@ -138,7 +163,7 @@ def for_stragglers(measures: Measures) -> Advice:
         return Advice("Leave out prefetch_factor, which keeps the buffer too shallow to ride them out.", None, mend)
     seconds = (load.seconds + load.straggling) / setup.threads
     # The buffer has to fill between stragglers, which takes more headroom than an even flow does.
-    workers = max(measures.workers, min(_MOST_WORKERS, math.ceil(_HEADROOM * seconds / _target(measures, load.cpu))))
+    workers = max(measures.workers, _workers_for(measures, _HEADROOM * seconds / _target(measures, load.cpu)))
     if setup.kind == "unstall" and workers == measures.workers:
         otherwise = "If the order of batches does not matter, in_order=False lets the others pass."
         return Advice(mend, measures.rate_without(measures.lost_to_stragglers), otherwise)

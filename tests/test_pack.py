@@ -145,6 +145,54 @@ class Relabels(Rows):
             row.update(label=1)
 
 
+def set_label(row, label):
+    row["label"] = label
+
+
+class Indirect(Rows):
+    """Each list but the last is edited by a way of its own."""
+
+    NAMES = ("_shown", "got", "yielded", "passed", "named", "kept", "chosen", "ordered", "copied")
+
+    def __init__(self):
+        super().__init__()
+        vars(self).update({name: records() for name in self.NAMES})
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    @property
+    def shown(self):
+        return self._shown
+
+    def _get(self, index):
+        return self.got[index]
+
+    def _each(self):
+        yield from self.yielded
+
+    def _mark(self, source, target):
+        target["label"] = source["box"]
+
+    def select(self):
+        self.current = self.kept[0]
+
+    def relabel(self):
+        self[0]["label"] = self.shown[0]["label"] = self._get(0)["label"] = self.current["label"] = 1
+        [row.clear() for row in self._each()]
+        self._mark(self.copied[0], self.passed[0])
+        set_label(row=self.named[0], label=self.copied[0])
+        some = sorted(self.ordered, key=str)
+        for first, second in zip(some, [one for one in self.chosen if one["box"]], strict=True):
+            first["label"] = second["label"] = 1
+        box = list(self.copied[0]["box"])
+        box[0] += 1
+
+
+def test_edits_are_followed_through_properties_helpers_and_loops():
+    assert list(unstall.pack(Indirect())) == ["copied"]
+
+
 class NeedsAList(Rows):
     def __getitem__(self, index):
         return self.rows[index] if isinstance(self.rows, list) else json.dumps(None)

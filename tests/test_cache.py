@@ -2,6 +2,7 @@ import collections
 import concurrent.futures
 import copy
 import gc
+import hashlib
 import io
 import os
 import pickle
@@ -20,6 +21,7 @@ from PIL import Image
 from torch.utils import data
 
 import unstall
+from unstall._datasets import changes
 from unstall._errors import UsageError
 
 from toys import Apply, Diary, Shards, draws, epoch, plain, slowly, starts, values
@@ -140,6 +142,14 @@ def test_other_indices_are_cached_too():
     assert (cached[np.int64(2)], cached[torch.tensor(2)], loads) == (2, 2, keys)
     with pytest.warns(UserWarning, match="anew each time"):
         assert cached[1:] == slice(1, None)
+
+
+def test_an_index_that_carries_more_than_its_value_is_not_cached():
+    small, large = map(type("Sized", (int,), {}), (1, 1))
+    small.size, large.size = 32, 64
+    cached = unstall.cache(Apply(3, lambda index: index.size))
+    with pytest.warns(UserWarning, match="anew each time"):
+        assert [cached[small], cached[large]] == [32, 64]
 
 
 def test_an_unpicklable_sample_is_passed_on_with_a_warning():
@@ -319,6 +329,35 @@ def test_a_change_to_a_dataset_that_is_dear_to_check_shows_at_the_next_epoch():
     dataset.scale = 3
     with pytest.warns(UserWarning, match="scale"):
         assert cached[9] == 27
+
+
+@LOADERS
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_each_start_of_workers_looks_once_however_soon_it_follows_the_last(make, monkeypatch, tmp_path):
+    diary, look = Diary(tmp_path / "looks"), changes.Changes.look
+    monkeypatch.setattr(changes.Changes, "look", lambda *arguments: (diary.write(0), look(*arguments))[1])
+    monkeypatch.setattr(changes, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(changes, "_CHEAP_SECONDS", 0.0)
+    gc.collect()
+    loader = make(unstall.cache(labels := [0]), num_workers=2, persistent_workers=False)
+    assert (values(loader), diary.read()) == ([0], [0])
+    labels[0] = 1
+    with pytest.warns(UserWarning, match="has changed"):
+        assert values(loader) == [1]
+
+
+def test_an_assignment_is_a_change_unless_the_value_is_surely_the_same(monkeypatch):
+    monkeypatch.setattr(changes, "_BUDGET_SECONDS", 0.005)
+    dataset = Counted()
+    dataset.opaque, dataset.long = hashlib.sha1(b"old"), [0] * 200_000
+    cached = unstall.cache(dataset)
+    for name, value in {"opaque": hashlib.sha1(b"new"), "long": [0] * 199_999 + [1]}.items():
+        assert cached[1] == 1
+        setattr(dataset, name, value)
+        with pytest.warns(UserWarning, match=f"dataset.{name} has changed"):
+            assert cached[1] == 1
+    dataset.labels = dataset.labels.copy()
+    assert (cached[1], dataset.loads) == (1, 3)
 
 
 def test_a_change_after_a_peek_is_seen():

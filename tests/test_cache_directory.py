@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils import data
 
 import unstall
 
@@ -54,6 +55,15 @@ def test_another_key_or_length_has_its_own_samples(one_run, folder):
     runs = [{}, {"size": 5}, {"key": "ROWS"}, {"key": "../../rows"}, {"key": "é" * 300}]
     assert [len(one_run(**options)) for options in runs * 2] == [6, 5, 6, 6, 6] + [0] * 5
     assert (len(files(folder)), os.listdir(folder.parent)) == (29, ["cache"])
+
+
+@pytest.mark.parametrize("wrap", [lambda part: part, lambda part: data.ConcatDataset([data.Subset(part, range(3))])])
+def test_each_subset_has_its_own_samples_under_one_key(wrap, folder, tmp_path):
+    diary = Diary(tmp_path / "loads")
+    for indices in ([0, 2, 4], range(1, 6, 2), np.array([0, 2, 4])):
+        cached = unstall.cache(wrap(data.Subset(Apply(6, diary.write), indices)), directory=folder, key="train")
+        assert [cached[index] for index in range(3)] == list(indices)
+    assert diary.read() == [0, 2, 4, 1, 3, 5]
 
 
 def test_a_damaged_file_costs_one_reload(one_run, folder):

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset
+import xxhash
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from unstall._datasets.keeper import Keeper, length_of
 from unstall._datasets.on_disk import OnDisk
@@ -91,7 +92,17 @@ def cache(
                 "cache(directory=) needs key=, a name for the dataset and its preprocessing such as 'train-224-v1', "
                 "so that samples which were made another way are never served."
             )
-        disk = OnDisk(directory, key, length)
+        disk = OnDisk(directory, key + _selection(dataset), length)
     keeper = Keeper(dataset, Store(length, max_bytes, disk))
     keeper.begin()
     return CachedDataset(dataset, transform, keeper)
+
+
+def _selection(dataset: Any) -> str:
+    """Tells apart what one line of code gives under one key: each rank's ``Subset``, or each run's ``random_split``."""
+    if isinstance(dataset, ConcatDataset):
+        return "".join(f" {place}{part}" for place, part in enumerate(map(_selection, dataset.datasets)) if part)
+    if not isinstance(dataset, Subset):
+        return ""
+    indices = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else list(dataset.indices)
+    return f" {xxhash.xxh3_128_hexdigest(ascii(indices).encode())}{_selection(dataset.dataset)}"

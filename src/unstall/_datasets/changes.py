@@ -3,11 +3,14 @@
 A *glance*, at every read, sees assignments to attributes. A *look* reads all the data, and so needs a reason.
 """
 
+import inspect
 import math
+import weakref
 from time import monotonic
 from typing import Any
 
 from unstall._watch.fields import survey_fields
+from unstall._watch.survey import survey_worker
 
 # In the watch's fixed prices: about 2 GB of arrays, 60,000 objects or 25 MB of plain lists.
 _BUDGET_SECONDS = 0.2
@@ -35,6 +38,7 @@ class Changes:
         self._loads = 0
         self.probes = 0  # the loads that are under way and will be learnt from
         self._cost, self._saved, self._looked = math.inf, _MOST_SAVED_SECONDS, monotonic()
+        self._starter: weakref.ref[Any] | None = None
         self._survey(dataset, None)
         self._begin_pass()
 
@@ -49,12 +53,19 @@ class Changes:
 
     def look(self, dataset: Any) -> list[str]:
         """The fields that have changed since the last look."""
-        earlier = self._fields
+        earlier, assigned = self._fields, self._glance()
         self._survey(dataset, earlier)
-        return self._fields.changed_since(earlier)
+        return self._fields.changed_since(earlier) or [
+            field for field, old, new in assigned if field not in self._rebound and not _are_surely_equal(old, new)
+        ]
 
-    def _glance(self) -> list[str]:
-        return [field for field, space, name, value in self._bindings if space.get(name, _ABSENT) is not value]
+    def _glance(self) -> list[tuple[str, Any, Any]]:
+        """Each field that has been assigned to, with its old value and its new one."""
+        return [
+            (field, old, new)
+            for field, space, name, old in self._bindings
+            if (new := space.get(name, _ABSENT)) is not old
+        ]
 
     def _begin_pass(self) -> None:
         self._visited, self._visits = bytearray(self._slots), 0
@@ -72,9 +83,13 @@ class Changes:
         return is_due or monotonic() - self._looked > _RARITY * self._cost or bool(self._glance())
 
     def is_due_at_start(self) -> bool:
-        """Workers start one after another, and one look does for them all."""
+        """An epoch's workers start one after another, and one look does for them all."""
+        if self._cost < _CHEAP_SECONDS:
+            return True
         previous, self._started_worker = self._started_worker, monotonic()
-        return self._cost < _CHEAP_SECONDS or self._started_worker - previous > self._cost or bool(self._glance())
+        earlier, self._starter = self._starter, _starter()
+        is_same_start = self._starter is not None and self._starter is earlier
+        return not is_same_start or self._started_worker - previous > self._cost or bool(self._glance())
 
     def wants_probe(self) -> bool:
         """Whether to learn from the load that is about to begin."""
@@ -83,7 +98,26 @@ class Changes:
 
     def learn(self, dataset: Any) -> None:
         """Take whatever has changed since the last look as the work of loading."""
-        self._rebound.update(self._glance())
+        self._rebound.update(field for field, _, _ in self._glance())
         if changed := self.look(dataset):
             self._ignored.update(changed)
             self.look(dataset)
+
+
+def _are_surely_equal(old: Any, new: Any) -> bool:
+    """Equal digests prove nothing of values that are opaque, or too large to read."""
+    one, other = (survey_worker([value], _BUDGET_SECONDS, hashing=True) for value in (old, new))
+    return one.digest == other.digest and one.doubt is None and other.doubt is None
+
+
+def _starter() -> "weakref.ref[Any] | None":
+    """The object whose constructor is starting this process. Loaders make a new one whenever they start workers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and ".popen_" not in frame.f_globals.get("__name__", ""):
+            try:
+                return weakref.ref(frame.f_locals.get("self"))  # the same reference for as long as it is kept
+            except TypeError:
+                return None
+        frame = frame.f_back
+    return None

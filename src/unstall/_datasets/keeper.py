@@ -55,7 +55,7 @@ class Keeper(Unwatched):
     def fetch(self, index: Any) -> Any:
         name = name_of(index, self._store.length)
         if name is None:
-            self._store.warn(f"{name_index(index)} is not a number, a string or a tuple of them")
+            self._store.warn(f"{name_index(index)} is not a plain number, a string or a tuple of them")
         if name is None or self.is_bypassed:
             return self.dataset[index]
         if get_worker_info() is not None:

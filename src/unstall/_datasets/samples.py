@@ -1,5 +1,6 @@
 """A cache's keys and samples as bytes."""
 
+import enum
 import io
 import operator
 from typing import Any, NamedTuple
@@ -27,6 +28,8 @@ def name_of(index: Any, length: int) -> Name | None:
 
 
 def _plain(index: Any) -> Any:
+    if getattr(index, "__dict__", None) and not isinstance(index, enum.Enum):  # such as an int that carries a size
+        raise TypeError
     if isinstance(index, str):
         return str.__str__(index)
     if isinstance(index, tuple):

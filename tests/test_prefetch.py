@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Sized
 
 import numpy as np
@@ -148,6 +149,61 @@ def test_a_used_up_iterator_raises(wrap, count):
     for _ in range(2):
         with pytest.raises(RuntimeError, match="is used up"):
             list(loader)
+
+
+class Slow(SelfResetting):
+    def __next__(self):
+        position = self.position
+        time.sleep(0.002)
+        assert self.position == position, "two threads are inside the source"
+        return super().__next__()
+
+
+@pytest.mark.parametrize("make", [Slow, ResetByIter, CountsDown])
+@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(["new", "new and closed", 0, 1])), max_size=6))
+def test_every_pass_is_whole_whichever_wrapper_read_the_last(make, visits):
+    source = make(4)
+    kept = [unstall.prefetch(source), unstall.prefetch(source)]
+    for count, which in [*visits, (5, "new")]:
+        loader = kept[which] if isinstance(which, int) else unstall.prefetch(source)
+        assert pull(loader, count) == [0, 1, 2, 3][:count]
+        if which == "new and closed":
+            loader.close()
+
+
+def test_a_new_wrapper_ends_the_old_ones_pass_and_keeps_no_source_alive():
+    source = SelfResetting(4)
+    old, alive = iter(unstall.prefetch(source)), weakref.ref(source)
+    assert list(unstall.prefetch(source)) == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="newer iterator"):
+        next(old)
+    del source, old
+    wait_until(lambda: alive() is None)
+
+
+def test_a_new_wrapper_of_an_unsized_iterator_tells_what_is_lost_or_used_up():
+    source = Unsized(3)
+    batches = iter(unstall.prefetch(source))
+    next(batches), wait_until(lambda: source.position == 3)
+    with pytest.warns(UserWarning, match="2 more batches from this Unsized") as caught:
+        assert list(unstall.prefetch(source)) == [0, 1, 2]
+    assert caught[0].filename == __file__
+    once = (batch for batch in range(3))
+    assert list(unstall.prefetch(once)) == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="is used up"):
+        list(unstall.prefetch(once))
+
+
+def test_an_unsized_iterator_that_may_rewind_in_iter_goes_on_with_a_warning():
+    class Rewinds(Unsized):
+        def __iter__(self):
+            self.position = 0
+            return self
+
+    loader = unstall.prefetch(Rewinds(3))
+    assert [pull(loader, count) for count in (0, 9, 1)] == [[], [0, 1, 2], [0]]
+    with pytest.warns(UserWarning, match="goes on where it left this Rewinds"):
+        assert list(loader) == [1, 2]
 
 
 def test_an_empty_source_is_empty():
@@ -310,6 +366,25 @@ def test_set_epoch_after_iter_takes_effect_through_the_forwarded_sampler():
     loader.sampler.set_epoch(3)
     assert values(batches) == values(source)
     assert not hasattr(unstall.prefetch(torch.nn.Sequential()), "state_dict")
+
+
+@pytest.mark.parametrize("again", [iter, lambda batches: None], ids=["iter twice", "iter once"])
+def test_the_wrappers_set_epoch_reaches_the_batches_that_were_read_ahead(again):
+    class Numbered(SelfResetting):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __next__(self):
+            return self.epoch + super().__next__()
+
+    loader = unstall.prefetch(source := Numbered(4))
+    batches = iter(loader)
+    wait_until(lambda: source.calls == 2)
+    loader.set_epoch(10)
+    assert list(again(loader) or batches) == [10, 11, 12, 13]
+    assert not hasattr(unstall.prefetch([]), "set_epoch")
 
 
 def test_the_report_tells_of_a_slow_source():

@@ -89,7 +89,8 @@ class Background:
     def _serve(self, before: threading.Thread | None) -> None:
         if before is not None:
             before.join()
-        cuda.select_on_new_thread(self.setting.gpu)
+        with contextlib.suppress(RuntimeError):  # CUDA has failed, and will say so again. A dead thread would not
+            cuda.select_on_new_thread(self.setting.gpu)
         with torch.inference_mode(self.setting.inference), torch.set_grad_enabled(self.setting.grad):
             while self._run_next():
                 pass

@@ -10,7 +10,8 @@ from typing import Any
 
 from unstall._device.movers import Mover
 from unstall._prefetch.background import Background
-from unstall._prefetch.source import Lap, Loaded, Source
+from unstall._prefetch.source import Loaded, Source
+from unstall._prefetch.trail import Lap
 
 # One batch is copied to the device during the step, while the one after it is staged.
 _MOVED_AHEAD = 2
@@ -27,7 +28,6 @@ class Buffer:
 
     def __init__(self, source: Source, lap: Lap, depth: int) -> None:
         self.lap = lap
-        self.taken = 0
         self.ended = False
         self._source, self._depth = source, depth
         self._slots: deque[_Slot] = deque()
@@ -52,7 +52,7 @@ class Buffer:
                 self.ended = True
                 self._slots.clear()
                 raise StopIteration
-            self.taken += 1
+            self.lap.taken += 1
             loaded = slot.future.result()
             assert loaded is not None
             loaded.handover.accept()

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from time import perf_counter
 from typing import Any
@@ -18,10 +19,12 @@ from unstall._plan.samplers import layers
 from unstall._prefetch.background import GRACE_SECONDS, Background, Setting
 from unstall._prefetch.buffer import Buffer
 from unstall._prefetch.source import Source
+from unstall._prefetch.trail import Lap
 from unstall._watch.kinds import Unwatched
 
 # Dropping a wrapper waits only as long as an idle thread needs to end. A busy one ends when its call returns.
 _DROP_SECONDS = 0.05
+_TAKEN_OVER = "A newer iterator has taken over this source, which can serve only one at a time."
 
 
 class Reader(Unwatched):
@@ -34,19 +37,23 @@ class Reader(Unwatched):
         self.source, self._depth = Source(iterable, copies, self.events), depth
         self.shared: Buffer | None = None  # of a source that is its own iterator: the next pass may go on with it
         self._shared_epochs: list[int] = []
+        self._set_epoch_calls = 0
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._background: Background | None = None
 
     def begin(self, mover: Mover | None) -> "Pass":
         with self.lock:
-            if self.shared is not None:
-                self._retire("A newer iterator has taken over this source, which can serve only one at a time.")
+            last = self.source.trail.lap
+            if last is not None:
+                self._take_over()
             self._follow(Setting.here())
             buffer = self.shared
             if buffer is not None and self._goes_on(buffer):
                 buffer.fill(self.background())
             else:
                 buffer = self.open()
+            if last is not None and last.length is None:
+                self._warn_of_gap(last, buffer.lap)
             self._passes.add(new := Pass(self, buffer, mover))
             return new
 
@@ -68,16 +75,22 @@ class Reader(Unwatched):
     def background(self) -> Background:
         if self._background is None or self._background.stopping:
             self._background = Background(Setting.here(), after=self._background)
+            self.source.trail.reader, self.source.trail.background = weakref.ref(self), self._background
         return self._background
 
     def abandon(self, buffer: Buffer | None) -> None:
         if buffer is not None and not buffer.lap.is_source and self._background is not None:
-            self._background.clean_up(buffer.lap.abandon)
+            self._background.clean_up(buffer.lap.end)
+
+    def set_epoch(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._set_epoch_calls += 1
+        return method(*args, **kwargs)
 
     def epochs(self) -> list[int]:
-        """Only of samplers that never advance their own, so that a change means a call to ``set_epoch``."""
+        """It changes only by a call to ``set_epoch``: samplers that may advance their own epoch are left out."""
         stock = DistributedSampler.__iter__
-        return [one.epoch for one in layers(self.source.iterable) if getattr(type(one), "__iter__", None) is stock]
+        samplers = [one for one in layers(self.source.iterable) if getattr(type(one), "__iter__", None) is stock]
+        return [self._set_epoch_calls, *(one.epoch for one in samplers)]
 
     def close(self) -> None:
         """It takes no lock, since another thread may be waiting for a batch."""
@@ -90,6 +103,34 @@ class Reader(Unwatched):
         if self._background is not None and not self._background.stopping and self.owner == getpid():
             self._background.stop(_DROP_SECONDS)
 
+    def _take_over(self) -> None:
+        """From this wrapper's last pass, or from another wrapper, whose thread must leave the source first."""
+        trail = self.source.trail
+        assert trail.reader is not None
+        assert trail.background is not None
+        if (holder := trail.reader()) is not None:
+            holder._retire(_TAKEN_OVER)
+        if holder is not self:
+            trail.background.stop(0)
+            self._background, self.shared = trail.background, None
+
+    def _warn_of_gap(self, last: Lap, lap: Lap) -> None:
+        """An unsized iterator cannot be drained, and nothing tells whether it has been rewound."""
+        name = type(self.source.iterable).__name__
+        if lap is not last and last.pulled > last.taken:
+            text = (
+                f"An earlier unstall.prefetch had read {last.pulled - last.taken} more batches from this {name} than "
+                "it delivered. Unless that has been rewound, they are lost. Keep one wrapper for all epochs."
+            )
+        elif lap is last and lap.taken and self.source.may_rewind():
+            text = (
+                f"unstall.prefetch goes on where it left this {name}, which is its own iterator and has no length, "
+                "without calling its __iter__. To begin anew, give it a __len__, or make its __iter__ a generator."
+            )
+        else:
+            return
+        warnings.warn(text, stacklevel=4)
+
     def _follow(self, setting: Setting) -> None:
         """The thread takes its setting once: a generator may have changed it for itself, as with ``no_grad``."""
         if self._background is not None and self._background.setting != setting:
@@ -101,7 +142,7 @@ class Reader(Unwatched):
         """An unsized iterator may have no end to drain to, and a pass that gave nothing is still whole."""
         if buffer.lap.length is None:
             return not buffer.ended
-        return not (buffer.ended or buffer.taken) and self._shared_epochs == self.epochs()
+        return not (buffer.ended or buffer.lap.taken) and self._shared_epochs == self.epochs()
 
     def _retire(self, reason: str) -> None:
         for old in list(self._passes):
@@ -152,7 +193,7 @@ class Pass(Iterator[Any], Unwatched):
         try:
             return self._take()
         except StopIteration:
-            if not buffer.taken:
+            if not (buffer.lap.taken or buffer.lap.begins_midway):
                 raise
         # The last pass was left just before its end, which is not the end of this one.
         self._buffer = reader.open()

@@ -10,6 +10,7 @@ import torch
 from unstall._device.cuda import Handover
 from unstall._device.nested import map_contents
 from unstall._events import Events
+from unstall._prefetch.trail import Lap, trail_of
 from unstall._protocol.messages import Cost
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
@@ -21,25 +22,10 @@ class Loaded(NamedTuple):
     handover: Handover
 
 
-class Lap:
-    """One pass over the source."""
-
-    def __init__(self, iterator: Iterator[Any], is_source: bool, length: int | None) -> None:
-        self.iterator: Iterator[Any] | None = iterator  # None once it has raised StopIteration
-        self.is_source = is_source  # the source is its own iterator, and so has one place for all passes
-        self.length = length  # as it was before anything was read: some count down, and DALI's changes at the end
-        self.pulls = 0
-        self.suspect = False  # an earlier pass has had batches from this very iterator
-
-    def abandon(self) -> None:
-        """A generator's ``finally`` runs now, on the thread that ran the rest of it."""
-        self.iterator = None
-
-
 class Source:
     def __init__(self, iterable: Iterable[Any], copies: bool, events: Events) -> None:
         self.iterable, self._copies, self._events = iterable, copies, events
-        self.shared: Lap | None = None  # the latest lap, if the source is its own iterator
+        self.trail = trail_of(iterable)
         self._fruitful: object = None  # the last iterator that gave a batch and then ended
 
     def length(self) -> int | None:
@@ -50,13 +36,23 @@ class Source:
             return None
         return None if length == 0 and isinstance(self.iterable, Iterator) else length
 
+    def may_rewind(self) -> bool:
+        """Whether its ``__iter__`` does more than return itself. One that says it has no length, like DALI, runs on."""
+        kind, plain = type(self.iterable), Iterator.__iter__.__code__
+        return getattr(kind.__iter__, "__code__", plain).co_code != plain.co_code and not hasattr(kind, "__len__")
+
     def open(self, stopping: Callable[[], bool]) -> Lap:
-        if self.shared is not None and self.shared.pulls and self.shared.length is not None:
-            self._drain(self.shared, 2 * self.shared.length + _SPARE_BATCHES, stopping)
+        last = self.trail.lap
+        if last is not None and last.pulled and last.length is not None:
+            self._drain(last, 2 * last.length + _SPARE_BATCHES, stopping)
         iterator = iter(self.iterable)
-        lap = Lap(iterator, iterator is self.iterable, self.length())
-        lap.suspect = iterator is self._fruitful
-        self.shared, self._fruitful = lap if lap.is_source else None, iterator if lap.suspect else None
+        lap = Lap(None if iterator is self.iterable else iterator, self.length())
+        if lap.is_source and last is not None:
+            lap.suspect = last.suspect or last.pulled > 0
+            lap.begins_midway = lap.suspect and last.length is None and not last.is_over
+        else:
+            lap.suspect = iterator is self._fruitful
+        self.trail.lap, self._fruitful = lap if lap.is_source else None, iterator if lap.suspect else None
         return lap
 
     def pull(self, lap: Lap) -> Loaded | None:
@@ -73,16 +69,18 @@ class Source:
         return Loaded(batch, Handover(batch))
 
     def _next(self, lap: Lap) -> Any:
-        if (iterator := lap.iterator) is None:
+        if lap.is_over:
             raise StopIteration
-        lap.pulls += 1
+        iterator: Any = self.iterable if lap.is_source else lap.iterator
+        lap.pulled += 1
         try:
             return next(iterator)
         except StopIteration:
-            lap.iterator = None
-            if lap.pulls > 1:
+            lap.pulled -= 1
+            lap.end()
+            if lap.pulled:
                 self._fruitful = iterator
-            elif lap.suspect:
+            elif lap.suspect and not lap.begins_midway:
                 raise RuntimeError(
                     f"The {type(self.iterable).__name__} given to unstall.prefetch is used up, so this epoch would be "
                     "empty. Pass an object whose __iter__ begins anew, or call prefetch on a new iterator each epoch."
@@ -103,7 +101,7 @@ class Source:
                 failure = error
         raise RuntimeError(
             f"The {type(self.iterable).__name__} given to unstall.prefetch has a length of {lap.length}, but has not "
-            f"ended after {lap.pulls} batches, so no new pass can begin. If it is endless, hide its length: "
+            f"ended after {lap.pulled} batches, so no new pass can begin. If it is endless, hide its length: "
             "prefetch(batch for batch in source) goes on where it was at each iter()."
         ) from failure
 

@@ -1,5 +1,6 @@
 """``unstall.prefetch``, and the wrapper that it returns."""
 
+import functools
 import numbers
 import os
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,7 @@ _Wrapper = TypeVar("_Wrapper", bound="Prefetcher[Any]")
 _Device = torch.device | str | int | None
 
 # What trainers look for on a loader. Not `state_dict` or `reset`: the source is ahead of what was delivered.
-_FORWARDED = frozenset({"batch_sampler", "batch_size", "dataset", "sampler", "set_epoch"})
+_FORWARDED = frozenset({"batch_sampler", "batch_size", "dataset", "sampler"})
 
 
 class Prefetcher(Generic[_T]):
@@ -55,6 +56,8 @@ class Prefetcher(Generic[_T]):
         self.close()
 
     def __getattr__(self, name: str) -> Any:
+        if name == "set_epoch":  # not a method, since trainers ask whether there is one
+            return functools.partial(self._reader().set_epoch, self._iterable.set_epoch)  # type: ignore[attr-defined]
         if name in _FORWARDED:
             return getattr(self._iterable, name)
         raise AttributeError(f"what unstall.prefetch returns has no attribute {name!r}")

@@ -121,6 +121,13 @@ def test_the_slow_index_is_named(threads):
     assert "indices: 207 (1." in finding.evidence
 
 
+def test_a_slow_key_that_is_a_path_is_named_whole():
+    paths = [f"/data/train/images/{number}/a_picture_of_a_cat.jpg" for number in range(200)]
+    dataset = Apply(1, lambda path: time.sleep(1.5 if path == paths[107] else 0.001))
+    with unstall.DataLoader(dataset, 4, sampler=paths, num_workers=1, collate_fn=len) as loader:
+        assert f"indices: {paths[107]!r} (1." in train(loader, step=0.02).findings[0].evidence
+
+
 def test_a_slow_collation_of_a_stream():
     with unstall.DataLoader(Shards(20), num_workers=1, collate_fn=lambda samples: burn(0.04)) as loader:
         assert kinds(train(loader))[0] == "slow-collate"

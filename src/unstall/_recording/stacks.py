@@ -11,6 +11,9 @@ from unstall._recording.records import Spot
 # These call the dataset, with the index in a local named `key`, and ``collate_fn``, from a function named for it.
 _CALLING_MODULES = frozenset({"unstall._samples.fetch", "unstall._doctor.fetching", "unstall._prefetch.source"})
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
+# Keys may be paths. Cut to reprlib's 30 characters, they name no file, and different ones pass for one slow sample.
+_KEYS = reprlib.Repr()
+_KEYS.maxstring = _KEYS.maxother = 300
 
 
 def read_stack(innermost: FrameType) -> tuple[Spot | None, int | str | None]:
@@ -41,4 +44,4 @@ def _name_of(key: Any) -> int | str | None:
     try:
         return operator.index(key)
     except Exception:
-        return reprlib.repr(key)
+        return _KEYS.repr(key)

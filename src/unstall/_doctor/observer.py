@@ -17,11 +17,13 @@ from typing import Any
 
 from torch.utils import data
 
+from unstall import _torch
 from unstall._doctor import origins, stock
 from unstall._doctor.loaders import describe
 from unstall._doctor.spool import Record, Spool
 from unstall._events import Events
 from unstall._imports import when_imported
+from unstall._recording import probes
 from unstall._recording.journal import Journal
 from unstall._recording.lookout import Lookout
 from unstall._recording.records import Setup
@@ -37,9 +39,9 @@ _SAVE_EVERY_SECONDS, _SAVE_PATIENCE = 0.25, 200
 class _Subject:
     """A loader, or a series of them that one line makes and drops."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, is_split: bool) -> None:
         self.record = Record(setup, Journal(_KEPT))
-        self.steps = 0
+        self.steps, self.is_split = 0, is_split
 
     def follow(self, events: Events, loader: Any) -> None:
         self.loader, self._events = weakref.ref(loader), weakref.ref(events)
@@ -73,7 +75,7 @@ class Observer:
         alike = self._alike.setdefault((origin, dataclasses.replace(setup, holding=None)), [])
         subject = next((one for one in alike if one.loader() is None), None)
         if subject is None and len(alike) < _MOST_ALIKE:
-            alike.append(subject := _Subject(setup))
+            alike.append(subject := _Subject(setup, probes.is_split(loader)))
             self._subjects.append(subject)
         else:
             subject = subject or alike[-1]
@@ -88,11 +90,15 @@ class Observer:
             self._save(finished=True)
 
     def _hear(self, subject: _Subject, kind: int) -> None:
-        if self._stopped or subject.steps == self._spool.most_steps:
+        if self._stopped or (subject.steps == self._spool.most_steps and not self._is_private(subject)):
             self._stop()
         subject.steps += kind == DELIVERED
         if perf_counter() > self._save_due:
             self._save(finished=False)
+
+    def _is_private(self, subject: _Subject) -> bool:
+        """Whether it may be one rank's own, as for validation. To stop there would leave the others waiting."""
+        return not subject.is_split and _torch.world()[1] > 1 and any(one.is_split for one in self._subjects)
 
     def _stop(self) -> None:
         if not self._stopped:

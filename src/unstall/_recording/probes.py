@@ -21,6 +21,14 @@ def is_stream(loader: Any) -> bool:
     return isinstance(loader, data.DataLoader) and isinstance(loader.dataset, data.IterableDataset)
 
 
+def is_split(loader: Any) -> bool:
+    """Whether every rank reads a share of it, as far as can be seen. A stream may split itself."""
+    if is_stream(loader) or not isinstance(loader, data.DataLoader):
+        return True
+    layers = samplers.layers(index_sampler_of(loader))
+    return any(hasattr(layer, name) for layer in layers for name in ("num_replicas", "num_processes"))
+
+
 def source_of(prefetcher: Any) -> Any:
     return prefetcher._iterable
 

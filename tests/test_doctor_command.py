@@ -240,6 +240,7 @@ def test_it_waits_for_a_thread_that_outlives_the_script(doctor):
 def test_it_reports_after_an_exception(doctor):
     (loader,) = doctor.run(ENDLESS.format("assert batch < 4, 'the loss is nan'"), status=1)
     assert loader["steps"] == 5
+    assert "leave out" not in doctor.err
     assert doctor.err.index("the loss is nan") < doctor.err.index("5 steps in 1 epoch")
 
 
@@ -254,6 +255,20 @@ def test_it_reports_after_a_signal(doctor, number):
     (loader,) = doctor.finish(process, -number)
     assert loader["steps"] > (200 if number == signal.SIGINT else 0)
     assert ("ended abruptly" in doctor.err) == (number != signal.SIGINT)
+
+
+def test_a_wait_that_never_ended_is_not_passed_over(doctor):
+    source = """
+        class Stuck(Rows):
+            def __getitem__(self, index):
+                if index == 5:
+                    time.sleep(3.5)
+                    raise KeyboardInterrupt
+                return index
+        list(data.DataLoader(Stuck(9)))
+    """
+    assert doctor.run(source, status=-signal.SIGINT)[0]["steps"] == 5
+    assert "The figures leave out the last " in doctor.err
 
 
 def test_a_script_with_no_loader_keeps_its_status(doctor):
@@ -324,6 +339,36 @@ def test_lightning_with_two_ranks(doctor):
         (validation, 0): (8, []),
         (validation, 1): (8, []),
     }
+
+
+def test_torchrun_stops_all_ranks_together_though_one_validates(doctor):
+    source = """
+        torch.distributed.init_process_group("gloo", init_method=f"file://{os.path.abspath('store')}",
+                                             rank=(rank := int(os.environ["RANK"])), world_size=2)
+        rows = Rows(40, 0.05 * rank)
+        training = data.DataLoader(rows, 4, sampler=data.DistributedSampler(rows, shuffle=False))
+        try:
+            for epoch in range(9):
+                for batch in training:
+                    torch.distributed.all_reduce(batch)
+                if rank == 0:
+                    list(data.DataLoader(Rows(30)))
+        finally:
+            torch.distributed.destroy_process_group()
+    """
+    (doctor.folder / "train.py").write_text(HEAD + textwrap.dedent(source))
+    # By files, since torchrun's usual store would listen on every interface.
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        "--rdzv-endpoint=meeting",
+        "--local-addr=127.0.0.1",
+    ]
+    command = ["-m", "unstall", "doctor", "--json", "report.json", "--steps", "12", "train.py"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    loaders = doctor.finish(doctor.python(*launcher, *command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"))
+    assert [(loader["rank"], loader["steps"]) for loader in loaders] == [(1, 12), (0, 12), (0, 60)]
+    assert doctor.err.count("The slowest is rank 1") == 1
 
 
 def test_forked_ranks_and_torchrun(doctor):

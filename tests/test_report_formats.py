@@ -78,6 +78,12 @@ def test_another_ranks_own_finding_is_not_lost():
     assert "same-shuffle" in text.run(cases(quick, Run(rank=1).epochs(3, blocked=0.1)))
 
 
+def test_a_high_share_with_no_finding_is_explained():
+    assert "too small a part of the run" in text.run(cases(Run(0).epochs(5, between=60.0, blocked=0.002, step=0.001)))
+    assert "very first batch" in text.run(cases(Run().epoch(imports=5.0)))
+    assert text.run(cases(Run().epoch())).endswith("No findings.")
+
+
 def shape(value):
     if isinstance(value, dict):
         return {name: shape(item) for name, item in value.items()}

@@ -8,8 +8,9 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
+from time import perf_counter
 
-from unstall._doctor import outputs
+from unstall._doctor import outputs, text
 from unstall._doctor.spool import Spool
 from unstall._doctor.standby import stand_by
 from unstall._script import INTERRUPTED, add_script_arguments, run_script
@@ -70,18 +71,19 @@ class _Visit:
 
     def report_for_the_dead(self) -> None:
         if self.spool.exists:
-            preface = "unstall doctor: the script ended abruptly. This is what was last saved of it."
-            self._publish(True, "" if self.spool.stopped else preface)
+            self._publish(True, "unstall doctor: the script ended abruptly. This is what was last saved of it.")
 
     def _publish(self, failed: bool, preface: str = "") -> bool:
         if not self.spool.claim(self._process, failed):
             return True
+        ended, stopped = perf_counter(), self.spool.stopped
         try:
             cases = outputs.cases_of(self.spool.collect(_PATIENCE_AFTER_FAILURE if failed else _PATIENCE_SECONDS))
         finally:
             self.spool.remove()
-        if preface:
-            outputs.say(f"\n{preface}")
+        if failed and not stopped:
+            for remark in filter(None, [preface, text.unrecorded(cases, ended)]):
+                outputs.say(f"\n{remark}")
         files = self._files
         # Each machine of a job reports its own ranks, perhaps into a folder that they all see.
         if self._has_peers and (first := min((case.measures.setup.rank for case in cases), default=0)):

@@ -4,13 +4,14 @@ import textwrap
 from collections.abc import Sequence
 
 from unstall._doctor.case import Case, across_ranks, slowest_rank
-from unstall._doctor.findings.base import LEAST_SHARE, Finding
+from unstall._doctor.findings.base import LEAST_SHARE, Finding, matters
 from unstall._doctor.words import counted, duration, number, place, printable
 
 NO_LOADER = "The script iterated over no DataLoader, so there is nothing to report."
 _WIDTH = 100
 _MOST_DECISIONS = 5
 _MOST_RANKS = 8
+_LEAST_SILENCE = 3.0  # seconds: a step and a traceback take less
 _NAMES = {"torch": "DataLoader", "unstall": "unstall.DataLoader", "prefetch": "unstall.prefetch"}
 
 
@@ -33,9 +34,13 @@ def summary(case: Case) -> str:
 def all_clear(case: Case) -> str:
     measures = case.measures
     start = measures.journal.steps.first.total
-    if measures.wait_share > LEAST_SHARE and start > measures.wait / 2:
+    if measures.wait_share <= LEAST_SHARE:
+        return "No findings."
+    if start > measures.wait / 2:
         return f"No findings. Most of the wait was for the very first batch ({duration(start)})."
-    return "No findings."
+    return "No findings." + " The wait is too small a part of the run to matter." * (
+        not matters(measures, measures.wait)
+    )
 
 
 def cost(case: Case, finding: Finding) -> str:
@@ -53,6 +58,19 @@ def decisions(case: Case) -> list[str]:
 def ranks(cases: Sequence[Case]) -> str:
     slowest = slowest_rank(cases)
     return "" if slowest is None else f"The slowest is rank {slowest}: it waits longest for its data."
+
+
+def unrecorded(cases: Sequence[Case], ended: float) -> str:
+    """For a script that failed at `ended`. A wait is recorded when its batch comes, so one that hung is not."""
+    used = [steps for case in cases if (steps := case.measures.journal.steps).began is not None]
+    silence = ended - max((steps.until for steps in used), default=ended)
+    if silence < _LEAST_SILENCE:
+        return ""
+    return _wrap(
+        f"The figures leave out the last {duration(silence)} before the script failed or was stopped. "
+        "If it was waiting for a batch then, unstall.DataLoader with workers and a timeout= names the sample.",
+        "",
+    )
 
 
 def loader(case: Case, rank: str = "") -> str:

@@ -49,8 +49,13 @@ class Steps:
         self._opened, self._starting = 0.0, 0.0
 
     @property
+    def until(self) -> float:
+        """When the latest call returned."""
+        return self._last[2]
+
+    @property
     def span(self) -> float:
-        return 0.0 if self.began is None else self._last[2] - self.began
+        return 0.0 if self.began is None else self.until - self.began
 
     @property
     def wait(self) -> float:

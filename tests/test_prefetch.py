@@ -1,5 +1,6 @@
 """``unstall.prefetch``: whole epochs from every kind of source, errors in order, and the life of its thread."""
 
+import array
 import contextvars
 import copy
 import gc
@@ -18,6 +19,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image, ImageSequence
 from torch.utils import data
 
 import unstall
@@ -299,6 +301,32 @@ def test_reused_buffers_and_containers_are_copied():
     kept = list(unstall.prefetch(source()))
     seen = [[one["array"][0], one["bytes"][0], one["list"][0], one["object"].x.item(), one["step"]] for one in kept]
     assert seen == [[0] * 5, [1] * 5, [2] * 5]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: array.array("i", [0]),
+        lambda: memoryview(bytearray(1)),
+        lambda: pytest.importorskip("pandas").Series([0]),
+    ],
+    ids=["array", "memoryview", "pandas"],
+)
+def test_other_reused_arrays_are_copied(make):
+    def source(batch):
+        for batch[0] in range(3):
+            yield batch
+
+    kept = list(unstall.prefetch(source(original := make())))
+    assert [(type(batch), batch[0]) for batch in kept] == [(type(original), step) for step in range(3)]
+
+
+def test_the_frames_of_an_image_are_copied(tmp_path):
+    first, *rest = (Image.new("L", (1, 1), step) for step in range(3))
+    first.save(tmp_path / "film.tiff", save_all=True, append_images=rest)
+    with Image.open(tmp_path / "film.tiff") as film:
+        kept = list(unstall.prefetch(ImageSequence.Iterator(film)))
+    assert [(frame.getpixel((0, 0)), frame.format) for frame in kept] == [(step, "TIFF") for step in range(3)]
 
 
 def test_without_copy_batches_are_the_sources_own():

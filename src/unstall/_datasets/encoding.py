@@ -24,7 +24,7 @@ class Encoder(Pickler):
         if issubclass(kind, type | types.FunctionType):
             key = self._refer(value)
             return NotImplemented if key is None else (definition, (key,))
-        if kind.__module__.startswith("PIL.") and isinstance(value, sys.modules["PIL.Image"].Image):
+        if is_image(value):
             return _reduce_image(value)
         return super().reducer_override(value)
 
@@ -54,6 +54,15 @@ def has_name(value: Any) -> bool:
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is value or value.__module__ == "builtins"
+
+
+def is_image(value: Any) -> bool:
+    return type(value).__module__.startswith("PIL.") and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def copy_image(image: Any) -> Any:
+    """Unlike Pillow's own copy, it keeps the format and the file's name."""
+    return restore_image(*_reduce_image(image)[1])
 
 
 def _reduce_image(image: Any) -> tuple[Any, ...]:

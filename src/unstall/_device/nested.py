@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import types
+from array import array as c_array
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Any
@@ -16,9 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from unstall._watch.code import package_of
+
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NEVER_ENTERED = (str, bytes, np.generic, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
-_ARRAYS = (np.ndarray, bytearray)
+_ARRAYS = (np.ndarray, bytearray, memoryview, c_array)
+_ARRAY_BASES = {"pandas": "NDFrame", "PIL": "Image"}  # by name, since neither package need be installed
 _BUILT_IN = (OrderedDict, dict, list, deque, set)
 _CONTAINERS = (Mapping, Sequence, Set, types.SimpleNamespace)
 # Deep enough for a batch object that holds sample objects. Further down lies the rest of the program.
@@ -80,7 +84,7 @@ class _Walk:
         if isinstance(value, torch.Tensor):
             self._leaves += 1
             return self._tensor(value)
-        if isinstance(value, _ARRAYS):
+        if _is_array(type(value)):
             self._leaves += self._array is not same
             return self._array(value)
         if isinstance(value, _NEVER_ENTERED):
@@ -168,6 +172,11 @@ class _Walk:
             field = self.visit(field, objects)
             with contextlib.suppress(AttributeError):  # read-only
                 slot.__set__(clone, field)
+
+
+def _is_array(kind: type) -> bool:
+    name = _ARRAY_BASES.get(package_of(kind.__module__))
+    return issubclass(kind, _ARRAYS) if name is None else any(base.__name__ == name for base in kind.__mro__)
 
 
 def _has_fields(value: Any) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from unstall._datasets.encoding import copy_image, is_image
 from unstall._device.cuda import Handover
 from unstall._device.nested import map_contents
 from unstall._events import Events
@@ -64,7 +66,7 @@ class Source:
             return None
         loading = perf_counter() - began
         if self._copies:
-            batch = map_contents(batch, _clone, copy.deepcopy)
+            batch = map_contents(batch, _clone, _copy_array)
         self._events.worked(Cost(loading=loading, total=perf_counter() - began, cpu=thread_time() - cpu), None)
         return Loaded(batch, Handover(batch))
 
@@ -104,6 +106,13 @@ class Source:
             f"ended after {lap.pulled} batches, so no new pass can begin. If it is endless, hide its length: "
             "prefetch(batch for batch in source) goes on where it was at each iter()."
         ) from failure
+
+
+def _copy_array(array: Any) -> Any:
+    if isinstance(array, memoryview):
+        view = np.array(array).data
+        return view.toreadonly() if array.readonly else view
+    return copy_image(array) if is_image(array) else copy.deepcopy(array)
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:

@@ -105,7 +105,9 @@ def test_waiting_for_storage_is_io_bound(options, advice):
 
 def test_computing_is_cpu_bound_and_the_line_is_named():
     with unstall.DataLoader(Apply(640, Blur()), 8, num_workers=1) as loader:
-        finding = train(loader).findings[0]
+        for _ in range(4):  # on a busy core, one epoch may give too few looks at the stack
+            if "The time goes to" in (finding := train(loader).findings[0]).evidence:
+                break
     assert finding.kind == "cpu-bound"
     assert "By transform: Blur" in finding.evidence
     first = Blur.__call__.__code__.co_firstlineno

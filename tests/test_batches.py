@@ -1,11 +1,13 @@
 """Batches are torch's in every detail, and belong to the user."""
 
 import collections
+import ctypes
 import dataclasses
 import gc
 import io
 import multiprocessing
 import os
+import platform
 import sys
 
 import numpy as np
@@ -44,6 +46,8 @@ SAMPLES = {
     "same bytes, other shape": lambda i: ramp(i).view((200, 200) if i // 4 % 2 else (100, 400)),
     "size by batch": lambda i: ramp(i, 5000 * (1 + i // 4 % 3)),
     "subclass": lambda i: tv_tensors.Image(ramp(i).view(1, 200, 200)),
+    "channels last": lambda i: {"image": tv_tensors.Image(ramp(i).view(100, 100, 4).permute(2, 0, 1))},
+    "boxes": lambda i: [tv_tensors.BoundingBoxes(ramp(i, 8).view(2, 4), format="XYXY", canvas_size=(9, 9))],
 }
 
 
@@ -55,6 +59,15 @@ def test_default_collation_is_torchs(system, name, seconds):
     for _ in range(2):
         for ours, theirs in zip(loader, expected, strict=True):
             assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("seconds", [0, 0.003], ids=["whole", "shared"])
+def test_torchvisions_types_stay_if_it_is_asked_to_keep_them(seconds):
+    dataset = Apply(8, slowly(SAMPLES["subclass"], seconds))
+    with tv_tensors.set_return_type("TVTensor"):
+        ours, theirs = (list(make(dataset, 4, num_workers=2)) for make in (unstall.DataLoader, data.DataLoader))
+    assert type(ours[0]) is tv_tensors.Image
+    assert_same(ours, theirs)
 
 
 def assert_same(ours, theirs):
@@ -310,3 +323,16 @@ def test_views_of_a_subclass_travel_without_their_base_and_can_be_shared():
     assert {(type(one), one.untyped_storage().nbytes()) for one in samples} == {(tv_tensors.Image, 256)}
     assert torch.equal(torch.stack(samples), images)
     assert not decisions(loader, "whole-batches")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
+@pytest.mark.parametrize(("budget", "is_reused"), [(1 << 30, True), (100 << 20, False)])
+def test_a_large_collation_reuses_its_memory_if_the_budget_allows(budget, is_reused):
+    def collate(_samples):
+        heap_end = ctypes.CDLL(None).sbrk
+        heap_end.restype = ctypes.c_void_p
+        batch = torch.ones(40 << 20, dtype=torch.uint8)
+        return batch, batch.data_ptr() < heap_end(0)  # on the heap, and not in a mapping of its own
+
+    loader = unstall.DataLoader(Apply(3), num_workers=1, collate_fn=collate, max_buffer_bytes=budget)
+    assert [on_heap for _, on_heap in loader][-1] == is_reused

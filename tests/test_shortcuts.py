@@ -40,8 +40,10 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
         (picture("L"), transforms.Normalize([0.1307], [0.3081], inplace=True), True),
         (picture("L"), transforms.Normalize([0.1307], [0.3081]), True),
         (picture("RGB"), transforms.Normalize([0, 1, 2], [1, 3, 1e-3]), True),
-        (picture("RGB"), transforms.Normalize([0.5], [0.5]), False),
-        (picture("RGB"), transforms.Normalize(0.5, 0.5), False),
+        (picture("RGB"), transforms.Normalize([0.5], [0.5]), True),
+        (picture("RGB"), transforms.Normalize(0.4, (0.1, 0.2, 0.3)), True),
+        (picture("L"), transforms.Normalize(0.5, 0.5), True),
+        (picture("L"), transforms.Normalize(torch.tensor([0.5]), 0.5), False),
         (picture("RGB", (1, 1)), transforms.Normalize(*IMAGENET), False),
         (picture("RGBA"), transforms.Normalize([0.5] * 4, [0.2] * 4), False),
         (picture("P"), transforms.Normalize([0.5], [0.2]), False),
@@ -53,15 +55,24 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 )
 def test_to_tensor_and_normalize_give_torchvisions_bits(monkeypatch, image, normalize, shortened):
     compose = transforms.Compose([lambda one: one, transforms.ToTensor(), normalize, lambda tensor: tensor * 3])
-    expected, calls, original = compose(image), [], normalising._normalised
-    monkeypatch.setattr(transforms.Compose, "__call__", transforms.Compose.__call__)
-    monkeypatch.setattr(
-        normalising, "_normalised", lambda one, *rest: calls.append(one is image) or original(one, *rest)
-    )
-    normalising.shorten_compose()
-    found = compose(image)
+    assert any(shortcuts_taken(monkeypatch, compose, image)) == shortened
+
+
+@pytest.mark.parametrize(("mode", "taken"), [("RGB", [()]), ("L", [()]), ("1", []), ("I", []), ("CMYK", [])])
+def test_to_tensor_alone_gives_torchvisions_bits(monkeypatch, mode, taken):
+    assert shortcuts_taken(monkeypatch, transforms.ToTensor(), picture(mode)) == taken
+
+
+def shortcuts_taken(monkeypatch, transform, image):
+    """Checks the result, and returns the scaling of each conversion that was shortened."""
+    expected, calls, original = transform(image), [], normalising._as_tensor
+    for kind in (transforms.Compose, transforms.ToTensor):
+        monkeypatch.setattr(kind, "__call__", kind.__call__)
+    monkeypatch.setattr(normalising, "_as_tensor", lambda *given: calls.append(given) or original(*given))
+    normalising.shorten_transforms()
+    found = transform(image)
     assert (found.numpy().tobytes(), found.stride()) == (expected.numpy().tobytes(), expected.stride())
-    assert any(calls) == shortened
+    return [scaling for one, scaling in calls if one is image]
 
 
 @pytest.mark.parametrize(("mean", "std", "error"), [(*IMAGENET, RuntimeError), ([0.5], [0], ValueError)])

@@ -110,6 +110,7 @@ class Snapshot:
             verify=self.keeps,
             keeps_state=self.keeps_state,
             survey_budget=2 * inspection.budget if thorough else 0.0,
+            spare_bytes=self.most_bytes // self.most_workers,
             rank=rank,
             ranks=ranks,
         )

@@ -34,6 +34,7 @@ class Brief(NamedTuple):
     verify: bool  # refuse a new lap once the worker's copy of the dataset has changed
     keeps_state: bool  # ... but then refuse only laps that have not begun, whose loading may be in vain
     survey_budget: float
+    spare_bytes: int  # how much freed memory each may keep
     rank: int
     ranks: int
     board: Block | None = None

@@ -1,4 +1,4 @@
-"""Makes a new process fit to load data: signals, thread counts, inherited files and the allocator."""
+"""Makes a new process fit to load data: signals, scheduling and thread counts."""
 
 import contextlib
 import ctypes
@@ -13,8 +13,6 @@ _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"
 _OPENMP_VARIABLE = "OMP_NUM_THREADS"
 _OPENCV_VARIABLE = "OPENCV_FOR_THREADS_NUM"
 _PR_SET_PDEATHSIG = 1
-# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, at the most that glibc would raise them to by itself.
-_MALLOC_THRESHOLDS = {-3: 32 << 20, -1: 64 << 20}
 GROUP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # what terminals and schedulers send
 _TIMER_SIGNALS = ("SIGALRM", "SIGVTALRM")  # datasets time themselves out with these
 
@@ -48,14 +46,6 @@ def defer_to_trainer() -> None:
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def keep_freed_memory() -> None:
-    """glibc would return each large sample's memory to the kernel, and take a page fault for every 4 KB of the next."""
-    if sys.platform == "linux" and not any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
-        with contextlib.suppress(AttributeError):
-            for option, size in _MALLOC_THRESHOLDS.items():
-                ctypes.CDLL(None).mallopt(option, size)
 
 
 def is_running(process: psutil.Process) -> bool:

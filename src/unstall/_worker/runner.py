@@ -34,14 +34,15 @@ from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_holdings, survey_worker
 from unstall._worker.gate import Gate
+from unstall._worker.heap import Heap
 from unstall._worker.initialise import initialise
-from unstall._worker.normalising import shorten_compose
+from unstall._worker.normalising import shorten_transforms
 from unstall._worker.profiler import Profiler
 from unstall._worker.pulling import Puller
 from unstall._worker.samples import SamplePacker, UnshippableError
 from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.small_fields import FieldWriter
-from unstall._worker.stacking import SMALLEST_ROW, Stacker, bytes_at
+from unstall._worker.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
 
 _MAPPINGS_KEPT = 256
 _PAUSE_EVERY_SECONDS = 1e-3
@@ -57,13 +58,14 @@ class Runner:
         self._give_way, self._lane = give_way, lane
         self._job, self._brief, self._id, self._memfd = job, brief, worker_id, memfd
         dataset = self._dataset = job.dataset
+        self._heap = Heap(brief.spare_bytes)
         seed_as_torch(brief.base_seed, worker_id)
         self._publish(brief.base_seed)
         _torch.seed_pipe(dataset, brief.pipe_seed)
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
         self._profiler = Profiler(worker_id)
         changed = initialise(job, brief, worker_id)
-        shorten_compose()
+        shorten_transforms()
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
@@ -147,6 +149,8 @@ class Runner:
             outcomes, cost = self._outcomes(task, None if preload is None else preload.results)
         except UnshippableError:
             return Retry(task.id, "unshippable")
+        if not (isinstance(task, LoadSamples) or (isinstance(task, Collate) and self._stock_collation)):
+            self._heap.observe(cost.largest)
         if stamp is not None:
             self._seeder.end_task(self._loading / (cost.samples or 1))
             if self._seeder.surprises != surprises:
@@ -265,7 +269,7 @@ class Runner:
                 outcomes.append(self._failure(caught))
                 continue
             middle = perf_counter()
-            outcomes.append(packer.pack_sample(sample, place))
+            outcomes.append(packer.pack_sample(as_rows(sample) if self._stock_collation else sample, place))
             del sample  # its memory serves the next one
             self._loading += middle - start
             shipping = min(shipping, perf_counter() - middle)  # the others include page faults

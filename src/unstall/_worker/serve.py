@@ -10,7 +10,6 @@ from unstall._protocol.board import Board
 from unstall._protocol.messages import Brief, Job, Started
 from unstall._protocol.wire import decode_task, encode_reply
 from unstall._worker.handles import Handles, caution_for_threads
-from unstall._worker.process import keep_freed_memory
 from unstall._worker.runner import Runner
 from unstall._worker.threaded import Threaded
 
@@ -48,7 +47,6 @@ def serve(
     try:
         handles = Handles(brief, forked)
         job = load_job()
-        keep_freed_memory()
         gc.freeze()  # a collection would write to every object, and so copy the pages that workers share
         doing = "starting, or running worker_init_fn"
         runner = Runner(job, brief, worker_id, memfd, board.lanes[0], give_way)

@@ -22,6 +22,24 @@ def _tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.
     return torch.frombuffer(view_of(address, math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
 
+def _without_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    """torchvision's images, masks and boxes stack to plain tensors, unless the user has asked it for otherwise."""
+    is_wrapped = type(tensor).__module__.startswith("torchvision.tv_tensors.")
+    return tensor.as_subclass(torch.Tensor) if is_wrapped and type(tensor.new_empty(0)) is torch.Tensor else tensor
+
+
+def as_rows(sample: Any) -> Any:
+    """A sample that stacks to the same batch, with each tensor as it will lie there: plain and contiguous."""
+    kind = type(sample)
+    if kind is tuple or kind is list:
+        return kind(map(as_rows, sample))
+    if kind is dict:
+        return {key: as_rows(value) for key, value in sample.items()}
+    if issubclass(kind, torch.Tensor) and is_plain(tensor := _without_wrapper(sample)):
+        return tensor.contiguous()
+    return sample
+
+
 class Stacker:
     """Has a region only while the stock collation runs: the user's code might keep a tensor that it was given."""
 
@@ -40,7 +58,7 @@ class Stacker:
         return torch.empty(shape, dtype=dtype, device=CPU)
 
     def stack(self, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-        first = rows[0]
+        first = _without_wrapper(rows[0])
         shape = (len(rows), *first.shape)
         # `out` has the first sample's dtype and is contiguous, as in torch's workers.
         if not is_plain(first):

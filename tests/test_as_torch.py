@@ -250,3 +250,9 @@ def test_a_shuffle_is_cut_as_torch_cuts_it_with_the_same_draws(size, batch_size,
         return seen
 
     assert history(open_sampler) == history(iter)
+
+
+@pytest.mark.parametrize("dataset", [torch.arange(6), Apply(6)], ids=["tensor", "any"])
+def test_a_replaced_method_of_the_stock_sampler_is_still_called(monkeypatch, dataset):
+    monkeypatch.setattr(data.RandomSampler, "__iter__", lambda _self: iter([5, 5, 0, 1]))
+    assert [batch.tolist() for batch in unstall.DataLoader(dataset, 2, shuffle=True)] == [[5, 5], [0, 1]]

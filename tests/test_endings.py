@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import psutil
@@ -16,7 +17,7 @@ import pytest
 import unstall
 from unstall._worker.process import is_running
 
-from toys import Apply, descendants, slowly, values, wait_until
+from toys import Apply, descendants, slowly, starts, values, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process groups and /proc")
 HEADER = """
@@ -84,6 +85,22 @@ def test_a_trainer_that_handles_sigterm_to_its_group_can_take_batches_and_save(s
     with trainer(tmp_path, source) as process:
         os.killpg(process.pid, signal.SIGTERM)
         assert process.communicate(timeout=60) == ("True\nTrue\n", "")
+
+
+@pytest.mark.parametrize("method", ["close", "refresh"])
+def test_a_signals_handler_may_stop_the_workers_during_a_wait(system, method):
+    loader = unstall.DataLoader(Apply(12, slowly(seconds=0.15)), 4, num_workers=2)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: getattr(loader, method)())
+    try:
+        batches = iter(loader)
+        timer = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+        timer.start()
+        first = next(batches)
+        timer.join()
+        assert first.tolist() + values(batches) == list(range(12))
+        assert starts(loader) == 2
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_the_users_own_forks_and_clean_up_do_no_harm(system, run):

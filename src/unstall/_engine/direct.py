@@ -7,12 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, TensorDataset
+from torch.utils.data import BatchSampler, RandomSampler, TensorDataset
 
 from unstall import _torch
 from unstall._engine.passes import Engine
 from unstall._feeds.inline import freeze_if_small, is_small, load_here
 from unstall._plan.position import Position
+from unstall._plan.shuffle import has_default_order
 from unstall._samples.gather import Gatherer
 from unstall._settings import Settings
 
@@ -26,18 +27,9 @@ class Direct:
 
     def open(self, settings: Settings) -> "DirectPass | GatheredPass | None":
         batching: Any = settings.index_sampler
-        if (
-            settings.on_error != "raise"
-            or not settings.batched
-            or type(batching) is not BatchSampler
-            or _torch.has_default_device()
-        ):
+        if settings.on_error != "raise" or not settings.batched or type(batching) is not BatchSampler:
             return None
-        core: Any = batching.sampler
-        if type(core) is RandomSampler:
-            if core.generator is not None or core.replacement or _torch.has_own_length(core):
-                return None
-        elif type(core) is not SequentialSampler:
+        if not has_default_order(batching) or getattr(batching.sampler, "generator", None) is not None:
             return None
         if self._tiny is None or not self._tiny.holds_for(settings):
             gatherer, self._tiny = Gatherer.of(settings.dataset, settings.collate_fn), None

@@ -50,12 +50,15 @@ class Epoch(Iterator[Any], Unwatched):
                 self._begun, self._progress.loaded = True, None
                 self._source.follow_set_epoch()
             try:
+                engine.is_taking = True
                 batch = self._source.take()
             except StopIteration:
                 engine.events.ended(asked, perf_counter())
                 raise
             finally:
-                self._progress.cursor = self._source.cursor
+                engine.is_taking, self._progress.cursor = False, self._source.cursor
+                while engine.postponed:
+                    engine.postponed.pop()()
                 if engine.bad:
                     self._count_bad()
         self._taken += 1

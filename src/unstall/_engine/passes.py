@@ -1,9 +1,11 @@
 """All of a loader's running state: it opens a pass for each epoch, and chooses the feed that serves it."""
 
+import functools
 import os
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from unstall._device.movers import Mover, Movers
@@ -35,14 +37,23 @@ class Engine(Unwatched):
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
         self.threaded: weakref.WeakSet[ThreadedFeed] = weakref.WeakSet()
         self.generation = 0  # advances when what was loaded ahead must be dropped
+        # A signal's handler can run in the middle of `next()`, and would take away the workers that it is waiting for.
+        self.is_taking = False
+        self.postponed: list[Callable[[], None]] = []
 
     def refresh(self, reason: str = "refresh() was called") -> None:
         with self.lock:
+            if self.is_taking:
+                self.postponed.append(functools.partial(self.refresh, reason))
+                return
             self.generation += 1
             self.staff.dismiss(reason, spare_streams=True)
 
     def close(self) -> None:
         with self.lock:
+            if self.is_taking:
+                self.postponed.append(self.close)
+                return
             self.generation += 1
             self.staff.close()
             for feed in list(self.threaded):

@@ -3,11 +3,12 @@
 torch's samplers pass each index through two generators, and hold a Python integer for every sample of the dataset.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from unstall import _torch
 
@@ -17,17 +18,25 @@ def open_sampler(sampler: Iterable[Any]) -> Iterator[Any]:
     return _shuffled_batches(sampler) if type(sampler) is BatchSampler else iter(sampler)
 
 
-def _is_plain_shuffle(core: Any) -> bool:
-    if type(core) is not RandomSampler or core.replacement or _torch.has_own_length(core):
+def has_default_order(batching: Any) -> bool:
+    """Whether a `BatchSampler` gives every index once, in turn or in a stock shuffle, with none of torch replaced."""
+    core = batching.sampler
+    if type(core) is RandomSampler:
+        if core.replacement or _torch.has_own_length(core):
+            return False
+    elif type(core) is not SequentialSampler:
         return False
-    methods = RandomSampler.__iter__, BatchSampler.__iter__
-    is_stock = all(getattr(method, "__globals__", {}).get("__name__") == BatchSampler.__module__ for method in methods)
-    return is_stock and not _torch.has_default_device() and len(core.data_source) > 0
+    return _are_stock(type(core).__iter__, BatchSampler.__iter__) and not _torch.has_default_device()
+
+
+@functools.lru_cache(maxsize=4)
+def _are_stock(*methods: Any) -> bool:
+    return all(getattr(method, "__globals__", {}).get("__name__") == BatchSampler.__module__ for method in methods)
 
 
 def _shuffled_batches(batching: Any) -> Iterator[list[int]]:
     core, size = batching.sampler, batching.batch_size
-    if not _is_plain_shuffle(core):
+    if not (type(core) is RandomSampler and has_default_order(batching) and len(core.data_source) > 0):
         yield from batching
         return
     count = len(core.data_source)

@@ -66,7 +66,7 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
 
 
 def load_samples_in_view(dataset: Any, keys: Any, lane: Any) -> list[Any]:
-    """As `load_samples`, showing on a lane of the board which sample it is at."""
+    """As `load_samples`, showing its place on a lane of the board. That would slow the trainer's own cheap loads."""
     samples, key = [], None
     try:
         for lane[PLACE], key in enumerate(keys):

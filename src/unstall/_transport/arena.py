@@ -43,7 +43,7 @@ class Slot:
         self.unopened = 0  # batches in this slot that are still to be delivered
 
     def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._arena.owner == getpid() and not exiting():
+        if self._arena.owner == getpid() and not exiting():  # a loader can outlive the modules' globals
             self._arena.take_back(self.block, self._mapping, self.witnesses, self._reusable)
 
     def locate(self, start: int, size: int) -> int:

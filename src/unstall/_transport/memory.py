@@ -83,10 +83,8 @@ class Mapping:
                 )
             self._entered = stop
 
-    def release(self, start: int, stop: int, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    def release(self, start: int, stop: int) -> None:
         """Give the whole pages in a range back to the system, for every process that maps them."""
-        if is_finalizing():  # a loader can outlive this module's globals
-            return
         start, stop = round_up(start, PAGE), stop // PAGE * PAGE
         if start < stop and sys.platform == "linux" and self._unmap is not None:  # in a cycle, it may be gone
             _libc.madvise(self.address + start, stop - start, _MADV_REMOVE)
@@ -133,8 +131,6 @@ class FileStore:
             file.truncate(size)
         return Block(path, size)
 
-    def forget(self, block: Block, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():  # the whole folder has gone
-            return
+    def forget(self, block: Block) -> None:
         with contextlib.suppress(OSError):  # Windows keeps a file that is still mapped
             os.unlink(block.name)  # type: ignore[arg-type]

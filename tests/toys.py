@@ -105,7 +105,8 @@ def values(loader):
 
 
 def decisions(loader, kind):
-    return [decision.reason for decision in loader._epochs().engine.events.decisions if decision.kind == kind]
+    made = loader._epochs().engine.events.journal().decisions
+    return [decision.reason for decision in made.elements() if decision.kind == kind]
 
 
 def starts(loader):

@@ -8,7 +8,6 @@ import pickle
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
@@ -17,7 +16,7 @@ import torch
 from unstall._protocol.messages import Cost
 from unstall._recording import probes
 from unstall._recording.audit import Audit
-from unstall._recording.journal import KEPT, Journal
+from unstall._recording.journal import Journal
 from unstall._recording.places import users_places
 from unstall._recording.records import Decision, DecisionKind, Trace
 from unstall._recording.steps import DELIVERED, ENDED, STARTED, Call
@@ -36,7 +35,6 @@ class Events:
     observer: ClassVar[Callable[["Events", Any], None] | None] = None
 
     def __init__(self) -> None:
-        self.decisions: deque[Decision] = deque(maxlen=KEPT)
         self.sampler_seconds = 0.0  # spent reading the real sampler
         self.made_at: str | None = None  # the line that first iterated, unless an observer saw the loader made
         self.listener: Callable[[int], None] | None = None  # hears the kind of each call before it is recorded
@@ -82,7 +80,7 @@ class Events:
         """The epoch that is beginning starts part-way, from a loaded state."""
         self._audit.resumed = True
 
-    def worker_ready(self, worker: int, pid: int) -> None:
+    def worker_ready(self, worker: int) -> None:
         """The trainer has heard that a worker has started. It may be on another machine, so it measures itself."""
         self._workers = max(self._workers, worker + 1)
 
@@ -98,8 +96,7 @@ class Events:
             self.journal()
 
     def decide(self, kind: DecisionKind, reason: str) -> None:
-        self.decisions.append(decision := Decision(kind, reason))
-        self._decided.append(decision)
+        self._decided.append(Decision(kind, reason))
         if kind == "workers-started":
             self._workers = 0
         _LOG.debug("%s: %s", kind, reason)

@@ -12,6 +12,9 @@ from unstall._device import cuda
 from unstall._device.plain import PlainMover
 from unstall._device.uploads import Uploader
 
+# One batch is copied to the device during the step, while the one after it is staged.
+MOVED_AHEAD = 2
+
 
 class Mover(Protocol):
     """Both methods, and what `start` returns, are called on the consumer's thread, inside ``next()``."""

@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from unstall import _torch
-from unstall._device.movers import Mover
+from unstall._device.movers import MOVED_AHEAD, Mover
 from unstall._errors import Failure
 from unstall._samples import fetch
 from unstall._schedule.records import Loose, Outcome
 from unstall._transport.arena import Slot
 from unstall._transport.parcel import Parcel
 from unstall._worker.stacking import Stacker
-
-# A large batch is staged during one step, and copied to the device during the next.
-_MOVED_AHEAD = 2
 
 
 class Delivery:
@@ -37,10 +34,10 @@ class Delivery:
     def prepare(self, upcoming: Iterable[Any]) -> None:
         """Begin to move the batches that come next, each of which has an `outcome` and a `slot`."""
         assert self._mover is not None
-        for batch in itertools.islice(upcoming, _MOVED_AHEAD):
+        for batch in itertools.islice(upcoming, MOVED_AHEAD):
             if not isinstance(parcel := batch.outcome, Parcel):
                 return
-            if id(parcel) not in self._ahead and len(self._ahead) < _MOVED_AHEAD:
+            if id(parcel) not in self._ahead and len(self._ahead) < MOVED_AHEAD:
                 with contextlib.suppress(Exception):  # `open` will raise it at its turn
                     self._ahead[id(parcel)] = parcel, self._mover.start(_unpack(parcel, batch.slot))
 

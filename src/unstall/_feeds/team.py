@@ -101,7 +101,7 @@ class Team:
             raise started.failure.rebuild()
         self.starting.discard(started.worker)
         self.pids[started.worker], self._failed_starts[started.worker] = started.pid, 0
-        self._events.worker_ready(started.worker, started.pid)
+        self._events.worker_ready(started.worker)
         if started.caution is not None and not self._cautioned:
             self._cautioned = True
             self._warnings.append(started.caution)

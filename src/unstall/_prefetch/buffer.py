@@ -8,13 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from unstall._device.movers import Mover
+from unstall._device.movers import MOVED_AHEAD, Mover
 from unstall._prefetch.background import Background
 from unstall._prefetch.source import Loaded, Source
 from unstall._prefetch.trail import Lap
-
-# One batch is copied to the device during the step, while the one after it is staged.
-_MOVED_AHEAD = 2
 
 
 class _Slot:
@@ -63,7 +60,7 @@ class Buffer:
             del slot  # an error's traceback would hold it, and it holds the error
 
     def move_ahead(self, mover: Mover) -> None:
-        for slot in itertools.islice(self._slots, _MOVED_AHEAD):
+        for slot in itertools.islice(self._slots, MOVED_AHEAD):
             future = slot.future
             if slot.finish is not None or not future.done() or future.cancelled() or future.exception() is not None:
                 continue

@@ -7,7 +7,7 @@ from unstall._recording.records import Decision
 from unstall._recording.steps import Steps
 from unstall._recording.tasks import Tasks
 
-KEPT = 4096
+_KEPT = 4096  # of the latest steps and tasks, for the timeline
 _MOST_DECISIONS = 256  # that differ
 _MOST_ODD_EPOCHS = 8
 
@@ -21,7 +21,7 @@ class Pass(NamedTuple):
 
 
 class Journal:
-    def __init__(self, kept: int = KEPT) -> None:
+    def __init__(self, kept: int = _KEPT) -> None:
         self.steps, self.tasks = Steps(kept), Tasks(kept)
         self.decisions: Counter[Decision] = Counter()
         self.trainer_cpu = 0.0  # the seconds that this process has computed for, between the first call and the last

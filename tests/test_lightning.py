@@ -9,12 +9,13 @@ import torch
 from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 import unstall
 
 from rebuilt import CHOICES, options_of
-from toys import Apply, descendants, draws, pid, values, wait_until
+from toys import Apply, descendants, draws, pid, plain, values, wait_until
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
@@ -188,6 +189,93 @@ def test_a_resumed_run_sees_the_batches_of_the_unbroken_one(tmp_path, build, opt
         del checkpoints["epoch=1"]
     for name, steps in checkpoints.items():
         assert fit(2, tmp_path / f"{name}.ckpt") == whole[steps:], name
+
+
+class Counting(data.IterableDataset):
+    """It has no length, so Lightning reads it one batch ahead."""
+
+    def __init__(self):
+        self.given = 0
+
+    def __iter__(self):
+        while self.given < 8:
+            self.given += 1
+            yield self.given
+        self.given = 0
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+class SavesEverywhere(lightning.Callback):
+    """Also with a batch fetched and not trained on, as after an exception or SLURM's signal."""
+
+    def __init__(self, folder):
+        self.folder, self.steps = folder, {}
+
+    def save(self, trainer, model, hook):
+        self.steps[path := self.folder / f"{hook}-{len(model.seen)}.ckpt"] = len(model.seen)
+        trainer.save_checkpoint(path)
+
+    def on_train_batch_start(self, trainer, model, *_):
+        self.save(trainer, model, "batch-start")
+
+    def on_train_batch_end(self, trainer, model, *_):
+        self.save(trainer, model, "batch-end")
+
+    def on_validation_end(self, trainer, model):
+        self.save(trainer, model, "validation-end")
+
+    def on_train_epoch_end(self, trainer, model):
+        self.save(trainer, model, "epoch-end")
+
+
+LOADERS = {
+    "sized": lambda: seeded(1),
+    "steps": lambda: unstall.DataLoader(Apply(6), 2, steps_per_epoch=4),
+    "unsized": lambda: unstall.DataLoader(Counting(), 2),
+    "unsized-workers": lambda: unstall.DataLoader(Counting(), 2, num_workers=1),
+    "cycled": lambda: CombinedLoader([seeded(1), seeded(1, rows=4)], "max_size_cycle"),
+    "uneven": lambda: CombinedLoader([seeded(1), seeded(1, rows=4)], "max_size"),
+}
+
+
+@pytest.mark.parametrize("loaders", LOADERS)
+def test_no_batch_is_lost_or_repeated_wherever_the_checkpoint_is_made(tmp_path, loaders):
+    def fit(checkpoint=None, **more):
+        model = Model(LOADERS[loaders])
+        model.val_dataloader, model.validation_step = lambda: [0], lambda *_: None
+        model.note = lambda _, batch: model.seen.append(plain(batch))
+        trainer(False, max_epochs=2, val_check_interval=2, num_sanity_val_steps=0, **more).fit(
+            model, ckpt_path=checkpoint
+        )
+        return model.seen
+
+    whole = fit(callbacks=[saver := SavesEverywhere(tmp_path)])
+    assert len(whole) == 8
+    for checkpoint, steps in saver.steps.items():
+        if steps <= 4:
+            assert fit(checkpoint) == whole[steps:], checkpoint.name
+
+
+def test_a_batch_sampler_of_the_users_own_is_not_counted_at_each_step():
+    class Buckets:
+        counted = 0
+
+        def __iter__(self):
+            return ([index] for index in range(50))
+
+        def __len__(self):
+            self.counted += 1
+            return 50
+
+    trainer(False, max_epochs=1, limit_val_batches=0).fit(
+        Model(), unstall.DataLoader(Apply(50), batch_sampler=(buckets := Buckets()))
+    )
+    assert buckets.counted < 20
 
 
 def test_fabric_gives_torchs_batches_and_keeps_the_workers(kind):

@@ -3,16 +3,18 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.utils import data
 
 from unstall._imports import when_imported
-from unstall._resume.fit import without_position
+from unstall._resume.fit import length_of, without_position
 from unstall._resume.format import seal, unseal
 
 _Class = TypeVar("_Class", bound=type[Any])
+_States = dict[int, dict[str, Any]]
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 
 
@@ -28,7 +30,7 @@ class _Assignments:
 
 
 def survives_lightning(kind: _Class) -> _Class:
-    """Makes Lightning keep all options of this class of loader, and restore its state at the end of an epoch too."""
+    """Makes Lightning keep all options of this class of loader, and resume it at the right batch."""
     for module in _FIT_LOOPS:
         when_imported(module, functools.partial(_patch_fit_loop, module, kind))
     # For a subclass that takes **kwargs, Lightning goes by torch's parameters and defaults.
@@ -41,39 +43,126 @@ def survives_lightning(kind: _Class) -> _Class:
 
 def _patch_fit_loop(module: str, kind: type[Any]) -> None:
     loop_class: Any = getattr(sys.modules[module], "_FitLoop", None)
-    original = getattr(loop_class, "_load_combined_loader_states", None)
-    if original is None:  # before version 2.2, Lightning saves no loader
+    if not hasattr(loop_class, "_load_combined_loader_states"):  # before version 2.2, Lightning saves no loader
         return
+    load_states = loop_class._load_combined_loader_states
+
+    @functools.wraps(load_states)
+    def load_and_follow(loop: Any) -> None:
+        """Lightning calls this for each new set of training loaders, just before it iterates over them."""
+        combined = loop._combined_loader
+        if combined is None or not any(isinstance(loader, kind) for loader in combined.flattened):
+            load_states(loop)
+        else:
+            _training[combined] = _TrainingLoaders(loop, kind, load_states)
+
+    loop_class._load_combined_loader_states = load_and_follow
+    for name, method in (
+        ("__iter__", _TrainingLoaders.begin),
+        ("__next__", _TrainingLoaders.fetch),
+        ("_state_dicts", _TrainingLoaders.save),
+    ):
+        _route(sys.modules[module].CombinedLoader, name, method)
+
+
+def _route(combined_class: type, name: str, method: Callable[..., Any]) -> None:
+    original = getattr(combined_class, name)
 
     @functools.wraps(original)
-    def load_states(loop: Any) -> None:
-        if loop._combined_loader_states_to_load and loop._combined_loader is not None:
-            _load_between_epochs(loop, kind)
-        original(loop)
+    def routed(combined: Any) -> Any:
+        loaders = _training.get(combined)
+        return original(combined) if loaders is None else method(loaders, combined, original)
 
-    loop_class._load_combined_loader_states = load_states
+    setattr(combined_class, name, routed)
 
 
-def _load_between_epochs(loop: Any, kind: type[Any]) -> None:
-    """Between epochs Lightning mostly loads no state, so a stream or a generator would begin all over again.
+class _TrainingLoaders:
+    """Keeps the states in a checkpoint in step with Lightning's own count of batches.
 
-    Where it does load one, a pass that a batch limit had cut short would go on as if it were the next epoch.
+    Lightning resumes with the first batch that it had not trained on. The loader may have delivered that one already:
+    an exception or a signal can come in mid-step, and a loader with no length is read one batch ahead.
     """
-    states = loop._combined_loader_states_to_load
-    loaders = [one for one in loop._combined_loader.flattened if hasattr(one, "load_state_dict")]
-    if len(loaders) != len(states) or (loop.restarting and not loop.epoch_loop.batch_progress.is_last_batch):
-        return
-    if not loop.restarting and loop.trainer.reload_dataloaders_every_n_epochs:
-        return  # the unbroken run makes new loaders too
-    for place, (loader, state) in enumerate(zip(loaders, states, strict=True)):
-        if not isinstance(loader, kind):
-            continue
-        try:
-            saved = unseal(state)
-        except ValueError:  # it is another loader's, and is ignored or refused as it would be without us
-            continue
-        states[place] = seal(without_position(saved) if loader.steps_per_epoch is None else saved._replace(steps=0))
+
+    def __init__(self, loop: Any, kind: type[Any], load_states: Callable[[Any], None]) -> None:
+        self._progress = progress = loop.epoch_loop.batch_progress
+        # By their places among the saved states.
+        stateful = [one for one in loop._combined_loader.flattened if _is_stateful(one)]
+        self._ours = {place: loader for place, loader in enumerate(stateful) if isinstance(loader, kind)}
+        # A training_step that takes the iterator fetches as many batches as it likes.
+        is_counted = "dataloader_iter" not in inspect.signature(loop.trainer.lightning_module.training_step).parameters
+        self._followed = {place: one for place, one in self._ours.items() if is_counted and _has_cheap_state(one)}
+        self._before: dict[int, _States] = {}  # as they were before each untrained batch, by its number in the run
+        self._next = self._resumed_at = progress.total.processed
+        self._loaded: _States = {}
+        self._taken_in_epoch = 0
+        states = loop._combined_loader_states_to_load
+        if len(states) == len(stateful):
+            self._resume(loop, states)
+        load_states(loop)
+
+    def _resume(self, loop: Any, states: list[Any]) -> None:
+        """Between epochs Lightning mostly loads no state, so a stream or a generator would begin all over again."""
+        if not loop.restarting and loop.trainer.reload_dataloaders_every_n_epochs:
+            return  # the unbroken run makes new loaders too
+        counts = self._progress.current
+        goes_on = loop.restarting and not (self._progress.is_last_batch and counts.processed == counts.ready)
+        self._taken_in_epoch = counts.processed if goes_on else 0
+        for place, loader in self._ours.items():
+            try:
+                saved = unseal(states[place])
+            except ValueError:  # it is another loader's, and is ignored or refused as it would be without us
+                continue
+            # Lightning stops at len() or at a batch limit, and never finishes the pass.
+            if not goes_on:
+                saved = without_position(saved) if loader.steps_per_epoch is None else saved._replace(steps=0)
+            states[place] = self._loaded[place] = seal(saved)
         if not loop.restarting:
-            loader.load_state_dict(states[place])
-    if not loop.restarting:
-        loop._combined_loader_states_to_load = []
+            self._load()
+            loop._combined_loader_states_to_load = []
+
+    def _load(self) -> None:
+        for place, state in self._loaded.items():
+            self._ours[place].load_state_dict(state)
+
+    def begin(self, combined: Any, original: Callable[[Any], Any]) -> Any:
+        trained = self._progress.total.processed
+        if trained != self._resumed_at:
+            self._loaded, self._taken_in_epoch = {}, 0
+        elif self._next > trained:  # it has read ahead after the resume, and now throws that batch away
+            self._load()
+        self._before, self._next = {}, trained
+        result = original(combined)
+        if combined._mode == "max_size" and self._taken_in_epoch:
+            # A shorter loader stays empty for the rest of the epoch, where its own state would begin the next.
+            for place, loader in enumerate(combined.flattened):
+                length = length_of(loader) if any(loader is one for one in self._ours.values()) else None
+                if length is not None and length <= self._taken_in_epoch:
+                    combined._iterator.iterators[place] = iter(())
+        return result
+
+    def fetch(self, combined: Any, original: Callable[[Any], Any]) -> Any:
+        self._before.pop(self._progress.total.processed - 1, None)
+        self._before[self._next] = {place: loader.state_dict() for place, loader in self._followed.items()}
+        try:
+            batch = original(combined)
+        except StopIteration:
+            del self._before[self._next]
+            raise
+        self._next += 1
+        return batch
+
+    def save(self, combined: Any, original: Callable[[Any], list[Any]]) -> list[Any]:
+        earlier = self._before.get(self._progress.total.processed, {})
+        return [earlier.get(place, state) for place, state in enumerate(original(combined))]
+
+
+_training: weakref.WeakKeyDictionary[Any, _TrainingLoaders] = weakref.WeakKeyDictionary()
+
+
+def _is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _has_cheap_state(loader: Any) -> bool:
+    """A state holds the number of batches, and a batch sampler of the user's own may make them all to count them."""
+    return type(loader.batch_sampler) is data.BatchSampler or not hasattr(loader.batch_sampler, "__len__")

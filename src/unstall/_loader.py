@@ -2,7 +2,6 @@
 
 import operator
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _STATE = "_unstall_epochs"
-_LIGHTNING = ("lightning.pytorch", "pytorch_lightning")
 
 
 @survives_accelerate
@@ -158,9 +156,7 @@ class DataLoader(data.DataLoader[_T_co]):
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
         epochs = self._epochs()
-        # Lightning stops at len(), so it never makes the draws with which a sampler runs out.
-        stops_at_length = sys._getframe(1).f_globals.get("__name__", "").startswith(_LIGHTNING)
-        return epochs.progress.save(epochs.settings or read_settings(self, self._index_sampler), stops_at_length)
+        return epochs.progress.save(epochs.settings or read_settings(self, self._index_sampler), False)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from where `state_dict` was called.

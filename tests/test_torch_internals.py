@@ -56,6 +56,16 @@ def test_pinning_calls_a_batchs_own_method(monkeypatch):
     assert (_torch.pinner("")({"a": Custom()}), chosen) == ({"a": "pinned"}, [3])
 
 
+def test_how_a_loader_makes_and_keeps_its_iterator():
+    hooked = type("Hooked", (data.DataLoader,), {_torch.ITERATOR_HOOK: lambda _: iter("ab")})
+    loader = hooked([0], num_workers=1, persistent_workers=True)
+    assert iter(loader) is vars(loader)[_torch.KEPT_ITERATOR]
+    assert {*_torch.loader_attributes(), _torch.KEPT_ITERATOR} == vars(loader).keys()
+    assert _torch.samples_as_stock(hooked)
+    for name in ("_index_sampler", "_auto_collation"):
+        assert not _torch.samples_as_stock(type("Own", (data.DataLoader,), {name: None}))
+
+
 def test_sampler_length():
     assert _torch.has_own_length(data.RandomSampler(Apply(3), num_samples=3))
     assert not _torch.has_own_length(data.RandomSampler(Apply(3)))

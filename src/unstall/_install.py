@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall import _startup
+from unstall import _startup, _torch
 from unstall._arguments import DefaultFactor
 from unstall._loader import DataLoader
 from unstall._watch.kinds import Unwatched
@@ -65,24 +65,18 @@ def _serve(loader: Any) -> Any:
     if shadow_of(loader) is None:
         vars(loader)[_SEAT] = _Seat(loader)
     shadow = vars(loader)[_SEAT].shadow
-    vars(shadow).update({name: getattr(loader, name) for name in _stock_attributes() if hasattr(loader, name)})
+    # Only torch's own attributes: a subclass's `device` or `mode` is not the option of that name.
+    vars(shadow).update({name: getattr(loader, name) for name in _torch.loader_attributes() if hasattr(loader, name)})
     vars(shadow)["persistent_workers"] = loader.persistent_workers or None
     return iter(shadow)
 
 
-@functools.cache
-def _stock_attributes() -> tuple[str, ...]:
-    """What torch's constructor stores. A subclass's own ``device`` or ``mode`` is not the option of that name."""
-    return tuple(name for name in vars(data.DataLoader(data.Dataset())) if name != "_iterator")
-
-
 def _suits_the_engine(loader: Any) -> bool:
-    kind, stock = type(loader), data.DataLoader
+    kind = type(loader)
     return (
         # An `__iter__` of the subclass that asks for an iterator, and not through ours, expects one of torch's.
-        (_iterating.loader is loader or kind.__iter__ is stock.__iter__)
-        and kind._index_sampler is stock._index_sampler
-        and kind._auto_collation is stock._auto_collation
+        (_iterating.loader is loader or kind.__iter__ is data.DataLoader.__iter__)
+        and _torch.samples_as_stock(kind)
         and data.get_worker_info() is None  # there, a shadow would look like a change to the dataset that holds it
     )
 
@@ -108,7 +102,7 @@ def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
     finally:
         _iterating.loader = outer
     if shadow_of(loader) is not None:
-        vars(loader)["_iterator"] = None  # torch would keep a persistent iterator, and rewind it
+        vars(loader)[_torch.KEPT_ITERATOR] = None  # torch would keep a persistent iterator, and rewind it
     return epoch
 
 
@@ -117,18 +111,18 @@ def _get_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
 
 
 class _IteratorAttribute:
-    """Trainers release a loader's workers by clearing ``_iterator``.
+    """Trainers release a loader's workers by clearing the iterator that it keeps.
 
     Not a patch of ``__setattr__``, which Lightning swaps out and back around its hooks.
     """
 
     def __get__(self, loader: Any, kind: type | None = None) -> Any:
-        return self if loader is None else vars(loader).get("_iterator")
+        return self if loader is None else vars(loader).get(_torch.KEPT_ITERATOR)
 
     def __set__(self, loader: Any, value: Any) -> None:
-        vars(loader)["_iterator"] = value
+        vars(loader)[_torch.KEPT_ITERATOR] = value
         if value is None and (shadow := shadow_of(loader)) is not None:
-            shadow._iterator = None
+            setattr(shadow, _torch.KEPT_ITERATOR, None)
 
     def __delete__(self, loader: Any) -> None:
         self.__set__(loader, None)
@@ -145,9 +139,9 @@ class _Patches:
         if self._active:
             return
         self._active = True
-        for name, patch in (("__init__", _init), ("__iter__", _iter), ("_get_iterator", _get_iterator)):
+        for name, patch in (("__init__", _init), ("__iter__", _iter), (_torch.ITERATOR_HOOK, _get_iterator)):
             self._place(name, self._wrap(getattr(data.DataLoader, name), patch))
-        self._place("_iterator", _IteratorAttribute())
+        self._place(_torch.KEPT_ITERATOR, _IteratorAttribute())
 
     def revert(self) -> None:
         self._active = False

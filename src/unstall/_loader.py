@@ -213,7 +213,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Trainers release a loader's workers by clearing this attribute.
-        if name == "_iterator" and value is None and _STATE in vars(self):
+        if name == _torch.KEPT_ITERATOR and value is None and _STATE in vars(self):
             self.close()
             self._epochs().engine.laps.kept_seed = None
         super().__setattr__(name, value)

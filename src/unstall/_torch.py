@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, graph_settings
+from torch.utils.data import Dataset, IterDataPipe, MapDataPipe, dataloader, graph_settings
 from torch.utils.data._utils import collate, pin_memory, worker
+
+ITERATOR_HOOK = "_get_iterator"  # the method with which a loader's ``__iter__`` makes an iterator
+KEPT_ITERATOR = "_iterator"  # where it keeps a persistent one. Trainers clear it to release the workers
 
 _COLLATORS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 _STOCK_COLLATORS = {kind: how for kind, how in _COLLATORS.items() if how.__module__ == collate.__name__}
@@ -70,6 +73,18 @@ def reported_length(loader: Any) -> int | None:
     """The length that an iterable dataset gave when ``len(loader)`` was last called."""
     length: int | None = loader._IterableDataset_len_called
     return length
+
+
+@functools.cache
+def loader_attributes() -> tuple[str, ...]:
+    """What torch's constructor stores, but for the iterator."""
+    return tuple(name for name in vars(dataloader.DataLoader(Dataset())) if name != KEPT_ITERATOR)
+
+
+def samples_as_stock(kind: type[dataloader.DataLoader[Any]]) -> bool:
+    """Whether a class of loader takes its indices from ``sampler`` and ``batch_sampler``, as torch's does."""
+    stock = dataloader.DataLoader
+    return kind._index_sampler is stock._index_sampler and kind._auto_collation is stock._auto_collation
 
 
 def has_own_length(sampler: Any) -> bool:

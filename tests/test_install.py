@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import multiprocessing
 import os
 import pickle
 
@@ -137,6 +138,17 @@ def test_workers_end_when_the_loader_is_dropped_or_a_trainer_clears_it():
     assert len(workers_seen(cleared)) == 1
 
 
+def test_loaders_that_are_used_once_and_kept_do_not_pile_up_workers():
+    """transformers.Trainer makes one for each evaluation, and Accelerate keeps them all."""
+    again, under_way = pids(), iter(pids())
+    lasting, first = workers_seen(again), next(under_way).tolist()
+    kept = [pids() for _ in range(6)]
+    workers = [values(loader)[0] for loader in kept]
+    wait_until(lambda: set(workers) & descendants() == set(workers[-3:]))
+    assert (workers_seen(again), values(under_way)) == (lasting, first)
+    assert len(workers_seen(kept[0])) == 1
+
+
 class Labelled(data.DataLoader):
     """Its attributes have the names of our options and methods, and other meanings."""
 
@@ -190,6 +202,14 @@ def test_a_subclass_with_its_own_iterator_is_left_alone(kind):
     loader = kind(Apply(4), 2)
     assert values(loader) == values(loader) == [0, 1, 2, 3]
     assert shadow_of(loader) is None
+
+
+def test_a_loader_with_a_librarys_own_context_is_left_alone():
+    class Own(type(multiprocessing.get_context())):
+        pass
+
+    loader = data.DataLoader(Apply(4), 2, num_workers=1, multiprocessing_context=Own())
+    assert (values(loader), shadow_of(loader)) == ([0, 1, 2, 3], None)
 
 
 def test_a_loader_inside_a_worker_does_not_restart_it():

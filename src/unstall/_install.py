@@ -20,6 +20,8 @@ from unstall._watch.kinds import Unwatched
 _SETUP = "unstall._install:install"
 _SEAT = "_unstall_shadow"
 _ABSENT = object()
+# Of the loaders that have had one epoch, so many keep their workers. It is enough for training, validation and test.
+_MOST_ON_TRIAL = 3
 
 
 def install() -> None:
@@ -52,6 +54,7 @@ class _Seat(Unwatched):
     def __init__(self, owner: object) -> None:
         self.owner = weakref.ref(owner)  # tells a shallow copy of the loader that this seat is not its own
         self.shadow: DataLoader[Any] | None = DataLoader.__new__(DataLoader)
+        self.only_epoch: weakref.ref[Any] | None = None  # until a second shows that the loader is used again
         _seats.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,24 +62,45 @@ class _Seat(Unwatched):
 
 
 _seats: weakref.WeakSet[_Seat] = weakref.WeakSet()
+_on_trial: list[weakref.ref[_Seat]] = []  # the latest last
 
 
 def _serve(loader: Any) -> Any:
-    if shadow_of(loader) is None:
+    if is_new := shadow_of(loader) is None:
         vars(loader)[_SEAT] = _Seat(loader)
-    shadow = vars(loader)[_SEAT].shadow
+    seat = vars(loader)[_SEAT]
+    shadow, seat.only_epoch = seat.shadow, None
     # Only torch's own attributes: a subclass's `device` or `mode` is not the option of that name.
     vars(shadow).update({name: getattr(loader, name) for name in _torch.loader_attributes() if hasattr(loader, name)})
     vars(shadow)["persistent_workers"] = loader.persistent_workers or None
-    return iter(shadow)
+    epoch = iter(shadow)
+    if is_new and loader.num_workers and not loader.persistent_workers:
+        seat.only_epoch = weakref.ref(epoch)
+        _put_on_trial(seat)
+    return epoch
+
+
+def _put_on_trial(new: _Seat) -> None:
+    """Stop the workers of older loaders that were used once, as torch would have.
+
+    Code that was written for torch may keep such loaders for ever: ``transformers.Trainer`` does, one per evaluation.
+    """
+    seats = [seat for one in _on_trial if (seat := one()) is not None and seat.only_epoch is not None] + [new]
+    for seat in seats[:-_MOST_ON_TRIAL]:
+        if (epoch := seat.only_epoch) is not None and epoch() is None and (shadow := seat.shadow) is not None:
+            seat.only_epoch = None
+            shadow.close()
+    _on_trial[:] = map(weakref.ref, seats)
 
 
 def _suits_the_engine(loader: Any) -> bool:
-    kind = type(loader)
+    kind, context = type(loader), loader.multiprocessing_context
     return (
         # An `__iter__` of the subclass that asks for an iterator, and not through ours, expects one of torch's.
         (_iterating.loader is loader or kind.__iter__ is data.DataLoader.__iter__)
         and _torch.samples_as_stock(kind)
+        # A library's own context may start something other than a process, such as a thread.
+        and (context is None or type(context).__module__ == "multiprocessing.context")
         and data.get_worker_info() is None  # there, a shadow would look like a change to the dataset that holds it
     )
 

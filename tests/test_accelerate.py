@@ -84,6 +84,12 @@ def test_skipping_drops_steps_from_the_one_stream():
     assert (len(prepared), values(prepared)) == (5, [2, 0, 1, 2, 0])
 
 
+def test_metrics_get_the_whole_last_batch_of_an_epoch_that_ends_before_the_dataset():
+    owner = accelerator()
+    prepared = prepare(owner, unstall.DataLoader(Apply(9), 4, steps_per_epoch=2))
+    assert values(map(owner.gather_for_metrics, prepared)) == list(range(8))
+
+
 @pytest.mark.parametrize("taken", [0, 2, 4, 6])
 @pytest.mark.parametrize(
     ("configuration", "options"),

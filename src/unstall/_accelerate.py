@@ -75,6 +75,11 @@ class _Keeping:
             sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(sampler.initial_seed)
         super().set_sampler(sampler)  # type: ignore[misc]
 
+    def begin(self) -> None:
+        super().begin()  # type: ignore[misc]
+        if self.base_dataloader.steps_per_epoch is not None:
+            self.remainder = -1  # or gather_for_metrics would cut the last batch, as if the dataset ended there
+
     def end(self) -> None:
         self._ahead_of = None
         super().end()  # type: ignore[misc]

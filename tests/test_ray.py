@@ -2,7 +2,9 @@
 
 import collections
 import gc
+import importlib
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -246,6 +248,61 @@ def test_paths_that_a_module_makes_from_its_own_file_stay_the_nodes(monkeypatch)
     trainers = {"config.ROOT": "/trainer/data", "config.SCRATCH": "/fast"}
     carried.restore(carried.Manifest(entries, []), trainers, hash)
     assert (module.ROOT, module.SCRATCH) == ("/node/data", "/fast")
+
+
+CONFIG = """
+import os
+from math import floor as rounding
+
+def grey(index):
+    return index
+
+def colour(index):
+    return 10 * index
+
+decode = grey
+
+class Rows:
+    scale = staticmethod(grey)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return rounding(0.5) + decode(index) + self.scale(index)
+
+def split(_):
+    return os.environ.get("SPLIT", "train")
+"""
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """A module of the user's, which actors import afresh."""
+    (tmp_path / "own_config.py").write_text(CONFIG)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("own_config")
+    del sys.modules["own_config"]
+
+
+def test_a_function_that_the_program_has_put_in_anothers_place_is_used(config):
+    config.decode, config.rounding, config.Rows.scale = config.colour, math.ceil, staticmethod(config.colour)
+    assert values(remote(config.Rows())) == [1, 21]
+
+
+def test_a_node_with_other_code_is_warned_of(config):
+    Path(config.__file__).write_text(CONFIG.replace("return index", "return -index"))
+    with pytest.warns(UserWarning, match=r"A Ray worker has other code for own_config\.grey"):
+        list(remote(config.Rows()))
+
+
+def test_a_variable_that_the_dataset_reads_and_the_node_lacks_is_warned_of(config, monkeypatch):
+    monkeypatch.setenv("SPLIT", "test")
+    assert list(remote(Apply(1, config.split), None)) == ["test"]
+    started_with = dict(os.environ)
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: started_with)
+    with pytest.warns(UserWarning, match=r"another value of \$SPLIT.*runtime_env"):
+        list(remote(Apply(1, config.split), None))
 
 
 def test_a_file_that_only_the_node_lacks_is_never_skipped(tmp_path, monkeypatch):

@@ -4,5 +4,6 @@
  pool -> courier (a thread) -- a call for each task --> shell -> resident -> the worker's loop (a thread)
  slot <- one copy <---------- the object store <------- freight <----------- scratch memory
 
-`shipment` takes the dataset to each node, `cluster` knows what the cluster has, and `advice` explains failures.
+`shipment` takes the dataset to each node, with the globals that `carried` finds, and `drift` checks what stays behind.
+`cluster` knows what the cluster has, and `advice` explains failures.
 """

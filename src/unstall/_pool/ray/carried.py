@@ -19,6 +19,7 @@ from unstall._watch import code
 from unstall._watch.survey import survey_worker
 
 _SURVEY_SECONDS = 0.2  # code lies near the top of a dataset, and the walk is breadth first
+_MAIN = ("__main__", "__mp_main__")
 
 Digester = Callable[[Any], int | None]  # gives None for what cannot be pickled
 
@@ -40,31 +41,35 @@ class Manifest(NamedTuple):
     modules: list[str]  # that functions import only as they run
 
 
-def gather(job: Job, digest_of: Digester) -> tuple[Manifest, dict[str, Any]]:
+def reach(job: Job) -> list[Any]:
+    """Objects that loading may use, with all the code among them."""
+    return list(survey_worker(list(job), _SURVEY_SECONDS, False).objects.values())
+
+
+def gather(reached: list[Any], digest_of: Digester) -> tuple[Manifest, dict[str, Any]]:
     """What the user's functions name. Definitions are left to the node's own copy of the module."""
-    reached = list(survey_worker(list(job), _SURVEY_SECONDS, False).objects.values())
     entries, values = [], {}
     for module, owner, name in sorted({place for value in reached for place in _places(value)}):
-        if _is_imported_there(module):
-            space = vars(_find(sys.modules[module], owner))
-            if name in space and _is_data(name, value := space[name]) and (digest := digest_of(value)) is not None:
+        if is_imported_there(module):
+            space = vars(look_up(module, owner))
+            is_carried = name in space and _is_carried((module, *owner, name), space[name])
+            if is_carried and (digest := digest_of(value := space[name])) is not None:
                 entries.append(one := Carried(module, vars(sys.modules[module])["__file__"], owner, name, digest))
                 values[one.path] = value
     modules = [value.__name__ for value in reached if type(value) is types.ModuleType]
-    return Manifest(entries, list(filter(_is_imported_there, modules))), values
+    return Manifest(entries, list(filter(is_imported_there, modules))), values
 
 
 def _places(value: Any) -> Iterator[tuple[str, tuple[str, ...], str]]:
     if type(value) is types.FunctionType:
         names = code.names_in(value.__code__)
         yield from _globals(value.__globals__, names.globals, names.all, set())
-    elif type(value) is types.ModuleType and _is_imported_there(value.__name__):
+    elif type(value) is types.ModuleType and is_imported_there(value.__name__):
         yield from _globals(vars(value), list(vars(value)), (), set())
-    elif issubclass(type(value), type) and _is_imported_there(value.__module__) and not issubclass(value, enum.Enum):
+    elif issubclass(type(value), type) and is_imported_there(value.__module__) and not issubclass(value, enum.Enum):
         path = tuple(value.__qualname__.split("."))
-        with contextlib.suppress(AttributeError):  # it was made in a function, and travels whole
-            if _find(sys.modules[value.__module__], path) is value:
-                yield from ((value.__module__, path, name) for name in vars(value))
+        if look_up(value.__module__, path) is value:  # or else it was made in a function, and travels whole
+            yield from ((value.__module__, path, name) for name in vars(value))
 
 
 def _globals(
@@ -78,18 +83,27 @@ def _globals(
             yield from _globals(vars(value), attributes, attributes, seen)
 
 
-def _is_imported_there(module: Any) -> bool:
+def is_imported_there(module: Any) -> bool:
     has_file = isinstance(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"), str)
-    return has_file and module not in ("__main__", "__mp_main__") and code.is_own(module)
+    return has_file and module not in _MAIN and code.is_own(module)
 
 
-def _is_data(name: str, value: Any) -> bool:
-    is_definition = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    return not (name.startswith("__") or is_definition or hasattr(type(value), "__get__"))
+def _is_carried(path: tuple[str, ...], value: Any) -> bool:
+    """Data is. So is a function or class under a name that is not its own, since the program may have put it there."""
+    if type(value) in (staticmethod, classmethod):
+        value = value.__func__
+    is_builtin = inspect.isbuiltin(value) and (value.__self__ is None or inspect.ismodule(value.__self__))
+    if inspect.isfunction(value) or inspect.isclass(value) or is_builtin:
+        module, name = str(value.__module__), (value.__name__ if is_builtin else value.__qualname__).split(".")
+        # Any other would travel whole, and be cut off from the globals of its module.
+        return module in _MAIN or ((module, *name) != path and look_up(module, name) is value)
+    is_code = inspect.ismodule(value) or inspect.isroutine(value) or hasattr(type(value), "__get__")
+    return not (is_code or path[-1].startswith("__"))
 
 
-def _find(module: types.ModuleType, path: Sequence[str]) -> Any:
-    return functools.reduce(getattr, path, module)
+def look_up(module: str, path: Sequence[str]) -> Any:
+    """None if the module is not imported, or has no such thing, as for what was made in a function."""
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules.get(module))
 
 
 def restore(manifest: Manifest, values: dict[str, Any], digest_of: Digester) -> None:
@@ -98,13 +112,11 @@ def restore(manifest: Manifest, values: dict[str, Any], digest_of: Digester) -> 
         with contextlib.suppress(ImportError):  # if the dataset needs it, it will say so
             importlib.import_module(name)
     for one in manifest.entries:
-        try:
-            owner = _find(module := sys.modules[one.module], one.owner)
-        except (KeyError, AttributeError):  # what named it has travelled whole, with its globals
+        if (owner := look_up(one.module, one.owner)) is None:  # what named it has travelled whole, with its globals
             continue
         own, value = vars(owner).get(one.name), values[one.path]
         is_equal = one.name in vars(owner) and digest_of(own) == one.digest
-        if not is_equal and not _follows_module(own, vars(module).get("__file__"), value, one.file):
+        if not is_equal and not _follows_module(own, look_up(one.module, ["__file__"]), value, one.file):
             setattr(owner, one.name, value)
 
 

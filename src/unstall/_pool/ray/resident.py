@@ -91,6 +91,7 @@ class Resident:
     def __init__(self) -> None:
         self._mailbox, self._scratch = _Mailbox(), freight.Scratch()
         self._board: Board | None = None
+        self._caution: str | None = None
 
     def begin(self, orders: bytes, data: Any, handles: list[Any]) -> bytes:
         """Start the worker, and wait until it has said how that went."""
@@ -104,6 +105,7 @@ class Resident:
         def load() -> Job:
             label.surroundings.adopt()
             job, self._dataset_file = shipment.unpack(label, parcel.pop(), handles)  # the store may then evict it
+            self._caution = label.expected.caution()
             process.limit_threads()
             return job
 
@@ -111,10 +113,7 @@ class Resident:
         threading.Thread(target=self._serve, args=(load, brief, worker, board), name="unstall", daemon=True).start()
         started, _ = wait()
         assert isinstance(started, Started)
-        if label.versions != (own := shipment.versions()):
-            caution = f"A Ray worker has {own}, and the trainer has {label.versions}, so its batches may differ."
-            started = started._replace(caution=caution)
-        return encode_reply(started)
+        return encode_reply(started._replace(caution=self._caution or started.caution))
 
     def _serve(self, load: Callable[[], Job], brief: Brief, worker: int, board: Board) -> None:
         try:

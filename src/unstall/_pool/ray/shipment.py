@@ -18,7 +18,7 @@ import torch
 import xxhash
 
 from unstall._pool import cargo
-from unstall._pool.ray import carried
+from unstall._pool.ray import carried, drift
 from unstall._protocol.messages import Job
 from unstall._transport.files import SharedFile
 from unstall._transport.meeting import meet
@@ -99,6 +99,10 @@ def _digest(values: list[Any]) -> int:
     return digest.intdigest()
 
 
+def _is_local(variable: str) -> bool:
+    return variable in _LOCAL_VARIABLES or variable.endswith(_LOCAL_ENDINGS) or variable.startswith("RAY_")
+
+
 class Surroundings(NamedTuple):
     """What the trainer's program has set up around the dataset."""
 
@@ -116,8 +120,7 @@ class Surroundings(NamedTuple):
         variables = {
             name: os.environ.get(name)
             for name in {*first, *os.environ}
-            if first.get(name) != os.environ.get(name)
-            and not (name in _LOCAL_VARIABLES or name.endswith(_LOCAL_ENDINGS) or name.startswith("RAY_"))
+            if first.get(name) != os.environ.get(name) and not _is_local(name)
         }
         try:
             folder = os.getcwd()
@@ -148,21 +151,18 @@ class Label(NamedTuple):
     name: str
     surroundings: Surroundings
     manifest: carried.Manifest
-    versions: str  # of the libraries that decide the bits of a batch
-
-
-def versions() -> str:
-    return f"torch {torch.__version__.partition('+')[0]} and NumPy {np.__version__}"
+    expected: drift.Expected
 
 
 class Shipment:
     def __init__(self, job: Job) -> None:
-        file = io.BytesIO()
+        file, reached, surroundings = io.BytesIO(), carried.reach(job), Surroundings.of_trainer()
         with _as_ray_pickles():
-            manifest, values = carried.gather(job, _pickled_digest)
+            manifest, values = carried.gather(reached, _pickled_digest)
             pickler = cargo.Cargo(job, file, _Pickler, values).pickler
         assert isinstance(pickler, _Pickler)
-        self.label = Label(uuid.uuid4().hex, Surroundings.of_trainer(), manifest, versions())
+        kept_back = {name for name in os.environ if name not in surroundings.variables and not _is_local(name)}
+        self.label = Label(uuid.uuid4().hex, surroundings, manifest, drift.Expected.of_trainer(reached, kept_back))
         self.data = ray.put(np.frombuffer(file.getbuffer(), np.uint8))
         self.handles = pickler.inherited
         self._copied, self._digest = pickler.copied, _digest(pickler.copied)

@@ -1,4 +1,7 @@
-"""Every use of a private name of Lightning, which this module does not import. ``tests/test_lightning.py`` pins it."""
+"""Every use of a private name of Lightning, which this module does not import.
+
+``tests/test_lightning.py`` and ``tests/test_stall_monitor.py`` pin each.
+"""
 
 import functools
 import inspect
@@ -16,6 +19,9 @@ from unstall._resume.format import seal, unseal
 _Class = TypeVar("_Class", bound=type[Any])
 _States = dict[int, dict[str, Any]]
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+# The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
+# No hook brackets the fetch alone: validation, logging and checkpoints also lie between two batches.
+EPOCH_ACTION, FETCH_ACTION = "run_training_epoch", "[_TrainingEpochLoop].train_dataloader_next"
 
 
 class _Assignments:

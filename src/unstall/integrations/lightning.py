@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from unstall._lightning import EPOCH_ACTION, FETCH_ACTION
 from unstall._recording import probes
 
 __all__ = ["StallMonitor"]
 
-# The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
-# No hook brackets the fetch alone: validation, logging and checkpoints also lie between two batches.
-_EPOCH, _FETCH = "run_training_epoch", "[_TrainingEpochLoop].train_dataloader_next"
 _WAIT_SHARE, _EPOCH_WAIT_SHARE = "unstall/wait_share", "unstall/wait_share_epoch"
 
 
@@ -126,11 +124,11 @@ class StallMonitor(_Callback):
 
     def _begins(self, action: str) -> None:
         """From the start of the epoch's loop to its first fetch, Lightning is in ``iter(loader)``."""
-        if action == _EPOCH or (action == _FETCH and self._waiting_since is None):
+        if action == EPOCH_ACTION or (action == FETCH_ACTION and self._waiting_since is None):
             self._waiting_since = perf_counter()
 
     def _ends(self, action: str) -> None:
-        if action == _FETCH and self._waiting_since is not None:
+        if action == FETCH_ACTION and self._waiting_since is not None:
             self._training_since, self._fetched_in_vain = perf_counter(), True
             for share in (self._lately, self._in_epoch):
                 share.waiting += self._training_since - self._waiting_since

@@ -6,7 +6,6 @@
 import functools
 import inspect
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from unstall._resume.format import seal, unseal
 
 _Class = TypeVar("_Class", bound=type[Any])
 _States = dict[int, dict[str, Any]]
+_FOLLOWER = "_unstall_loaders"  # an attribute: in a table, a dataset that refers to its trainer would never die
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 # The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
 # No hook brackets the fetch alone: validation, logging and checkpoints also lie between two batches.
@@ -60,7 +60,7 @@ def _patch_fit_loop(module: str, kind: type[Any]) -> None:
         if combined is None or not any(isinstance(loader, kind) for loader in combined.flattened):
             load_states(loop)
         else:
-            _training[combined] = _TrainingLoaders(loop, kind, load_states)
+            vars(combined)[_FOLLOWER] = _TrainingLoaders(loop, kind, load_states)
 
     loop_class._load_combined_loader_states = load_and_follow
     for name, method in (
@@ -76,7 +76,7 @@ def _route(combined_class: type, name: str, method: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def routed(combined: Any) -> Any:
-        loaders = _training.get(combined)
+        loaders = vars(combined).get(_FOLLOWER)
         return original(combined) if loaders is None else method(loaders, combined, original)
 
     setattr(combined_class, name, routed)
@@ -91,8 +91,8 @@ class _TrainingLoaders:
 
     def __init__(self, loop: Any, kind: type[Any], load_states: Callable[[Any], None]) -> None:
         self._progress = progress = loop.epoch_loop.batch_progress
-        # By their places among the saved states.
         stateful = [one for one in loop._combined_loader.flattened if _is_stateful(one)]
+        # By their places among the saved states.
         self._ours = {place: loader for place, loader in enumerate(stateful) if isinstance(loader, kind)}
         # A training_step that takes the iterator fetches as many batches as it likes.
         is_counted = "dataloader_iter" not in inspect.signature(loop.trainer.lightning_module.training_step).parameters
@@ -148,11 +148,12 @@ class _TrainingLoaders:
 
     def fetch(self, combined: Any, original: Callable[[Any], Any]) -> Any:
         self._before.pop(self._progress.total.processed - 1, None)
-        self._before[self._next] = {place: loader.state_dict() for place, loader in self._followed.items()}
+        if self._followed:
+            self._before[self._next] = {place: loader.state_dict() for place, loader in self._followed.items()}
         try:
             batch = original(combined)
         except StopIteration:
-            del self._before[self._next]
+            self._before.pop(self._next, None)
             raise
         self._next += 1
         return batch
@@ -160,9 +161,6 @@ class _TrainingLoaders:
     def save(self, combined: Any, original: Callable[[Any], list[Any]]) -> list[Any]:
         earlier = self._before.get(self._progress.total.processed, {})
         return [earlier.get(place, state) for place, state in enumerate(original(combined))]
-
-
-_training: weakref.WeakKeyDictionary[Any, _TrainingLoaders] = weakref.WeakKeyDictionary()
 
 
 def _is_stateful(loader: object) -> bool:

@@ -72,16 +72,20 @@ class Mapping:
             unmap()
 
     def prepare(self, start: int, stop: int) -> None:
-        """Map pages that are about to be written in one call, which is cheaper than a fault for each."""
-        if stop > self._entered and sys.platform == "linux":
-            start = max(start, self._entered) // PAGE * PAGE
-            failed = _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_READ)
-            if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # a write would end in a bus error
-                raise MemoryError(
-                    f"Could not get {stop - start:,} more bytes of shared memory for a batch: the memory is used up, "
-                    "or the disk that holds it. A smaller batch_size or max_buffer_bytes needs less."
-                )
+        """As `populate`, for a block that is filled from the front. It costs nothing the second time."""
+        if stop > self._entered:
+            self.populate(max(start, self._entered), stop)
             self._entered = stop
+
+    def populate(self, start: int, stop: int) -> None:
+        """Map pages that are about to be written in one call, which is cheaper than a fault for each."""
+        start = start // PAGE * PAGE
+        failed = sys.platform == "linux" and _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_READ)
+        if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # a write would end in a bus error
+            raise MemoryError(
+                f"Could not get {stop - start:,} more bytes of shared memory for a batch: the memory is used up, "
+                "or the disk that holds it. A smaller batch_size or max_buffer_bytes needs less."
+            )
 
     def release(self, start: int, stop: int) -> None:
         """Give the whole pages in a range back to the system, for every process that maps them."""

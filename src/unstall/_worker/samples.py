@@ -46,6 +46,8 @@ class SamplePacker(Packer):
         self._row, self.row_sizes, self.bytes_in_rows = self._rows.first + place, [], 0
         try:
             return self.pack(sample)
+        except MemoryError:
+            raise
         except Exception as error:
             raise UnshippableError from error
 
@@ -55,6 +57,7 @@ class SamplePacker(Packer):
             self.row_sizes.append(size)
             if column < len(self._rows.columns) and self._rows.columns[column][1] == size:
                 offset = self._rows.columns[column][0] + self._row * size
+                self._region.mapping.populate(offset, offset + size)
                 ctypes.memmove(self._base + offset, address, size)
                 self.bytes_in_rows += size
                 return offset, size

@@ -478,3 +478,19 @@ def sample_loaders():
 def test_a_state_of_version_1_still_resumes(name):
     sample = json.loads((SAMPLES / "state-1.json").read_text())[name]
     assert [batch.tolist() for batch in loaded(sample_loaders()[name](), sample["state"])] == sample["rest"]
+
+
+def test_saving_leaves_no_trace_of_a_sampler_that_shuffles_to_count():
+    class Buckets(data.Sampler):
+        def __iter__(self):
+            return iter([[index] for index in random.sample(range(6), 6)])
+
+        def __len__(self):
+            return sum(1 for _ in self)
+
+    def history(saves):
+        random.seed(0)
+        loader = unstall.DataLoader(range(6), batch_sampler=Buckets())
+        return [(batch.item(), saves and not loader.state_dict()) for _ in range(3) for batch in loader]
+
+    assert history(saves=True) == history(saves=False)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from accelerate import accelerator, data_loader
 
+from unstall._engine.progress import Mark
 from unstall._loader import DataLoader
 
 _ITERATION = "accelerate_iteration"
@@ -55,7 +56,7 @@ class _Keeping:
         if loader.device is not None:
             self.device = torch.device(loader.device)
         self.timeout = _carry(self.base_dataloader, prepared=True)
-        self._ahead_of: dict[str, Any] | None = None
+        self._ahead_of: tuple[Mark, int] | None = None
 
     def __len__(self) -> int:
         length: int = super().__len__()  # type: ignore[misc]
@@ -63,7 +64,8 @@ class _Keeping:
 
     def state_dict(self) -> dict[str, Any]:
         """Accelerate reads one batch ahead, so in mid-epoch this is the state from before that."""
-        return dict(self._ahead_of or self._state_now())
+        state, iteration = self._ahead_of or self._state_now()
+        return {**state(), _ITERATION: iteration}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.base_dataloader.load_state_dict(state)
@@ -87,9 +89,9 @@ class _Keeping:
     def _update_state_dict(self) -> None:
         self._ahead_of = self._state_now(self.end_of_dataloader)
 
-    def _state_now(self, is_last: bool = False) -> dict[str, Any]:
+    def _state_now(self, is_last: bool = False) -> tuple[Mark, int]:
         """With the number that Accelerate will give to ``set_epoch``, which it does not save itself."""
-        return {**self.base_dataloader.state_dict(), _ITERATION: self.iteration + is_last}
+        return self.base_dataloader._state_for_later(), self.iteration + is_last
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), vars(self)

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
+from unstall._engine.progress import Mark
 from unstall._imports import when_imported
 from unstall._resume.fit import length_of, without_position
 from unstall._resume.format import seal, unseal
 
 _Class = TypeVar("_Class", bound=type[Any])
-_States = dict[int, dict[str, Any]]
 _FOLLOWER = "_unstall_loaders"  # an attribute: in a table, a dataset that refers to its trainer would never die
 _FIT_LOOPS = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 # The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
@@ -96,10 +96,10 @@ class _TrainingLoaders:
         self._ours = {place: loader for place, loader in enumerate(stateful) if isinstance(loader, kind)}
         # A training_step that takes the iterator fetches as many batches as it likes.
         is_counted = "dataloader_iter" not in inspect.signature(loop.trainer.lightning_module.training_step).parameters
-        self._followed = {place: one for place, one in self._ours.items() if is_counted and _has_cheap_state(one)}
-        self._before: dict[int, _States] = {}  # as they were before each untrained batch, by its number in the run
+        self._followed = self._ours if is_counted else {}
+        self._before: dict[int, dict[int, Mark]] = {}  # each untrained batch, by its number in the run
         self._next = self._resumed_at = progress.total.processed
-        self._loaded: _States = {}
+        self._loaded: dict[int, dict[str, Any]] = {}
         self._taken_in_epoch = 0
         states = loop._combined_loader_states_to_load
         if len(states) == len(stateful):
@@ -149,7 +149,7 @@ class _TrainingLoaders:
     def fetch(self, combined: Any, original: Callable[[Any], Any]) -> Any:
         self._before.pop(self._progress.total.processed - 1, None)
         if self._followed:
-            self._before[self._next] = {place: loader.state_dict() for place, loader in self._followed.items()}
+            self._before[self._next] = {place: loader._state_for_later() for place, loader in self._followed.items()}
         try:
             batch = original(combined)
         except StopIteration:
@@ -160,13 +160,8 @@ class _TrainingLoaders:
 
     def save(self, combined: Any, original: Callable[[Any], list[Any]]) -> list[Any]:
         earlier = self._before.get(self._progress.total.processed, {})
-        return [earlier.get(place, state) for place, state in enumerate(original(combined))]
+        return [earlier[place]() if place in earlier else state for place, state in enumerate(original(combined))]
 
 
 def _is_stateful(loader: object) -> bool:
     return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-
-
-def _has_cheap_state(loader: Any) -> bool:
-    """A state holds the number of batches, and a batch sampler of the user's own may make them all to count them."""
-    return type(loader.batch_sampler) is data.BatchSampler or not hasattr(loader.batch_sampler, "__len__")

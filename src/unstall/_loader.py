@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -21,6 +22,7 @@ from unstall._arguments import (
     read_workers,
 )
 from unstall._engine.epochs import Epochs
+from unstall._engine.progress import Mark
 from unstall._engine.tally import BadSample
 from unstall._lightning import survives_lightning
 from unstall._settings import OnError, Settings
@@ -155,8 +157,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
-        epochs = self._epochs()
-        return epochs.progress.save(epochs.settings or read_settings(self, self._index_sampler), False)
+        return self._mark()()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from where `state_dict` was called.
@@ -227,6 +228,14 @@ class DataLoader(data.DataLoader[_T_co]):
         if epochs is None or epochs.engine.owner != os.getpid():
             epochs = vars(self)[_STATE] = Epochs()
         return epochs
+
+    def _mark(self) -> Mark:
+        epochs = self._epochs()
+        return epochs.progress.mark(epochs.settings or read_settings(self, self._index_sampler))
+
+    def _state_for_later(self) -> Mark:
+        """For trainers that need the state from before each batch, and save one in thousands."""
+        return self._mark() if type(self).state_dict is DataLoader.state_dict else partial(dict, self.state_dict())
 
     def _current_settings(self, epochs: Epochs) -> Settings:
         values = read_attributes(self)

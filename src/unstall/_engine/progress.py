@@ -1,5 +1,6 @@
 """``state_dict`` and ``load_state_dict``: the place of the latest iterator, and a pass that begins from one."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,6 +14,8 @@ from unstall._resume.fit import fit, shape_of, without_position
 from unstall._resume.format import Saved, seal, unseal
 from unstall._settings import Settings
 from unstall._state import generators as _generators
+
+Mark = Callable[[], dict[str, Any]]  # gives the state as it was when the mark was made
 
 
 class Cursor(Protocol):
@@ -30,27 +33,23 @@ class Progress:
         self.cursor: Cursor | None = None  # of the iterator that was last made or advanced
         self.loaded: Saved | None = None  # until a batch is asked for, since trainers call iter() twice
 
-    def save(self, settings: Settings, stops_at_length: bool) -> dict[str, Any]:
+    def mark(self, settings: Settings) -> Mark:
+        """The present place. Most of a state's cost is put off until the result is called, which it seldom is."""
         with self._engine.lock:
             cursor = self.cursor
             if cursor is None and self.loaded is not None:
-                return seal(self.loaded)
-            position = None if cursor is None else cursor.position()
-            saved = Saved(
-                shape=shape_of(settings),
+                return functools.partial(seal, self.loaded)
+            return functools.partial(
+                _write,
+                settings,
                 past=self._engine.laps.past(),
                 generators=_generators.get_states(samplers.own_generators(settings)),
                 epochs=samplers.epochs_of(settings.epoch_holder),
-                position=position,
+                position=None if cursor is None else cursor.position(),
                 bookmarks=None if cursor is None or cursor.bookmarks is None else cursor.bookmarks(),
                 wrap=cursor.wrap if isinstance(cursor, Cut) else self._engine.laps.count - 1,
                 steps=(cursor.steps - cursor.left) % cursor.steps if isinstance(cursor, Cut) else 0,
             )
-        if position is not None:
-            at_length = stops_at_length and not isinstance(cursor, Cut) and position.delivered == saved.shape.batches
-            if at_length or (position.ended and not position.waiting):
-                saved = without_position(saved)
-        return seal(saved)
 
     def load(self, state: Any, settings: Settings) -> None:
         saved = fit(unseal(state), settings)
@@ -78,6 +77,12 @@ class Progress:
         self._engine.refresh("a state was loaded")
         self._engine.laps.restore(saved.past, settings)
         _generators.set_states(samplers.own_generators(settings), saved.generators)
+
+
+def _write(settings: Settings, **fields: Any) -> dict[str, Any]:
+    saved = Saved(shape_of(settings), **fields)
+    is_over = saved.position is not None and saved.position.ended and not saved.position.waiting
+    return seal(without_position(saved) if is_over else saved)
 
 
 def _warn_if_earlier(saved: Saved, epochs: tuple[int, ...]) -> None:

@@ -7,6 +7,7 @@ from unstall import _torch
 from unstall._plan import samplers
 from unstall._resume.format import Saved, Shape
 from unstall._settings import Settings
+from unstall._state.generators import untouched
 
 
 def length_of(sized: Any) -> int | None:
@@ -23,10 +24,13 @@ def shape_of(settings: Settings) -> Shape:
     core = samplers.known_core(sampler, settings.batched)
     replicas = (count for layer in samplers.layers(sampler) if type(count := getattr(layer, "num_replicas", 0)) is int)
     batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
+    # A sampler of the user's own may shuffle to count its batches.
+    with untouched(samplers.generators_of(settings) if core is None else {}):
+        batches = length_of(sampler)
     return Shape(
         iterable=False,
         dataset_length=length_of(settings.dataset),
-        batches=length_of(sampler),
+        batches=batches,
         batch_size=batch_size if type(batch_size) is int else None,
         world_size=max(world_size, *replicas, 1),
         sampler="another sampler" if core is None else type(core).__name__,

@@ -145,9 +145,9 @@ def test_a_dataset_that_edits_itself_starts_clean_each_pass(system, shuffle, sec
         return boxes[index]
 
     loader = unstall.DataLoader(Apply(12, slowly(double, seconds)), 4, shuffle, num_workers=2, steps_per_epoch=steps)
-    for _ in range(4):
+    for count in (1, 2, 2, 2, 2):
         assert set(values(loader)) == {2}
-        torch.rand(1)
+        torch.rand(count)
 
 
 def test_persistent_workers_keep_their_state_and_see_the_trainers_changes():

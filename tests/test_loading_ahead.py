@@ -47,16 +47,46 @@ def test_samples_are_loaded_ahead_when_the_order_cannot_be_forecast(system, diar
         """Steps take time, or the workers would have none to spare."""
         return values(time.sleep(0.05) or batch for batch in loader)
 
-    for _ in range(3):
-        train(), torch.rand(1)
+    for count in (1, 2, 3):
+        train(), torch.rand(count)
     before = len(diary.settled())
-    for _ in range(5):
+    for count in range(4, 9):
         assert sorted(train()) == list(range(12))
-        torch.rand(1)
+        torch.rand(count)
     loads = diary.settled()
     assert len(loads) - before == 5 * 12, "no sample is loaded in vain"
     assert len(loads) >= 9 * 12
     assert len(decisions(loader, "forecast-missed")) == 1
+
+
+@pytest.mark.parametrize("persistent", [None, True])
+@pytest.mark.parametrize(
+    "between",
+    [lambda: list(data.DataLoader(range(2))), lambda: torch.randn(3), lambda: torch.rand(5000)],
+    ids=["validation", "few draws", "many draws"],
+)
+def test_draws_that_are_alike_in_each_epoch_do_not_hinder_the_forecast(diary, between, persistent):
+    def history(make, load, persistent):
+        torch.manual_seed(0)
+        loader = make(Apply(40, load), 2, True, num_workers=1, persistent_workers=persistent)
+        return loader, [(values(loader), between(), between())[0] for _ in range(8)]
+
+    loader, orders = history(unstall.DataLoader, diary.write, persistent)
+    assert orders == history(data.DataLoader, int, bool(persistent))[1]
+    assert len(decisions(loader, "forecast-missed")) <= 1
+    loads, order = diary.settled(), values(loader)
+    assert any(loads[start : start + 6] == order[:6] for start in range(8 * 40, len(loads))), "it was loaded ahead"
+
+
+def test_a_change_in_those_draws_costs_one_miss_and_no_batch():
+    def history(make):
+        torch.manual_seed(0)
+        loader = make(Apply(40), 2, True, num_workers=1)
+        return loader, [(values(loader), torch.rand(count))[0] for count in [1] * 6 + [7] * 6]
+
+    loader, orders = history(unstall.DataLoader)
+    assert orders == history(data.DataLoader)[1]
+    assert len(decisions(loader, "forecast-missed")) == 2
 
 
 def test_a_sampler_that_is_edited_beats_the_forecast():

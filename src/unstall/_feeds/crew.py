@@ -9,6 +9,7 @@ from unstall._feeds.team import Team, Wait
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order
 from unstall._plan.reader import Request
+from unstall._plan.stride import Stride
 from unstall._protocol.messages import Collate, Done, Retry
 from unstall._schedule.headcount import Headcount, Room
 from unstall._schedule.pace import Pace
@@ -44,6 +45,7 @@ class Crew:
         )
         self.schedule = Schedule(pace, limits, snapshot.arena.take)
         self._forecast: Forecast | None = None
+        self._stride = Stride()
         self._trusted = True  # the latest forecast of a lap was right, or would have been
         self._used = False
         # Of the current lap:
@@ -62,6 +64,8 @@ class Crew:
         hit = forecast is not None and bool(order.window) and schedule.is_guessed(order.window[0], lap)
         if forecast is not None and (schedule.guesses or forecast.between_laps):
             self._trusted = hit or (not schedule.guesses and forecast.expects(origin))
+        if origin.draws_one_seed and origin.state is not None:
+            self._trusted |= self._stride.observe(lap.number, origin.state, hit)
         if not hit:
             self._miss()
         if self._used and self.snapshot.spoils and not self.snapshot.keeps_state:
@@ -74,7 +78,7 @@ class Crew:
         self._hand_out()  # before the forecast, which has a whole shuffle to repeat
         self._stocks_only = order.ended and lap.number % _FORECAST_RETRY_LAPS > 0 and self._stocked_batches() > 0
         if not hit and origin.core is not None and not self._live and not self._stocks_only:
-            self._forecast = Forecast(origin, skip=order.reader.count)
+            self._forecast = Forecast(origin, order.reader.count, self._stride.steps if origin.draws_one_seed else None)
         schedule.resize()
         self.top_up()
 

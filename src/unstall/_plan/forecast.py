@@ -12,6 +12,7 @@ from unstall._plan.laps import Laps
 from unstall._plan.order import Order
 from unstall._plan.reader import Reader, Request
 from unstall._plan.shuffle import open_sampler
+from unstall._plan.stride import draw
 from unstall._protocol.seeds import Lap
 
 
@@ -48,6 +49,11 @@ class Origin:
         )
         self.fresh = self.lap == self.lap_after(0)  # not a repeat of an earlier lap
 
+    @property
+    def draws_one_seed(self) -> bool:
+        """Whether the sampler takes just a seed from the global generator, as for ``shuffle=True``."""
+        return type(self.core) is RandomSampler and self.core.generator is None
+
     def epochs_after(self, laps: int) -> tuple[int, ...]:
         return tuple(epoch + laps * self._laps.epoch_step for epoch in self.epochs)
 
@@ -56,10 +62,14 @@ class Origin:
 
 
 class Forecast:
-    """The batches of one lap from number `skip` on, and then those of the laps after it."""
+    """The batches of one lap from number `skip` on, and then those of the laps after it.
 
-    def __init__(self, origin: Origin, skip: int) -> None:
-        self._origin, self._skip = origin, skip
+    Without a `stride`, it takes the loader to be the only one that draws from the sampler's generator.
+    """
+
+    def __init__(self, origin: Origin, skip: int, stride: int | None = None) -> None:
+        self._origin, self._skip, self._stride = origin, skip, stride
+        self._state = origin.state  # with a stride: as the lap began
         self._generator = torch.Generator() if type(origin.core) in samplers.DRAWING else None
         if self._generator is not None and origin.state is not None:
             self._generator.set_state(origin.state)
@@ -101,14 +111,17 @@ class Forecast:
 
     def _finish_lap(self) -> None:
         self.between_laps = True
-        if self._origin.shares_generator:
+        if self._stride is not None and self._generator is not None and self._state is not None:
+            draw(self._generator.set_state(self._state), self._stride)
+            self._state = self._generator.get_state()
+        elif self._origin.shares_generator:
             _torch.draw_seed(self._generator)
 
     def _run(self) -> Iterator[Any]:
         origin, generator, epoch = self._origin, self._generator, None
         if type(origin.core) is DistributedSampler:
             (epoch,) = origin.epochs_after(self._laps_on)
-        elif type(origin.core) is RandomSampler and origin.core.generator is None:
+        elif origin.draws_one_seed:
             seed = None if self._laps_on else origin.shuffle_seed
             generator = torch.Generator().manual_seed(_torch.draw_seed(generator) if seed is None else seed)
         yield from open_sampler(samplers.drawing_from(origin.settings, generator, epoch))

@@ -72,6 +72,11 @@ def pad(samples):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
+def stack_those_loaded(samples):
+    """A common way to pass over samples that failed to load."""
+    return data.default_collate([sample for sample in samples if sample is not None])
+
+
 def split_table(rows):
     table = data.TensorDataset(torch.rand(rows, 16), torch.arange(rows))
     return data.random_split(table, [0.9, 0.1], torch.Generator().manual_seed(0))[0]
@@ -104,6 +109,16 @@ def photos(scratch, count):
         (folder / f"{number}.jpg").write_bytes(cuts[number % len(cuts)])
     steps = [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     return datasets.ImageFolder(root, transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]))
+
+
+def photos_for_v2(scratch, count):
+    """The same, with the transforms that torchvision now advises. Its samples are channels-last ``Image``s."""
+    from torchvision.transforms import v2
+
+    folder = photos(scratch, count)
+    steps = [v2.ToImage(), v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    folder.transform = v2.Compose([*steps, v2.Normalize(MEAN, STD)])
+    return folder
 
 
 def _cut(photo, draw):

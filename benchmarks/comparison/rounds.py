@@ -65,6 +65,7 @@ def _installed(contenders, left_out):
 
 def _measure(scenario, seed, make, step, duration, timeout):
     def work():
+        torch.set_num_threads(1)  # a fork drops torch's pool, and a peer's threads would race to make it again
         torch.manual_seed(seed)
         return scenario.protocol(make, scenario.job, step, duration)
 

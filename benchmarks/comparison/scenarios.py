@@ -138,6 +138,14 @@ SCENARIOS = {
         protocol=Steady(warm_up=0.7),  # until every buffer has been touched once
         left_out=_ONE_EPOCH | _AS_TORCH,
     ),
+    "large-collate": Scenario(
+        "Large, own collate_fn",
+        "the same, with a collate_fn that filters the samples",
+        lambda _: Ready(12_800, 3, 224, 224),
+        Job(64, 2, "native", collate=data.stack_those_loaded),
+        protocol=Steady(warm_up=0.7),
+        left_out=_ONE_EPOCH | _AS_TORCH | _SLOW_START,
+    ),
     "fields": Scenario(
         "Small dict batches",
         "dictionaries of four small tensors and a number, batch 32, 2 workers",
@@ -188,6 +196,14 @@ SCENARIOS = {
         protocol=Steady(1.6),
         left_out=_ONE_EPOCH | _AS_TORCH | {"torch, no workers": "decodes on one core"},
         extra={REWRITTEN: dali.SHUFFLED},
+    ),
+    "jpeg-v2": Scenario(
+        "JPEGs, v2 transforms",
+        "the same, with torchvision's v2 transforms on tensors",
+        lambda scratch: data.photos_for_v2(scratch, 4096),
+        Job(32, 2, "native"),
+        protocol=Steady(1.6),
+        left_out=_ONE_EPOCH | _AS_TORCH | _SLOW_START | {"torch, no workers": "decodes on one core"},
     ),
     "prefetch": Scenario(
         "DALI's epochs",

@@ -70,7 +70,8 @@ def test_a_folder_an_archive_bytecode_and_a_link_run(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "why"), [("lost.py", "there is no such file"), (".", "it is a folder with no __main__")]
+    ("name", "why"),
+    [("lost.py", "there is no such file"), (".", "it is a folder with no __main__"), ("sh", "it is a program")],
 )
 def test_what_cannot_run_is_named(tmp_path, name, why):
     done = python(*RUN, name, folder=tmp_path)

@@ -4,6 +4,7 @@ import argparse
 import builtins
 import os
 import pkgutil
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -28,6 +29,11 @@ class _Split(argparse.Action):
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
         script, *namespace.arguments = values[1:] if values[0] == "--" else values
+        if not os.path.exists(script) and shutil.which(script):
+            parser.error(
+                f"cannot run {script!r}: it is a program, not a Python script. Name the script alone, "
+                f"or let the program start unstall, as in `torchrun -m {parser.prog} train.py`"
+            )
         if not os.path.exists(script):
             parser.error(f"cannot run {script!r}: there is no such file")
         if not os.access(script, os.R_OK):

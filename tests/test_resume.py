@@ -435,6 +435,40 @@ def test_a_stream_resumes_through_its_own_state(stream, size, options, taken):
     check_resume(build, build, taken, 14)
 
 
+class StoredNoise:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.generator.integers(1000)
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize("opened", [False, True])
+@pytest.mark.parametrize("epochs", [0, 1])
+@pytest.mark.parametrize("dataset", [Lines, arrow_stream, StoredNoise])
+def test_a_state_from_before_a_first_batch_gives_that_whole_pass_without_workers(dataset, epochs, opened, rewinds):
+    unbroken, loader = (unstall.DataLoader(dataset(), 2) for _ in range(2))
+    for _ in range(epochs):
+        assert rest(loader) == rest(unbroken)
+    epoch = iter(loader) if opened else None
+    state = loader.state_dict()
+    next(epoch if opened else iter(loader))
+    loader = loader if rewinds else unstall.DataLoader(dataset(), 2)
+    loader.load_state_dict(state)
+    assert rest(loader) == rest(unbroken)
+
+
+def test_a_peek_before_the_first_state_costs_a_new_loader_no_sample():
+    next(iter(stream := arrow_stream()))
+    loader = unstall.DataLoader(arrow_stream(), 2)
+    loader.load_state_dict(unstall.DataLoader(stream, 2).state_dict())
+    assert rest(loader) == rest(unstall.DataLoader(arrow_stream(), 2))
+
+
 class Unsaveable(Lines):
     def state_dict(self):
         return {"file": object()}

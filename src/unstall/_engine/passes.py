@@ -23,6 +23,7 @@ from unstall._plan.order import Order
 from unstall._plan.position import Bookmarks, Position
 from unstall._pool.base import NurseryLostError
 from unstall._settings import Settings
+from unstall._state.bookmarks import OwnStream
 from unstall._watch.kinds import Unwatched
 
 
@@ -33,6 +34,7 @@ class Engine(Unwatched):
         self.events = Events()
         self.laps = Laps()
         self.movers = Movers()
+        self.own_stream = OwnStream()
         self.staff = Staff(self.events)
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
         self.threaded: weakref.WeakSet[ThreadedFeed] = weakref.WeakSet()
@@ -153,7 +155,7 @@ class Pass:
             self._engine.threaded.add(feed)
             return feed
         if not settings.workers:
-            return InlineFeed(settings, order, events, self._mover, saved=bookmarks)
+            return InlineFeed(settings, order, events, self._mover, saved=bookmarks, own=self._engine.own_stream)
         if (frozen := freeze_if_small(settings)) is not None:
             return InlineFeed(settings, order, events, self._mover, frozen)
         snapshot = staff.snapshot(settings)

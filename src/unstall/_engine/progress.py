@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from unstall._device.movers import Mover
 from unstall._engine.passes import Engine, Pass
 from unstall._engine.stream import Cut
+from unstall._feeds.inline import OwnPlace
 from unstall._plan import samplers
 from unstall._plan.position import Bookmarks, Position
 from unstall._resume.fit import fit, shape_of, without_position
@@ -46,10 +47,15 @@ class Progress:
                 generators=_generators.get_states(samplers.own_generators(settings)),
                 epochs=samplers.epochs_of(settings.epoch_holder),
                 position=None if cursor is None else cursor.position(),
-                bookmarks=None if cursor is None or cursor.bookmarks is None else cursor.bookmarks(),
+                bookmarks=self._bookmarks(settings),
                 wrap=cursor.wrap if isinstance(cursor, Cut) else self._engine.laps.count - 1,
                 steps=(cursor.steps - cursor.left) % cursor.steps if isinstance(cursor, Cut) else 0,
             )
+
+    def _bookmarks(self, settings: Settings) -> Bookmarks | None:
+        if self.cursor is not None:
+            return None if self.cursor.bookmarks is None else self.cursor.bookmarks()
+        return None if settings.workers else OwnPlace(settings, self._engine.own_stream).bookmarks()
 
     def load(self, state: Any, settings: Settings) -> None:
         saved = fit(unseal(state), settings)

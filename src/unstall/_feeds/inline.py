@@ -16,7 +16,7 @@ from unstall._samples.gather import Gatherer
 from unstall._samples.loading import Bad, Loader
 from unstall._samples.threads import Preload
 from unstall._settings import Settings
-from unstall._state.bookmarks import Bookmark, Bookmarker, mark_stream, resume_stream
+from unstall._state.bookmarks import Bookmark, Bookmarker, OwnStream, mark_stream, resume_stream
 from unstall._watch.survey import survey_holdings
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
@@ -55,22 +55,31 @@ def _bookmarker(settings: Settings) -> Bookmarker:
     return Bookmarker(survey_holdings([settings.dataset, settings.collate_fn]).generators, in_worker=False)
 
 
-class _OwnPlace:
+class OwnPlace:
     """The bookmark of the trainer's own dataset, taken only when it is asked for."""
 
-    def __init__(self, settings: Settings, stream: fetch.StreamBatches | None, resumed: Bookmark | None) -> None:
-        self._settings, self._stream, self._resumed = settings, stream, resumed
+    def __init__(
+        self,
+        settings: Settings,
+        own: OwnStream,
+        stream: fetch.StreamBatches | None = None,
+        resumed: Bookmark | None = None,
+    ) -> None:
+        self._settings, self._own, self._stream, self._resumed = settings, own, stream, resumed
         self._bookmarker: Bookmarker | None = None
 
     def bookmarks(self) -> Bookmarks:
-        settings, mark = self._settings, self._resumed
-        if self._stream is None:
+        settings, stream = self._settings, self._stream
+        mark: Bookmark | None
+        if not settings.iterable:
             self._bookmarker = self._bookmarker or _bookmarker(settings)
             mark = Bookmark(self._bookmarker.generators())
-        elif self._stream.in_mid_batch:
+        elif stream is None or not stream.begun:
+            mark = self._resumed or self._own.mark_before_pass(settings.dataset)
+        elif stream.in_mid_batch:
             mark = Bookmark(trouble="its state was taken while a batch was being read")
-        elif self._stream.begun:
-            mark = mark_stream(settings.dataset, self._stream.spent, None)
+        else:
+            mark = mark_stream(settings.dataset, stream.spent, None)
         return Bookmarks(_torch.world()[0], 0, 0, 0, (mark,))
 
 
@@ -83,8 +92,9 @@ class InlineFeed:
         mover: Mover | None,
         frozen: Gatherer | None = None,
         saved: Bookmarks | None = None,
+        own: OwnStream | None = None,
     ) -> None:
-        self.closed, self._events = False, events
+        self.closed, self._events, self._own = False, events, own or OwnStream()
         self._settings, self._order, self._mover, self._frozen = settings, order, mover, frozen
         self._stream: fetch.StreamBatches | None = None
         self._gathers = frozen is not None or (
@@ -93,14 +103,14 @@ class InlineFeed:
         if frozen is None:
             _torch.seed_pipe(settings.dataset, order.pipe_seed)
             _torch.shard_pipe(settings.dataset, *_torch.world())
-        mark = None if saved is None else saved.marks[0]
+        mark = None if saved is None else self._own.applicable(saved.marks[0])
         if mark is not None and mark.generators is not None:
             _bookmarker(settings).restore_generators(mark)
         if settings.iterable:
             items = resume_stream(settings.dataset, mark)
             self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
         if frozen is None:
-            order.bookmarks = _OwnPlace(settings, self._stream, mark).bookmarks
+            order.bookmarks = OwnPlace(settings, self._own, self._stream, mark).bookmarks
 
     def begin(self) -> None:
         pass
@@ -127,7 +137,10 @@ class InlineFeed:
     def _pull(self) -> Any:
         assert self._stream is not None
         start, cpu = perf_counter(), thread_time()
-        batch = next(self._stream)
+        try:
+            batch = next(self._stream)
+        finally:
+            self._own.stage = "spent" if self._stream.spent else "going"
         seconds = perf_counter() - start
         self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
         return batch

@@ -16,13 +16,16 @@ class Bookmark(NamedTuple):
     generators: str | None = None  # None if they are as in the last bookmark
     stream: str | None = None
     trouble: str | None = None  # why a stream has no state
-    stage: Literal["going", "spent", "earlier"] = "going"  # "earlier": it is from a pass that has ended
+    # "earlier": it is from a pass that has ended. "unread": from before the first pass.
+    stage: Literal["going", "spent", "earlier", "unread"] = "going"
 
     def after(self, last: "Bookmark | None") -> "Bookmark":
         return self._replace(generators=last.generators) if self.generators is None and last is not None else self
 
     def carried_over(self) -> "Bookmark":
         """For a copy of the dataset that lives on into the next pass."""
+        if self.stage == "unread":
+            return self
         return self._replace(stage="earlier", stream=None if self.stage == "going" else self.stream, trouble=None)
 
 
@@ -55,6 +58,23 @@ def resume_stream(dataset: Any, bookmark: Bookmark | None) -> Any:
     if bookmark is not None and bookmark.stream is not None:
         return _Resumed(dataset, bookmark)
     return () if bookmark is not None and bookmark.stage == "spent" else dataset
+
+
+class OwnStream:
+    """How far a loader has read the trainer's own copy of a stream, which unlike a worker's is never made anew."""
+
+    def __init__(self) -> None:
+        self.stage: Literal["unread", "going", "spent"] = "unread"
+
+    def mark_before_pass(self, dataset: Any) -> Bookmark | None:
+        if self.stage == "going":  # only the dataset knows whether its next pass goes on from there
+            return None
+        mark = mark_stream(dataset, True, None).carried_over()
+        return mark._replace(stage="unread") if self.stage == "unread" else mark
+
+    def applicable(self, mark: Bookmark | None) -> Bookmark | None:
+        """A state from before the first pass serves only to rewind: it may show a peek that a new pass would undo."""
+        return None if mark is not None and mark.stage == "unread" == self.stage else mark
 
 
 class _Resumed:

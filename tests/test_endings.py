@@ -103,6 +103,24 @@ def test_a_signals_handler_may_stop_the_workers_during_a_wait(system, method):
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.parametrize("options", [{}, {"mode": "torch"}, {"steps_per_epoch": 3}], ids=str)
+@pytest.mark.parametrize("method", ["close", "refresh"])
+def test_a_signals_handler_may_stop_the_workers_as_they_start(method, options):
+    class Signalling(list):
+        def __iter__(self):
+            if not handled:
+                signal.raise_signal(signal.SIGUSR1)
+            yield from super().__iter__()
+
+    handled, loader = [], unstall.DataLoader(Apply(12), 4, sampler=Signalling(range(12)), num_workers=2, **options)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(getattr(loader, method)()))
+    try:
+        assert values(loader) == list(range(12))
+        assert starts(loader) == 2
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
 def test_the_users_own_forks_and_clean_up_do_no_harm(system, run):
     done = run(
         HEADER

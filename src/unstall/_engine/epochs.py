@@ -46,19 +46,20 @@ class Epoch(Iterator[Any], Unwatched):
         if self._settings.workers and engine.owner != os.getpid():
             raise RuntimeError("This iterator's workers belong to the process that made it. Call iter(loader) again.")
         with engine.lock:
-            if not self._begun:
-                self._begun, self._progress.loaded = True, None
-                self._source.follow_set_epoch()
             try:
-                engine.is_taking = True
+                engine.is_busy = True
+                if not self._begun:
+                    self._begun, self._progress.loaded = True, None
+                    self._source.follow_set_epoch()
                 batch = self._source.take()
             except StopIteration:
                 engine.events.ended(asked, perf_counter())
                 raise
             finally:
-                engine.is_taking, self._progress.cursor = False, self._source.cursor
-                while engine.postponed:
-                    engine.postponed.pop()()
+                engine.is_busy = False
+                self._progress.cursor = self._source.cursor
+                if engine.postponed:
+                    engine.catch_up()
                 if engine.bad:
                     self._count_bad()
         self._taken += 1
@@ -97,16 +98,12 @@ class Epochs(Unwatched):
     def begin(self, settings: Settings, mover: Mover | None, steps: int | None, reported: int | None) -> Epoch:
         engine, epoch = self.engine, None
         with engine.lock:
-            source: Source
-            if self.progress.loaded is not None:
-                source = self._resume(settings, mover, steps)
-            elif steps is None:
-                self._stream = None
-                direct = self._direct.open(settings) if mover is None else None
-                source = direct or Pass(engine, settings, mover)
-            else:
-                self._stream = self._stream or Stream(engine)
-                source = self._stream.cut(settings, mover, steps)
+            try:
+                engine.is_busy = True
+                source = self._open(settings, mover, steps)
+            finally:
+                engine.is_busy = False
+                engine.catch_up()
             # As in torch, workers with a state of their own serve one iterator, which iter() rewinds.
             if getattr(source, "holds_stateful_workers", False):
                 epoch = None if self._stateful is None else self._stateful()
@@ -116,6 +113,16 @@ class Epochs(Unwatched):
         epoch.start(source, settings, steps, reported)
         self.tally = epoch.tally
         return epoch
+
+    def _open(self, settings: Settings, mover: Mover | None, steps: int | None) -> Source:
+        if self.progress.loaded is not None:
+            return self._resume(settings, mover, steps)
+        if steps is None:
+            self._stream = None
+            direct = self._direct.open(settings) if mover is None else None
+            return direct or Pass(self.engine, settings, mover)
+        self._stream = self._stream or Stream(self.engine)
+        return self._stream.cut(settings, mover, steps)
 
     def _resume(self, settings: Settings, mover: Mover | None, steps: int | None) -> Source:
         self._stream = None

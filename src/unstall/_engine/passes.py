@@ -39,28 +39,43 @@ class Engine(Unwatched):
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
         self.threaded: weakref.WeakSet[ThreadedFeed] = weakref.WeakSet()
         self.generation = 0  # advances when what was loaded ahead must be dropped
-        # A signal's handler can run in the middle of `next()`, and would take away the workers that it is waiting for.
-        self.is_taking = False
+        # A signal's handler can run in the middle of any call, and would take away the workers that it is using.
+        self.is_busy = False
         self.postponed: list[Callable[[], None]] = []
 
     def refresh(self, reason: str = "refresh() was called") -> None:
-        with self.lock:
-            if self.is_taking:
-                self.postponed.append(functools.partial(self.refresh, reason))
-                return
-            self.generation += 1
-            self.staff.dismiss(reason, spare_streams=True)
+        self._when_idle(functools.partial(self.refresh_now, reason))
 
     def close(self) -> None:
+        self._when_idle(self._close_now)
+
+    def refresh_now(self, reason: str) -> None:
+        """For the call that keeps the engine busy."""
+        self.generation += 1
+        self.staff.dismiss(reason, spare_streams=True)
+
+    def _close_now(self) -> None:
+        self.generation += 1
+        self.staff.close()
+        for feed in list(self.threaded):
+            feed.close()
+        self.movers.close()
+
+    def _when_idle(self, action: Callable[[], None]) -> None:
         with self.lock:
-            if self.is_taking:
-                self.postponed.append(self.close)
+            if self.is_busy:
+                self.postponed.append(action)
                 return
-            self.generation += 1
-            self.staff.close()
-            for feed in list(self.threaded):
-                feed.close()
-            self.movers.close()
+            try:
+                self.is_busy = True
+                action()
+            finally:
+                self.is_busy = False
+                self.catch_up()
+
+    def catch_up(self) -> None:
+        while self.postponed and not self.is_busy:
+            self._when_idle(self.postponed.pop())
 
 
 class Pass:

@@ -17,6 +17,7 @@ from unstall._settings import Settings
 from unstall._state import generators as _generators
 
 Mark = Callable[[], dict[str, Any]]  # gives the state as it was when the mark was made
+_LOADED = "a state was loaded"
 
 
 class Cursor(Protocol):
@@ -61,6 +62,7 @@ class Progress:
         saved = fit(unseal(state), settings)
         with self._engine.lock:
             samplers.restore_epochs(settings.epoch_holder, saved.epochs)
+            self._engine.refresh(_LOADED)
             self._rewind(saved, settings)
             self.cursor, self.loaded = None, saved
 
@@ -69,6 +71,7 @@ class Progress:
         saved = self.loaded
         assert saved is not None
         if self.cursor is not None and saved.past.laps:
+            self._engine.refresh_now(_LOADED)
             self._rewind(saved, settings)
         saved = fit(saved, settings)  # the arguments may have been changed since
         if saved.position is not None and follows_set_epoch:
@@ -80,7 +83,6 @@ class Progress:
         return saved
 
     def _rewind(self, saved: Saved, settings: Settings) -> None:
-        self._engine.refresh("a state was loaded")
         self._engine.laps.restore(saved.past, settings)
         _generators.set_states(samplers.own_generators(settings), saved.generators)
 
@@ -114,7 +116,7 @@ class ResumedPass:
         if self.cursor.has_new_epoch():
             engine, settings, _ = self._opening
             _warn_if_earlier(self._saved, samplers.epochs_of(settings.epoch_holder))
-            engine.refresh("set_epoch was called after a state was loaded")
+            engine.refresh_now("set_epoch was called after a state was loaded")
             self._begin_whole(without_position(self._saved).bookmarks)
 
     def take(self) -> Any:

@@ -1,9 +1,11 @@
 """The workers' quicker ways to transform and collate give the bits of the usual ones."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, features
 from torch.utils import data
 from torchvision import transforms
 
@@ -61,6 +63,25 @@ def test_to_tensor_and_normalize_give_torchvisions_bits(monkeypatch, image, norm
 @pytest.mark.parametrize(("mode", "taken"), [("RGB", [()]), ("L", [()]), ("1", []), ("I", []), ("CMYK", [])])
 def test_to_tensor_alone_gives_torchvisions_bits(monkeypatch, mode, taken):
     assert shortcuts_taken(monkeypatch, transforms.ToTensor(), picture(mode)) == taken
+
+
+@pytest.mark.skipif(not features.check("jpg_2000"), reason="needs JPEG 2000")
+@pytest.mark.parametrize("after", [[], [transforms.Normalize(*IMAGENET)]], ids=["alone", "normalised"])
+def test_an_image_may_change_its_size_as_it_loads(after):
+    picture("RGB", (32, 24)).save(file := io.BytesIO(), "JPEG2000")
+
+    def load(_index):
+        image = Image.open(io.BytesIO(file.getvalue()))
+        image.reduce = 1
+        return transforms.Compose([transforms.ToTensor(), *after])(image)
+
+    assert epoch(unstall.DataLoader(Apply(2, load), num_workers=1)) == epoch(data.DataLoader(Apply(2, load)))
+
+
+def test_what_to_tensor_gives_can_be_resized():
+    image = picture("RGB")
+    dataset = Apply(2, lambda _: transforms.ToTensor()(image).resize_(4, 23, 37)[:3])
+    assert epoch(unstall.DataLoader(dataset, num_workers=1)) == epoch(data.DataLoader(dataset))
 
 
 def shortcuts_taken(monkeypatch, transform, image):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from unstall import _torch
+from unstall._transport.memory import view_of
 
 _Scaling = tuple[tuple[np.float32, np.float32], ...]  # a mean and a deviation for each band; or none at all
 
@@ -48,9 +49,11 @@ def shorten_transforms() -> None:
 
 
 def _is_usual(image: Any) -> bool:
+    if not isinstance(image, sys.modules["PIL.Image"].Image):
+        return False
+    image.load()  # until then, the size and the mode are only what the file's header says
     return (
-        isinstance(image, sys.modules["PIL.Image"].Image)
-        and image.mode in ("L", "RGB")
+        image.mode in ("L", "RGB")
         and min(image.size) > 1  # or the strides would differ
         and torch.get_default_dtype() is torch.float32
         and not _torch.has_default_device()
@@ -92,7 +95,8 @@ def _prove(
 def _as_tensor(image: Any, scaling: _Scaling) -> torch.Tensor:
     mode, (width, height) = image.mode, image.size
     out = torch.empty_strided((len(mode), height, width), (height * width if len(mode) > 1 else 1, width, 1))
-    for band, plane in enumerate(out.numpy().reshape(len(mode), -1)):
+    values = np.frombuffer(view_of(out.data_ptr(), out.nbytes), np.float32)  # after numpy(), it could not be resized
+    for band, plane in enumerate(values.reshape(len(mode), -1)):
         np.divide(np.frombuffer(image.tobytes("raw", mode[band]), np.uint8), 255, out=plane, dtype=np.float32)
         if scaling:
             plane -= scaling[band][0]

@@ -20,6 +20,7 @@ from torchvision import tv_tensors
 
 import unstall
 from unstall import _torch
+from unstall._transport.memory import Mapping
 
 from toys import Apply, decisions, epoch, plain, slowly
 
@@ -336,3 +337,41 @@ def test_a_large_collation_reuses_its_memory_if_the_budget_allows(budget, is_reu
 
     loader = unstall.DataLoader(Apply(3), num_workers=1, collate_fn=collate, max_buffer_bytes=budget)
     assert [on_heap for _, on_heap in loader][-1] == is_reused
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
+def test_freed_memory_goes_back_though_only_one_batch_was_large():
+    kept = []
+
+    def load(index):
+        if index == 2:
+            temporary = np.ones(300 << 20, np.uint8)
+            while not kept or (len(kept) < 1000 and kept[-1].ctypes.data < temporary.ctypes.data):
+                kept.append(np.empty(1 << 20, np.uint8))  # until one lies above it
+        return torch.ones(1 if index else 20 << 20, dtype=torch.uint8), psutil.Process().memory_info().rss
+
+    options = {"num_workers": 1, "mode": "torch", "max_buffer_bytes": 1 << 30}
+    sizes = [size for _, size in unstall.DataLoader(Apply(80, load), collate_fn=lambda samples: samples[0], **options)]
+    assert sizes[-1] - sizes[1] < 100 << 20
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_no_memory_for_a_samples_row_fails_its_batch_alone(monkeypatch, on_error):
+    latest, populate = [None], Mapping.populate
+
+    def load(index):
+        latest[0] = index
+        return ramp(index)
+
+    def populate_or_fail(*arguments):
+        if latest[0] == 21:
+            latest[0] = None
+            raise MemoryError("used up")
+        populate(*arguments)
+
+    monkeypatch.setattr(Mapping, "populate", populate_or_fail)
+    batches = iter(unstall.DataLoader(Apply(32, slowly(load, 0.02)), 4, num_workers=2, on_error=on_error))
+    assert [len(next(batches)) for _ in range(5)] == [4] * 5
+    with pytest.raises(MemoryError, match="used up"):
+        next(batches)
+    assert torch.equal(torch.cat(list(batches)), torch.stack([ramp(index) for index in range(24, 32)]))

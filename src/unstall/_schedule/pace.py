@@ -83,7 +83,8 @@ class Pace:
             self._whole = smooth(self._whole, cost.total / cost.samples)
 
     def observe_samples(self, cost: Cost) -> None:
-        self._observe_loading(cost)
+        if cost.samples:  # a task that fails as a whole measures none
+            self._observe_loading(cost)
         if cost.largest:
             self._shipping = smooth(self._shipping, cost.shipping / cost.samples)
             self.sample_bytes = _peak(self.sample_bytes, cost.largest)

@@ -30,14 +30,15 @@ class Heap:
             self._libc.mallopt(_M_TRIM_THRESHOLD, self._kept)
 
     def observe(self, batch_bytes: int) -> None:
-        """Call it after making a batch in private memory."""
+        """Call it after making a batch, with the private memory that it took."""
         wanted = _BATCHES_KEPT * batch_bytes
-        if self._libc is None or not _ALWAYS_KEPT < wanted <= min(self._allowance, 2**31 - 1):
+        if self._libc is None:
             return
-        if wanted > self._kept:
+        if self._kept < wanted <= min(self._allowance, 2**31 - 1):
             self._kept = wanted
             self._libc.mallopt(_M_MMAP_MAX, 0)
             self._libc.mallopt(_M_TRIM_THRESHOLD, wanted)
-        self._batches += 1
-        if self._batches % _BATCHES_BETWEEN_TRIMS == 0:
-            self._libc.malloc_trim(0)
+        if self._kept > _ALWAYS_KEPT:  # all blocks come from the heap now, whatever the size of later batches
+            self._batches += 1
+            if self._batches % _BATCHES_BETWEEN_TRIMS == 0:
+                self._libc.malloc_trim(0)

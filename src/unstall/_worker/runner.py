@@ -149,8 +149,8 @@ class Runner:
             outcomes, cost = self._outcomes(task, None if preload is None else preload.results)
         except UnshippableError:
             return Retry(task.id, "unshippable")
-        if not (isinstance(task, LoadSamples) or (isinstance(task, Collate) and self._stock_collation)):
-            self._heap.observe(cost.largest)
+        if not isinstance(task, LoadSamples):
+            self._heap.observe(0 if isinstance(task, Collate) and self._stock_collation else cost.largest)
         if stamp is not None:
             self._seeder.end_task(self._loading / (cost.samples or 1))
             if self._seeder.surprises != surprises:

@@ -6,6 +6,7 @@ import shutil
 import site
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 # Read when Ray is imported. Without it, Ray swaps 127.0.0.1 for the machine's outward address.
@@ -28,6 +29,10 @@ def surroundings():
 
 
 class Nodes:
+    # Otherwise only Ray's exit hook holds a stopped node. Python 3.13 drops the hooks in a forked child, which then
+    # crashes as it frees the node's gRPC client.
+    _kept: ClassVar = []
+
     def __init__(self, cluster):
         self._cluster = cluster
 
@@ -36,7 +41,8 @@ class Nodes:
         return self._cluster.address
 
     def add(self, cpus, **options):
-        return self._cluster.add_node(num_cpus=cpus, node_ip_address="127.0.0.1", **options)
+        self._kept.append(self._cluster.add_node(num_cpus=cpus, node_ip_address="127.0.0.1", **options))
+        return self._kept[-1]
 
     def kill(self, node):
         self._cluster.remove_node(node, allow_graceful=False)

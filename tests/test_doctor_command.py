@@ -121,6 +121,7 @@ def test_the_script_sees_no_difference(doctor):
                 show(data.DataLoader(data.Subset(AtOnce(), [0, 1, 4]), 2, **options))
                 show(data.DataLoader(Drawn(), None, sampler=Told(), **options))
             show(data.DataLoader(Drawn(), 2, num_workers=1, multiprocessing_context="spawn"), epochs=1)
+            gc.collect()  # the errors' tracebacks hold a loader with persistent workers
             for _ in data.DataLoader(dataset := Stream(), num_workers=2):
                 break
             reference = weakref.ref(dataset)

@@ -19,7 +19,7 @@ _SLACK_SHARE = 0.75
 _CHEAPEST_SHARED_SAMPLE = 200e-6
 _MOST_SHIPPING_SHARE = 0.25
 # Cheap batches are bundled into tasks of this size, so that they share one message.
-_BUNDLE_SECONDS = 2e-3
+_BUNDLE_SECONDS = 5e-3
 _BUNDLE_BYTES = 2 << 20
 _LARGEST_BUNDLE = 16
 # Before anything is measured: this many batches, shared unless they are huge, in slots of this size.

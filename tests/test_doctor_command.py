@@ -248,8 +248,7 @@ def test_it_reports_after_an_exception(doctor):
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "killed"])
 def test_it_reports_after_a_signal(doctor, number):
-    listens = "\n    import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # in a background job too
-    process = doctor.start(listens + ENDLESS.format("time.sleep(0.01)"))
+    process = doctor.start(ENDLESS.format("time.sleep(0.01)"))
     while int(process.stdout.readline()) < 200:
         pass
     os.killpg(process.pid, number) if number == signal.SIGINT else process.send_signal(number)

@@ -23,7 +23,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process gr
 HEADER = """
 import os, signal, sys, time, warnings, torch, unstall
 warnings.filterwarnings("ignore", "This DataLoader will create")
-signal.signal(signal.SIGINT, signal.default_int_handler)
 class Rows:
     def __init__(self, stuck_from=10**9, width=1): self.stuck_from, self.width = stuck_from, width
     def __len__(self): return 400

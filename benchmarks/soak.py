@@ -24,7 +24,7 @@ import unstall
 
 WORKERS = 3
 MOST_GROWTH_MB = 30  # workers that replace the first ones share fewer pages with the trainer
-MOST_MORE_DESCRIPTORS = WORKERS * WORKERS  # and each inherits two for every other worker, not just for the older ones
+MOST_MORE_DESCRIPTORS = 2 * WORKERS * WORKERS  # and inherit descriptors for all others, the one just killed included
 
 
 class Augmented:

@@ -29,9 +29,13 @@ _VALUES = {
 CHOICES = [{"num_workers": 1, name: value} for name, value in _VALUES.items()]
 
 
+def stored(loader, name):
+    return vars(loader).get(name, getattr(loader, name))
+
+
 def options_of(loader):
     """With the types, by which defaults are told from choices."""
-    return {name: (type(getattr(loader, name)), getattr(loader, name)) for name in _PARAMETERS}
+    return {name: (type(stored(loader, name)), stored(loader, name)) for name in _PARAMETERS}
 
 
 def torchrun(ranks=2):

@@ -69,7 +69,7 @@ def test_real_workers_are_added_and_no_batch_changes(system):
 
     loader, batches = history("auto", 0.01)
     assert (loader.num_workers > 2, starts(loader), batches) == (True, 1, history(1, 0)[1])
-    for copy in (pickle.loads(pickle.dumps(loader.num_workers)), vars(loader)["num_workers"]):
+    for copy in (pickle.loads(pickle.dumps(vars(loader)["num_workers"])), vars(loader)["num_workers"]):
         rebuilt = unstall.DataLoader(Apply(4), num_workers=copy)
         iter(rebuilt)
         assert rebuilt._epochs().settings.auto
@@ -83,8 +83,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(_system, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_system, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(_system.cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(_system.cgroups, "_OWN", tmp_path / "own")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     return lay_out
 
@@ -115,3 +115,30 @@ def test_free_memory_is_what_the_cgroup_has_left(cgroups):
     files = {"memory.max": "9000\n", "memory.current": "5000\n", "memory.stat": "anon 3000\ninactive_file 1500\n"}
     cgroups("0::/job\n", {f"job/{name}": text for name, text in files.items()})
     assert _system.free_bytes() == 5500
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        (
+            "0::/\n",
+            {
+                "memory.max": "9000",
+                "memory.current": "8000",
+                "memory.stat": "active_file 4000\ninactive_file 1500\nfile_dirty 300\nfile_writeback 200\nshmem 900\n",
+            },
+        ),
+        (
+            "4:memory:/\n",
+            {
+                "memory/memory.limit_in_bytes": "9000",
+                "memory/memory.usage_in_bytes": "8000",
+                "memory/memory.stat": "dirty 9\ntotal_active_file 4000\ntotal_inactive_file 1500\ntotal_dirty 500\n",
+            },
+        ),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_clean_cached_files_count_as_free_memory(cgroups, own, files):
+    cgroups(own, files)
+    assert _system.free_bytes() == 6000

@@ -158,6 +158,8 @@ def test_errors_and_timeouts_name_the_sample_and_iteration_goes_on(make):
     with pytest.raises(KeyError, match=r"(?s)no such label.*dataset index 5.*fails_at_five"):
         next(batches)
     assert values(batches) == [6, 7]
+    loader.sampler[:] = [2, 3]
+    assert values(loader) == [2, 3]  # this pass has new workers, which may take longer to start than the next timeout
     loader.sampler[:], loader.timeout = [8, 9], 3
     with pytest.raises(RuntimeError, match=r"(?s)timed out.*dataset index 9.*in load"):
         next(iter(loader))

@@ -1,7 +1,6 @@
 """Batches are torch's in every detail, and belong to the user."""
 
 import collections
-import ctypes
 import dataclasses
 import gc
 import io
@@ -328,15 +327,23 @@ def test_views_of_a_subclass_travel_without_their_base_and_can_be_shared():
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
 @pytest.mark.parametrize(("budget", "is_reused"), [(1 << 30, True), (100 << 20, False)])
-def test_a_large_collation_reuses_its_memory_if_the_budget_allows(budget, is_reused):
-    def collate(_samples):
-        heap_end = ctypes.CDLL(None).sbrk
-        heap_end.restype = ctypes.c_void_p
-        batch = torch.ones(40 << 20, dtype=torch.uint8)
-        return batch, batch.data_ptr() < heap_end(0)  # on the heap, and not in a mapping of its own
+def test_a_large_collation_reuses_its_memory_if_the_budget_allows(run, budget, is_reused):
+    """In a process of its own, since this one's heap may have a free block that is large enough."""
+    source = f"""
+        import ctypes, torch, unstall
 
-    loader = unstall.DataLoader(Apply(3), num_workers=1, collate_fn=collate, max_buffer_bytes=budget)
-    assert [on_heap for _, on_heap in loader][-1] == is_reused
+        def collate(_samples):
+            heap_end = ctypes.CDLL(None).sbrk
+            heap_end.restype = ctypes.c_void_p
+            batch = torch.ones(40 << 20, dtype=torch.uint8)
+            return batch, batch.data_ptr() < heap_end(0)  # on the heap, and not in a mapping of its own
+
+        if __name__ == "__main__":
+            loader = unstall.DataLoader(range(3), num_workers=1, collate_fn=collate, max_buffer_bytes={budget})
+            print([on_heap for _, on_heap in loader][-1])
+    """
+    done = run(source)
+    assert done.stdout.strip() == str(is_reused), done.stderr
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")

@@ -212,6 +212,23 @@ def test_a_dataset_that_draws_is_refused(generator, draw):
         [cached[index] for index in range(20)]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_draws_that_the_user_vouches_for_are_allowed(workers, tmp_path):
+    diary = Diary(tmp_path / "loads")
+    cached = unstall.cache(Apply(8, lambda index: diary.write(index + int(random.random()))), deterministic=True)
+    loader = unstall.DataLoader(cached, 2, num_workers=workers)
+    assert values(loader) == values(loader) == sorted(diary.settled()) == list(range(8))
+
+
+def test_such_draws_do_not_move_the_augmentation_on_a_miss():
+    cached = unstall.cache(Apply(1, lambda _: int(random.random())), jitter, deterministic=True)
+    results = []
+    for _ in range(2):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        results.append(cached[0])
+    assert results[0] == results[1]
+
+
 def test_a_generator_made_at_the_first_load_is_found():
     class Lazy(data.Dataset):
         def __getitem__(self, index):

@@ -271,6 +271,16 @@ def test_a_wait_that_never_ended_is_not_passed_over(doctor):
     assert "The figures leave out the last " in doctor.err
 
 
+def test_a_loader_that_outlives_the_modules_ends_in_silence(doctor):
+    source = """
+        import unstall
+        torch.kept = [make(Rows(8), num_workers=1) for make in (unstall.DataLoader, data.DataLoader)]
+        torch.kept += [(next(batches), batches) for batches in map(iter, torch.kept)]
+    """
+    assert len(doctor.run(source)) == 2
+    assert "Exception ignored" not in doctor.err
+
+
 def test_a_script_with_no_loader_keeps_its_status(doctor):
     (doctor.folder / "train.py").write_text("import sys; print('torch' in sys.modules); sys.exit(3)")
     assert doctor.finish(doctor.python("-m", "unstall", "doctor", "--json", "report.json", "train.py"), 3) == []

@@ -148,14 +148,9 @@ import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 loaders = [unstall.DataLoader(Rows(width=20_000), 2, num_workers=workers) for workers in (32, 4, 4)]
 print([len(list(loader)) for loader in loaders])
-resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, 8 << 20))
-try:
-    list(unstall.DataLoader(Rows(width=1_000_000), 8, num_workers=1))
-except MemoryError as error:
-    print("bytes of shared memory" in str(error))
 """
     )
-    assert done.stdout == "[200, 200, 200]\nTrue\n", done.stderr
+    assert done.stdout == "[200, 200, 200]\n", done.stderr
 
 
 def can_mount():
@@ -206,3 +201,30 @@ def test_a_short_soak_loses_nothing_and_stays_flat():
     command = [sys.executable, soak, "--epochs", "300", "--kills", "20"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        class Owner:
+            def __del__(self): self.batches._shutdown_workers()
+        owner = Owner()
+        owner.batches = iter(unstall.DataLoader(Rows(), 4, num_workers=2))
+        next(owner.batches)
+        """,
+        """
+        import atexit, multiprocessing.util, threading
+        atexit.unregister(multiprocessing.util._exit_function)
+        atexit.register(time.sleep, 0.3)  # so that the thread runs on after the workers have stopped
+        atexit.register(multiprocessing.util._exit_function)
+        loader, has_begun = unstall.DataLoader(Rows(), 4, num_workers=2), threading.Event()
+        threading.Thread(target=lambda: [has_begun.set() for _ in range(99) for _ in loader], daemon=True).start()
+        has_begun.wait()
+        """,
+    ],
+    ids=["workers shut down by a finalizer", "a daemon thread that still iterates"],
+)
+def test_a_program_ends_without_a_traceback(source):
+    done = subprocess.run([sys.executable, "-c", HEADER + textwrap.dedent(source)], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

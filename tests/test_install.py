@@ -167,11 +167,20 @@ class Wrapping(data.DataLoader):
         return map(torch.clone, super()._get_iterator())
 
 
+class Asking(data.DataLoader):
+    def __iter__(self):
+        yield from self._get_iterator()
+
+    def stop(self, batches):
+        if hasattr(batches, "_workers"):
+            batches._workers.clear()
+
+
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("kind", [Labelled, Wrapping])
+@pytest.mark.parametrize("kind", [Labelled, Wrapping, Asking])
 def test_a_subclass_that_wraps_the_stock_iterator_runs_on_the_engine(kind, persistent):
     loader = pids(kind, persistent_workers=persistent)
-    assert len(workers_seen(loader)) == 1
+    assert len(workers_seen(loader)) == (3 if persistent and kind is Asking else 1)  # as torch's `_get_iterator`
     assert len(values(loader)) == 4
     assert shadow_of(loader) is not None
 
@@ -188,6 +197,17 @@ class OwnIterator(data.DataLoader):
         return data.dataloader._SingleProcessDataLoaderIter(self)
 
 
+class Counting(data.DataLoader):
+    def __iter__(self):
+        self.batches = self._get_iterator()
+        assert self.given == 0
+        return self.batches
+
+    @property
+    def given(self):
+        return self.batches._num_yielded
+
+
 class OwnOrder(data.DataLoader):
     _index_sampler = property(lambda self: [[0, 1], [2, 3]])
 
@@ -197,7 +217,7 @@ def stateful(*args, **kwargs):
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
-@pytest.mark.parametrize("kind", [Rewinding, OwnIterator, OwnOrder, stateful])
+@pytest.mark.parametrize("kind", [Rewinding, Counting, OwnIterator, OwnOrder, stateful])
 def test_a_subclass_with_its_own_iterator_is_left_alone(kind):
     loader = kind(Apply(4), 2)
     assert values(loader) == values(loader) == [0, 1, 2, 3]
@@ -246,3 +266,40 @@ def test_a_patch_on_top_of_ours_survives_uninstall_and_install():
     finally:
         unstall.uninstall()
         data.DataLoader.__iter__ = stock
+
+
+def test_a_subclass_may_rewind_its_iterator_as_torch_does():
+    class Rewinding(data.DataLoader):
+        batches = None
+
+        def __iter__(self):
+            if self.batches is None:
+                self.batches = self._get_iterator()
+            else:
+                self.batches._reset(self)
+            return self.batches
+
+    def history():
+        torch.manual_seed(0)
+        loader = Rewinding(Apply(8), 2, True, num_workers=1, persistent_workers=True)
+        return [values(loader) for _ in range(3)], shadow_of(loader) is not None
+
+    served, is_served = history()
+    unstall.uninstall()
+    assert is_served
+    assert history() == (served, False)
+
+
+@pytest.mark.parametrize("mode", ["install", "shared", "torch"])
+def test_get_iterator_starts_persistent_workers_anew_as_in_torch(mode):
+    def history(make):
+        torch.manual_seed(0)
+        loader = make(Apply(8), 2, True, num_workers=1, persistent_workers=True)
+        first, second = loader._get_iterator(), loader._get_iterator()
+        seen = [values(second), values(first), values(loader), values(loader)]
+        loader._iterator = loader._get_iterator()
+        return *seen, values(loader), torch.rand(())
+
+    served = history(data.DataLoader if mode == "install" else functools.partial(unstall.DataLoader, mode=mode))
+    unstall.uninstall()
+    assert served == history(data.DataLoader)

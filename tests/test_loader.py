@@ -3,6 +3,7 @@
 import copy
 import doctest
 import inspect
+import io
 import pickle
 import threading
 import time
@@ -13,7 +14,7 @@ from torch.utils import data
 
 import unstall
 
-from toys import Apply, Diary, Shards, draws, epoch, slowly, starts, values
+from toys import Apply, Diary, Shards, descendants, draws, epoch, pid, slowly, starts, values
 
 
 def test_public_names():
@@ -108,10 +109,45 @@ def test_a_running_loader_can_be_copied(duplicate):
     assert values(duplicate(loader)) == values(running) == list(range(6))
 
 
+@pytest.mark.parametrize("workers", [1, "auto"])
+def test_settings_survive_torch_save_and_a_default_load(workers):
+    loader = unstall.DataLoader(Apply(6), num_workers=workers)
+    torch.save([loader.num_workers, loader.prefetch_factor], file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())) == [loader.num_workers, 2]
+
+
+@pytest.mark.parametrize("make", [data.DataLoader, unstall.DataLoader], ids=["torch", "unstall"])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_shutdown_workers_stops_them(make, persistent):
+    loader = make(Apply(20, pid), num_workers=1, persistent_workers=persistent)
+    batches = iter(loader)
+    worker = next(batches).item()
+    (loader._iterator if persistent else batches)._shutdown_workers()
+    assert worker not in descendants()
+
+
+@pytest.mark.parametrize("make", [data.DataLoader, unstall.DataLoader])
+def test_shutdown_workers_ends_that_iterator_and_no_other(make):
+    loader = make(Shards(6), None, num_workers=1)
+    older, newer = iter(loader), iter(loader)
+    next(newer)
+    newer._shutdown_workers()
+    assert (len(list(older)), list(newer)) == (6, [])
+
+
+def test_a_loader_serves_again_after_shutdown_workers():
+    loader = unstall.DataLoader(Apply(6), num_workers=1)
+    older, newer = iter(loader), iter(loader)
+    older._shutdown_workers()
+    assert values(newer) == list(range(6))
+    newer._shutdown_workers()
+    assert values(loader) == list(range(6))
+
+
 def test_a_loader_rebuilt_from_its_attributes_has_no_prefetch_cap():
     loader = unstall.DataLoader(Apply(6), num_workers=1)
     assert loader.prefetch_factor == 2
-    rebuilt = unstall.DataLoader(Apply(6), num_workers=1, prefetch_factor=loader.prefetch_factor)
+    rebuilt = unstall.DataLoader(loader.dataset, num_workers=1, prefetch_factor=loader.prefetch_factor)
     assert rebuilt._current_settings(rebuilt._epochs()).prefetch_factor is None
 
 
@@ -185,10 +221,11 @@ def test_workers_are_told_who_they_are_and_initialised_once(system, tmp_path):
     def initialise(worker):
         info = data.get_worker_info()
         assert (info.id, info.num_workers, info.seed) == (worker, 3, torch.initial_seed())
-        info.dataset.function = lambda _: data.get_worker_info().id
         diary.write(worker)
 
-    loader = unstall.DataLoader(Apply(4), 2, num_workers=3, worker_init_fn=initialise)
+    loader = unstall.DataLoader(
+        Apply(4, lambda _: data.get_worker_info().id), 2, num_workers=3, worker_init_fn=initialise
+    )
     for _ in range(3):
         assert set(values(loader)) <= {0, 1, 2}
         assert sorted(diary.read()) == [0, 1, 2]

@@ -102,6 +102,33 @@ def under_torchrun(tmp_path_factory):
     loader = DataLoader(Rows(), 2, sampler=sampler, num_workers=1)
     note("plain", rank, [batch for epoch in range(3) for batch in (sampler.set_epoch(epoch) or loader)])
 
+    from torch.distributed import checkpoint
+
+    def saved_loader():
+        torch.manual_seed(0)
+        loader = DataLoader(Rows(), 2, sampler=torch.utils.data.DistributedSampler(Rows()), num_workers=1)
+        torch.rand(rank)  # so that the ranks' states differ
+        return loader
+
+    first, second = saved_loader(), saved_loader()
+    batches = iter(first)
+    next(batches)
+    checkpoint.save({"loader": first}, checkpoint_id="saved")
+    checkpoint.load({"loader": second}, checkpoint_id="saved")
+    note("checkpoint-unbroken", rank, list(batches))
+    note("checkpoint-rest", rank, list(second))
+
+    import warnings
+
+    for name, seed in ("alike", 0), ("unlike", rank):
+        torch.manual_seed(seed)
+        loader = DataLoader(Rows(), 2, shuffle=True)
+        next(iter(loader))
+        torch.distributed.broadcast_object_list(states := [loader.state_dict()])
+        with warnings.catch_warnings(record=True) as caught:
+            loader.load_state_dict(states[0])
+        note(f"seeded-{name}", rank, [torch.tensor([sum("own key" in str(one.message) for one in caught)])])
+
     def prepared(dispatch):
         torch.manual_seed(0)
         configuration = accelerate.DataLoaderConfiguration(dispatch_batches=dispatch, use_seedable_sampler=True)
@@ -126,6 +153,17 @@ def under_torchrun(tmp_path_factory):
 
 def test_torchrun(under_torchrun):
     assert_sharded_on_the_engine(under_torchrun, "plain")
+
+
+def test_a_distributed_checkpoint_of_two_ranks_loads(under_torchrun):
+    unbroken, resumed = noted(under_torchrun, "checkpoint-unbroken"), noted(under_torchrun, "checkpoint-rest")
+    assert [len(rows) for rows in resumed] == [6, 6]
+    assert [[row[0] for row in rows] for rows in resumed] == [[row[0] for row in rows] for rows in unbroken]
+
+
+def test_a_rank_that_loads_the_state_of_one_with_another_shuffle_warns(under_torchrun):
+    assert noted(under_torchrun, "seeded-alike") == [[0], [0]]
+    assert noted(under_torchrun, "seeded-unlike") == [[0], [1]]
 
 
 def test_plain_accelerate_keeps_the_engine_though_imported_later(under_torchrun):

@@ -330,8 +330,8 @@ class Noisy:
         return 24
 
     def __getitem__(self, index):
-        ray = sys.modules.get("ray")
-        return index, torch.rand(3), ray.get_runtime_context().get_actor_id() if ray else ""
+        with open("/proc/self/cmdline") as title:
+            return index, torch.rand(3), str(os.getpid()) if title.read().startswith("ray::") else ""
 
 def train(backend):
     torch.manual_seed(0)

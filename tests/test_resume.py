@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import checkpoint
 from torch.utils import data
 
 import unstall
@@ -368,7 +369,7 @@ def test_another_shape_is_refused_in_mid_pass_only(other, words):
     [
         (lambda state: None, "not the state.*NoneType"),
         (lambda state: {"_num_yielded": 3}, "not the state.*_num_yielded"),
-        (lambda state: state | {"version": 2}, "version 2, from a newer unstall"),
+        (lambda state: state | {"version": 3}, "version 3, from a newer unstall"),
         (lambda state: state | {"version": torch.ones(2)}, "damaged"),
         (lambda state: state | {"content": state["content"][:-9]}, "damaged"),
         (lambda state: state | {"content": state["content"].replace('"delivered",2', '"delivered",3')}, "damaged"),
@@ -505,13 +506,29 @@ def sample_loaders():
         "generator": lambda: shuffled(steps_per_epoch=4),
         "tensor": lambda: unstall.DataLoader(torch.arange(24), 4, True),
         "stream": lambda: unstall.DataLoader(Lines(), 2, num_workers=2),
+        "stored": lambda: unstall.DataLoader(Jitter(24), 4, True, num_workers=2),
     }
 
 
-@pytest.mark.parametrize("name", sample_loaders())
-def test_a_state_of_version_1_still_resumes(name):
-    sample = json.loads((SAMPLES / "state-1.json").read_text())[name]
-    assert [batch.tolist() for batch in loaded(sample_loaders()[name](), sample["state"])] == sample["rest"]
+def rest_after(name, state):
+    return [batch.tolist() for batch in loaded(sample_loaders()[name](), state)]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_saved_states_still_resume(version):
+    for name, sample in json.loads((SAMPLES / f"state-{version}.json").read_text()).items():
+        assert sample["state"]["version"] == version
+        assert rest_after(name, sample["state"]) == sample["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_version_1_resumes_from_a_distributed_checkpoint(tmp_path):
+    """It reads only the keys that a state has today, which leaves out the checksum."""
+    sample = json.loads((SAMPLES / "state-1.json").read_text())["shuffle"]
+    checkpoint.save({"loader": sample["state"]}, checkpoint_id=tmp_path, no_dist=True)
+    loader = sample_loaders()["shuffle"]()
+    checkpoint.load({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)
+    assert [batch.tolist() for batch in loader] == sample["rest"]
 
 
 def test_saving_leaves_no_trace_of_a_sampler_that_shuffles_to_count():

@@ -105,6 +105,23 @@ def test_each_collation_has_its_own_seed():
     assert_all_differ(drawn)
 
 
+def test_draws_from_the_global_generators_are_those_of_earlier_releases():
+    torch.manual_seed(0)
+    loader = unstall.DataLoader(Apply(4, draws), 2, True, num_workers=1, collate_fn=lambda rows: [*rows, draws(-1)])
+    _, second = (next(iter(loader)) for _ in range(2))
+    assert [row.tolist() for row in second] == [
+        [0, 0.4269657762607395, 0.4920511537374276, 0.5953652408942887],
+        [1, 0.8551277982451346, 0.032946098644832666, 0.19412732773074415],
+        [-1, 0.7588510588465526, 0.5708182855922761, 0.6697564760272409],
+    ]
+
+
+def test_the_seed_of_torch_fits_a_tensor():
+    seeds = history(Apply(64, lambda _: torch.initial_seed()), num_workers=2)
+    assert seeds.dtype == torch.int64
+    assert_all_differ(seeds)
+
+
 def test_visits_to_one_index_differ():
     assert_all_differ(history(Apply(1, draws), shuffle=False, sampler=[0] * 16, num_workers=2)[:, 1:])
 
@@ -202,7 +219,6 @@ def test_what_worker_init_fn_draws_for_the_dataset_is_renewed_each_epoch(pick):
 def test_a_generator_made_in_worker_init_fn_keeps_the_workers():
     def initialise(_worker):
         info = data.get_worker_info()
-        info.dataset.worker = info.id
         info.dataset.generator = np.random.default_rng(info.seed)
 
     dataset = Apply(8, lambda _: data.get_worker_info().dataset.generator.random())

@@ -1,11 +1,13 @@
 """Pins each private name of torch that the loader relies on."""
 
 import ast
+import inspect
 import pathlib
 import pickle
 
 import numpy as np
 import torch
+from torch.multiprocessing import reductions
 from torch.utils import data
 
 import unstall
@@ -51,9 +53,19 @@ def test_pinning_calls_a_batchs_own_method(monkeypatch):
 
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", (chosen := []).append)
-    assert (_torch.pinner("")({"a": Custom()}), chosen) == ({"a": "pinned"}, [3])
+    assert _torch.pinner("")({"a": Custom()}) == {"a": "pinned"}
+
+
+def test_the_names_for_sharing_cuda_memory():
+    """What they do is tested on the CUDA build of torch, with the datasets on the GPU in ``test_gpu.py``."""
+    for name in ("_share_cuda_", "_new_shared_cuda", "_release_ipc_counter_cuda"):
+        assert name in vars(torch._C.StorageBase)
+    sent = list(inspect.signature(reductions.rebuild_cuda_tensor).parameters)
+    assert sent[sent.index("storage_device") :] == [
+        *("storage_device", "storage_handle", "storage_size_bytes", "storage_offset_bytes", "requires_grad"),
+        *("ref_counter_handle", "ref_counter_offset", "event_handle", "event_sync_required"),
+    ]
+    assert not _torch.is_on_cuda(torch.ones(1)._typed_storage())
 
 
 def test_how_a_loader_makes_and_keeps_its_iterator():

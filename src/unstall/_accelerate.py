@@ -114,7 +114,9 @@ class _Dispatcher(_Keeping, data_loader.DataLoaderDispatcher):  # type: ignore[m
 def _with_sampling_of(stock: Any, loader: Any) -> Any:
     """A copy of `loader`, so with its class and all of its options, that has what Accelerate gave to `stock`."""
     result = copy.copy(loader)
-    vars(result).update(vars(stock), timeout=loader.timeout)
+    # These three reached `stock` as mere numbers, without the marks of "auto" and of defaults, or with a carrier.
+    own = {name: vars(loader)[name] for name in ("num_workers", "prefetch_factor", "timeout")}
+    vars(result).update(vars(stock), **own)
     return result
 
 

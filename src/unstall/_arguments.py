@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,24 +15,78 @@ from unstall._settings import TORCH_PREFETCH_FACTOR, Settings
 AUTO_FIRST_WORKERS = 2
 _AUTO_READS_FOR = 8
 
-# All that `read_settings` reads. While they are the same objects, it need not run again.
-read_attributes = operator.attrgetter(
+# All that `read_settings` reads through the loader's attributes.
+_read_attributes = operator.attrgetter(
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "collate_fn", "num_workers", "in_order"),
-    *("prefetch_factor", "persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
+    *("persistent_workers", "timeout", "worker_init_fn", "multiprocessing_context", "generator"),
     *("steps_per_epoch", "mode", "max_buffer_bytes", "threads_per_worker", "on_error", "max_errors"),
     *("backend", "ray_options"),
 )
 
 
 class DefaultFactor(int):
-    """Reads as torch's default, and is still known to be no cap after a trainer has rebuilt the loader from it."""
+    """Stored as ``prefetch_factor`` when the user gave none. It equals torch's default, and is no cap."""
 
     def __new__(cls, value: int = TORCH_PREFETCH_FACTOR) -> "DefaultFactor":
         return super().__new__(cls, value)
 
 
 class AutoWorkers(int):
-    """Reads as the present number of workers, and is still ``"auto"`` after a trainer has rebuilt the loader."""
+    """Stored as ``num_workers`` for ``"auto"``. It equals the present number of workers."""
+
+
+class PrefetchFactor:
+    """The attribute ``prefetch_factor``. It reads as a plain integer, since ``torch.load`` refuses a subclass.
+
+    Libraries rebuild a loader from its attributes, which would turn the default into a cap. So the attribute
+    remembers the loader whose default was read last, and knows that default when it comes back with the same dataset.
+    """
+
+    _last_read: "weakref.ref[Any] | None" = None
+
+    def __get__(self, loader: Any, kind: type | None = None) -> Any:
+        if loader is None:
+            return self
+        if "prefetch_factor" not in vars(loader):
+            raise AttributeError(f"{type(loader).__name__!r} object has no attribute 'prefetch_factor'")
+        factor = vars(loader)["prefetch_factor"]
+        if type(factor) is not DefaultFactor:
+            return factor
+        PrefetchFactor._last_read = weakref.ref(loader)
+        return int(factor)
+
+    def __set__(self, loader: Any, factor: Any) -> None:
+        vars(loader)["prefetch_factor"] = factor
+
+    @classmethod
+    def mark_default(cls, loader: Any, given: Any) -> None:
+        """Call it after torch's constructor, with the argument that it was given."""
+        if type(vars(loader).get("prefetch_factor")) is not int:
+            return
+        source = None if cls._last_read is None else cls._last_read()
+        is_copied = source is not None and source.dataset is loader.dataset and given == TORCH_PREFETCH_FACTOR
+        if is_copied:
+            cls._last_read = None
+        if given is None or is_copied:
+            vars(loader)["prefetch_factor"] = DefaultFactor()
+
+
+def given_factor(loader: Any) -> Any:
+    """The ``prefetch_factor`` that the user chose, or None."""
+    is_default = type(vars(loader).get("prefetch_factor")) is DefaultFactor
+    return None if is_default else loader.prefetch_factor
+
+
+def given_workers(loader: Any) -> Any:
+    """``num_workers``, as `AutoWorkers` if it is ``"auto"``."""
+    is_auto = type(vars(loader).get("num_workers")) is AutoWorkers
+    return vars(loader)["num_workers"] if is_auto else read_workers(loader.num_workers)
+
+
+def read_attributes(loader: Any) -> tuple[Any, ...]:
+    """While these are the same objects, `read_settings` need not run again."""
+    stored = vars(loader)
+    return *_read_attributes(loader), stored.get("num_workers"), stored.get("prefetch_factor")
 
 
 def read_workers(value: Any) -> Any:
@@ -75,7 +130,8 @@ def check_additions(loader: Any, dataset: Any, workers: Any) -> None:
 
 def check_for_iteration(loader: Any) -> None:
     """Most attributes can be assigned at any time, so they are checked again for an epoch."""
-    workers, factor = read_workers(loader.num_workers), loader.prefetch_factor
+    workers = given_workers(loader)
+    factor = given_factor(loader)
     check_additions(loader, loader.dataset, workers)
     _check_whole("num_workers", workers, least=0)
     if workers and factor is not None:
@@ -85,10 +141,11 @@ def check_for_iteration(loader: Any) -> None:
 
 
 def read_settings(loader: Any, index_sampler: Any) -> Settings:
-    workers, factor = read_workers(loader.num_workers), loader.prefetch_factor
+    workers = given_workers(loader)
+    factor = given_factor(loader)
     auto = type(workers) is AutoWorkers
     workers = AUTO_FIRST_WORKERS if auto else int(workers)
-    factor = None if type(factor) is DefaultFactor or not workers else factor
+    factor = factor if workers else None
     return Settings(
         dataset=loader.dataset,
         iterable=isinstance(loader.dataset, data.IterableDataset),

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import pickle
+import re
 import reprlib
 import signal
 import sys
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from unstall._system.causes import limit_behind
 from unstall._transport.pickling import dumps
 
 # Exceptions such as OSError and UnicodeError print one of these in place of their arguments.
@@ -19,6 +21,7 @@ _USUAL_CAUSES = {
     "SIGKILL": " (most often, the system ran out of memory)",
     "SIGBUS": " (most often, a mapped file was cut short, or its disk is full)",
 }
+_NAMES_A_LIMIT = re.compile(r"\(RLIMIT_|pids\.max\)")
 _SHORT = reprlib.Repr()
 _SHORT.maxlist = _SHORT.maxtuple = 16
 _SHORT.maxstring = _SHORT.maxother = 200
@@ -53,7 +56,21 @@ def is_fatal(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
     is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in _text(error)
-    return is_torchs or isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
+    lacks_a_thread = isinstance(error, RuntimeError) and "can't start new thread" in _text(error)
+    return is_torchs or lacks_a_thread or isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
+
+
+def name_limit(error: Exception) -> None:
+    """If a resource limit lies behind an error, add it to the error's text, unless it is there already."""
+    limit = limit_behind(error)
+    if not limit or _NAMES_A_LIMIT.search(_text(error)):
+        return
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror.rstrip('.')}. {limit}"
+    elif type(error).__str__ is BaseException.__str__:
+        error.args = (f"{_text(error).rstrip('.') or 'Out of memory'}. {limit}",)
+    elif limit not in getattr(error, "__notes__", ()):
+        _add_note(error, limit)
 
 
 class UserCodeError(Exception):
@@ -100,7 +117,7 @@ class Failure(NamedTuple):
             [_try_dumps(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)],
             {name: _try_dumps(value) for name, value in vars(error).items()},
             _text(error),
-            f"Raised in DataLoader worker {worker} while {doing}.\n{trace}",
+            f"Raised in DataLoader worker {worker} while {doing}.\n{trace}{limit_behind(error)}",
             is_fatal(error),
         )
 

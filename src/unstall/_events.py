@@ -5,6 +5,7 @@ A step pays for one append. The events are summed into a `Journal` some hundreds
 
 import logging
 import pickle
+import sys
 import threading
 import time
 import weakref
@@ -135,8 +136,9 @@ class Events:
             copy: Journal = pickle.loads(pickle.dumps(self.journal()))  # ten times quicker than deepcopy
             return copy
 
-    def __del__(self) -> None:
-        if self.listener is not None:  # the observer's journal outlives the loader
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The observer's journal outlives the loader. At exit it has been written, and the modules may be gone.
+        if self.listener is not None and not exiting():
             self.journal()
 
     def _meet(self, loader: Any) -> None:

@@ -8,13 +8,16 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch.utils import data
 
 from unstall import _startup, _torch
-from unstall._arguments import DefaultFactor
+from unstall._arguments import PrefetchFactor, given_factor
+from unstall._engine.epochs import Epoch
 from unstall._loader import DataLoader
+from unstall._watch.code import names_in
 from unstall._watch.kinds import Unwatched
 
 _SETUP = "unstall._install:install"
@@ -71,9 +74,11 @@ def _serve(loader: Any) -> Any:
     seat = vars(loader)[_SEAT]
     shadow, seat.only_epoch = seat.shadow, None
     # Only torch's own attributes: a subclass's `device` or `mode` is not the option of that name.
-    vars(shadow).update({name: getattr(loader, name) for name in _torch.loader_attributes() if hasattr(loader, name)})
+    names = [name for name in _torch.loader_attributes() if name != "prefetch_factor" and hasattr(loader, name)]
+    vars(shadow).update({name: getattr(loader, name) for name in names})
+    vars(shadow)["prefetch_factor"] = given_factor(loader)
     vars(shadow)["persistent_workers"] = loader.persistent_workers or None
-    epoch = iter(shadow)
+    epoch = iter(shadow) if _iterating.loader is loader else shadow._get_iterator()
     if is_new and loader.num_workers and not loader.persistent_workers:
         seat.only_epoch = weakref.ref(epoch)
         _put_on_trial(seat)
@@ -96,13 +101,31 @@ def _put_on_trial(new: _Seat) -> None:
 def _suits_the_engine(loader: Any) -> bool:
     kind, context = type(loader), loader.multiprocessing_context
     return (
-        # An `__iter__` of the subclass that asks for an iterator, and not through ours, expects one of torch's.
-        (_iterating.loader is loader or kind.__iter__ is data.DataLoader.__iter__)
+        (_iterating.loader is loader or not _needs_torchs_iterator(loader))
         and _torch.samples_as_stock(kind)
         # A library's own context may start something other than a process, such as a thread.
         and (context is None or type(context).__module__ == "multiprocessing.context")
         and data.get_worker_info() is None  # there, a shadow would look like a change to the dataset that holds it
     )
+
+
+def _needs_torchs_iterator(loader: Any) -> bool:
+    """Whether a subclass uses private parts of torch's iterator that the engine's lacks."""
+    kind = type(loader)
+    if not hasattr(kind.__iter__, "__code__"):
+        return True
+    subclasses = [base for base in kind.__mro__ if base not in data.DataLoader.__mro__]
+    members = [getattr(member, "fget", member) for base in subclasses for member in vars(base).values()]
+    names = {name for member in members if hasattr(member, "__code__") for name in _unguarded_names(member.__code__)}
+    if "_reset" in names and not loader.persistent_workers:  # torch then draws no new seed, and the engine would
+        return True
+    private = names & _torch.private_names_of_iterators()
+    return not all(hasattr(loader, name) or hasattr(Epoch, name) for name in private)
+
+
+def _unguarded_names(code: CodeType) -> set[str]:
+    """A name that stands in a string too is taken to be tested with ``hasattr`` first."""
+    return set(names_in(code).all).difference(code.co_consts)
 
 
 class _Iterating(threading.local):
@@ -114,9 +137,7 @@ _iterating = _Iterating()
 
 def _init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
-    # torch writes its default as a plain 2, which would be taken for the user's hard cap.
-    if kwargs.get("prefetch_factor") is None and type(factor := vars(loader).get("prefetch_factor")) is int:
-        vars(loader)["prefetch_factor"] = DefaultFactor(factor)
+    PrefetchFactor.mark_default(loader, kwargs.get("prefetch_factor"))
 
 
 def _iter(original: Callable[[Any], Any], loader: Any) -> Any:
@@ -135,13 +156,18 @@ def _get_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
 
 
 class _IteratorAttribute:
-    """Trainers release a loader's workers by clearing the iterator that it keeps.
+    """Trainers release a loader's workers by clearing the iterator that it keeps. Programs stop them through it.
 
     Not a patch of ``__setattr__``, which Lightning swaps out and back around its hooks.
     """
 
     def __get__(self, loader: Any, kind: type | None = None) -> Any:
-        return self if loader is None else vars(loader).get(_torch.KEPT_ITERATOR)
+        if loader is None:
+            return self
+        kept, shadow = vars(loader).get(_torch.KEPT_ITERATOR), shadow_of(loader)
+        if kept is None and shadow is not None and _iterating.loader is not loader:
+            return vars(shadow).get(_torch.KEPT_ITERATOR)
+        return kept
 
     def __set__(self, loader: Any, value: Any) -> None:
         vars(loader)[_torch.KEPT_ITERATOR] = value
@@ -166,6 +192,7 @@ class _Patches:
         for name, patch in (("__init__", _init), ("__iter__", _iter), (_torch.ITERATOR_HOOK, _get_iterator)):
             self._place(name, self._wrap(getattr(data.DataLoader, name), patch))
         self._place(_torch.KEPT_ITERATOR, _IteratorAttribute())
+        self._place("prefetch_factor", PrefetchFactor())
 
     def revert(self) -> None:
         self._active = False

@@ -14,7 +14,7 @@ from unstall import _torch
 from unstall._accelerate_hook import survives_accelerate
 from unstall._arguments import (
     AutoWorkers,
-    DefaultFactor,
+    PrefetchFactor,
     check_additions,
     check_for_iteration,
     read_attributes,
@@ -75,6 +75,8 @@ class DataLoader(data.DataLoader[_T_co]):
     backend: Literal["local", "ray"] = "local"
     ray_options: Mapping[str, Any] | None = None
 
+    prefetch_factor = PrefetchFactor()
+
     def __init__(
         self,
         dataset: data.Dataset[_T_co],
@@ -130,20 +132,23 @@ class DataLoader(data.DataLoader[_T_co]):
             worker_init_fn=worker_init_fn,
             multiprocessing_context=multiprocessing_context,
             generator=generator,
-            prefetch_factor=DefaultFactor() if prefetch_factor is None and workers > 0 else prefetch_factor,
+            prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,  # type: ignore[arg-type]
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        PrefetchFactor.mark_default(self, prefetch_factor)
 
     @property
     def num_workers(self) -> int:
-        """With ``"auto"``, how many there are now. It is stored under its own name, where trainers look for it."""
+        """With ``"auto"``, how many there are now. It is stored under its own name, where Lightning looks for it."""
         stored = vars(self)
-        headcount = self._epochs().engine.staff.headcount if type(stored["num_workers"]) is AutoWorkers else None
+        if type(stored["num_workers"]) is not AutoWorkers:
+            return stored["num_workers"]  # type: ignore[no-any-return]
+        headcount = self._epochs().engine.staff.headcount
         if headcount is not None and headcount.workers != stored["num_workers"]:
             stored["num_workers"] = AutoWorkers(headcount.workers)
-        return stored["num_workers"]  # type: ignore[no-any-return]
+        return int(stored["num_workers"])  # a default torch.load would refuse the subclass
 
     @num_workers.setter
     def num_workers(self, value: int | Literal["auto"]) -> None:
@@ -199,7 +204,17 @@ class DataLoader(data.DataLoader[_T_co]):
         return super().__len__() if self.steps_per_epoch is None else self.steps_per_epoch
 
     def __iter__(self) -> Any:
-        return self._get_iterator()
+        if not (self.persistent_workers and self.num_workers):
+            return self._get_iterator()
+        stored, epochs = vars(self), self._epochs()
+        epochs.keeps_workers = stored.get(_torch.KEPT_ITERATOR) is not None
+        stored[_torch.KEPT_ITERATOR] = None  # first, so that it does not keep workers that the new epoch replaces
+        try:
+            epoch = self._get_iterator()
+        finally:
+            epochs.keeps_workers = False
+        stored[_torch.KEPT_ITERATOR] = epoch  # as in torch: programs stop the workers through it
+        return epoch
 
     def _get_iterator(self) -> Any:
         """Libraries such as torch_geometric wrap what this returns."""
@@ -220,7 +235,8 @@ class DataLoader(data.DataLoader[_T_co]):
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != _STATE}
+        state = {name: value for name, value in vars(self).items() if name != _STATE}
+        return state | {_torch.KEPT_ITERATOR: None}
 
     def _epochs(self) -> Epochs:
         """Made on first use, and stored past ``__setattr__``, whose writes trainers replay on their copies."""

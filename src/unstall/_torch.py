@@ -4,7 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -50,7 +50,7 @@ def _collate_tensors(stack: Callable[[Any], Any], batch: Any, *, collate_fn_map:
 
 
 def pinner(device: str) -> Callable[[Any], Any] | None:
-    """A function that pins a batch from any thread; or a warning and None, where torch would not pin."""
+    """The function that pins a batch; or a warning and None, where torch would not pin."""
     if not torch.accelerator.is_available():
         warnings.warn("pin_memory is set, but no accelerator is found: batches are not pinned.", stacklevel=2)
         return None
@@ -60,13 +60,7 @@ def pinner(device: str) -> Callable[[Any], Any] | None:
         return None
     if device and torch.device(device).type != accelerator.type:
         warnings.warn(f"pin_memory_device={device!r} is ignored: batches are pinned for {accelerator}.", stacklevel=2)
-    index = torch.accelerator.current_device_index()
-
-    def pin(batch: Any) -> Any:
-        torch.accelerator.set_device_index(index)
-        return pin_memory.pin_memory(batch)
-
-    return pin
+    return pin_memory.pin_memory
 
 
 def reported_length(loader: Any) -> int | None:
@@ -85,6 +79,19 @@ def samples_as_stock(kind: type[dataloader.DataLoader[Any]]) -> bool:
     """Whether a class of loader takes its indices from ``sampler`` and ``batch_sampler``, as torch's does."""
     stock = dataloader.DataLoader
     return kind._index_sampler is stock._index_sampler and kind._auto_collation is stock._auto_collation
+
+
+@functools.cache
+def private_names_of_iterators() -> frozenset[str]:
+    """The methods of torch's iterators, and the names that their constructors use."""
+    kinds = (
+        dataloader._BaseDataLoaderIter,
+        dataloader._SingleProcessDataLoaderIter,
+        dataloader._MultiProcessingDataLoaderIter,
+    )
+    names = {name for kind in kinds for name in (*vars(kind), *kind.__init__.__code__.co_names)}
+    names.update(dataloader._MultiProcessingDataLoaderIter._reset.__code__.co_names)
+    return frozenset(name for name in names if name.startswith("_") and not name.endswith("__"))
 
 
 def has_own_length(sampler: Any) -> bool:
@@ -131,12 +138,50 @@ def is_on_cpu(storage: torch.TypedStorage) -> bool:
     return bool(storage._untyped_storage.device.type == "cpu")
 
 
+def is_on_cuda(storage: torch.TypedStorage) -> bool:
+    return bool(storage._untyped_storage.device.type == "cuda")
+
+
 def reduce_typed_storage(storage: torch.TypedStorage) -> tuple[Any, ...]:
     return _typed_storage, (storage._untyped_storage, storage.dtype)
 
 
 def _typed_storage(untyped: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+class CudaShare(NamedTuple):
+    """What another process needs to open a CUDA storage. torch keeps the memory in use until the counter is zero."""
+
+    gpu: int
+    memory: bytes | None  # None for an empty storage, which has no counter either
+    size: int
+    offset: int
+    counter_file: bytes | None
+    counter_offset: int
+    event: bytes | None
+    waits_for_event: bool
+
+
+def share_cuda_storage(storage: torch.UntypedStorage) -> CudaShare:
+    return CudaShare(*storage._share_cuda_())
+
+
+def open_cuda_storage(share: CudaShare) -> torch.UntypedStorage:
+    """In another process. Dropping the result leaves the share's counter as it is."""
+    if share.memory is None:
+        return torch.UntypedStorage(0, device=torch.device("cuda", share.gpu))
+    torch.cuda.init()
+    # torch passes over a counter whose file is missing, as it is when the sender has ended.
+    uncounted = share._replace(counter_file=b"/unstall-no-counter")
+    storage: torch.UntypedStorage = torch.UntypedStorage._new_shared_cuda(*uncounted)
+    return storage
+
+
+def release_cuda_share(share: CudaShare) -> None:
+    """In the process that made the share, once no other uses it."""
+    if share.memory is not None:
+        torch.UntypedStorage._release_ipc_counter_cuda(share.counter_file, share.counter_offset)
 
 
 def world() -> tuple[int, int]:

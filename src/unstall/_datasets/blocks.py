@@ -1,7 +1,9 @@
 """Bytes that never change, held once for all the processes of a machine."""
 
 import contextlib
+import errno
 import io
+import logging
 import mmap
 import pickle
 import weakref
@@ -9,11 +11,13 @@ from typing import Any, SupportsIndex
 
 import xxhash
 
-from unstall._system import use_linux_features
+from unstall._system import kernel, use_linux_features
+from unstall._system.causes import limit_behind
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.meeting import meet
 from unstall._watch.kinds import Unwatched
 
+_LOG = logging.getLogger("unstall")
 _LABEL = "unstall-packed-list"
 # A file costs up to three descriptors, of a usual limit of 1,024. Blocks without one are ordinary bytes, which forked
 # workers and unstall's spawned ones share all the same.
@@ -57,18 +61,38 @@ class BlockWriter:
         self.size = 0
         self._private = io.BytesIO()
         self._file: SharedFile | None = None
+        self._may_use_file = True
         self._hash = xxhash.xxh3_128()
 
     def write(self, data: bytes | memoryview) -> None:
-        if self._file is None and self.size + len(data) >= _SMALLEST_IN_A_FILE and len(_files) < _MOST_FILES:
-            self._file = SharedFile.create(_LABEL)
-            self._file.write(0, self._private.getvalue())
+        try:
+            self._write(data)
+        except OSError as error:
+            if error.errno not in (errno.EFBIG, errno.EMFILE):
+                raise
+            _LOG.warning("A PackedList is kept in private memory, which only forks share. %s", limit_behind(error))
+            self._leave_file()
+            self._write(data)
+        self._hash.update(data)
+        self.size += len(data)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        is_large = self.size + len(data) >= _SMALLEST_IN_A_FILE
+        if self._file is None and self._may_use_file and is_large and len(_files) < _MOST_FILES:
+            file = SharedFile.create(_LABEL)
+            file.write(0, self._private.getvalue())
+            self._file = file
         if self._file is None:
             self._private.write(data)
         else:
             self._file.write(self.size, data)
-        self._hash.update(data)
-        self.size += len(data)
+
+    def _leave_file(self) -> None:
+        if self._file is not None:
+            self._private = io.BytesIO(self._file.read(0, self.size))
+            self._private.seek(self.size)
+        self._file = None
+        self._may_use_file = False
 
     def finish(self) -> Block:
         """If another process of this user's has made the same bytes, they are used instead."""
@@ -86,13 +110,15 @@ def _seal(file: SharedFile) -> None:
     import fcntl
 
     with contextlib.suppress(OSError):
-        fcntl.fcntl(file.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        fcntl.fcntl(
+            file.descriptor, kernel.F_ADD_SEALS, kernel.F_SEAL_WRITE | kernel.F_SEAL_SHRINK | kernel.F_SEAL_GROW
+        )
 
 
 def _is_sealed(file: SharedFile) -> bool:
     import fcntl
 
-    return bool(fcntl.fcntl(file.descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_WRITE)
+    return bool(fcntl.fcntl(file.descriptor, kernel.F_GET_SEALS) & kernel.F_SEAL_WRITE)
 
 
 def _are_equal(one: SharedFile, other: SharedFile) -> bool:

@@ -59,6 +59,7 @@ def cache(
     max_bytes: int | None = None,
     directory: str | os.PathLike[str] | None = None,
     key: str | None = None,
+    deterministic: bool = False,
 ) -> CachedDataset:
     """Load each sample once, for all workers and epochs, and give ``transform`` a new copy of it each time.
 
@@ -68,6 +69,7 @@ def cache(
         max_bytes: How much shared memory the samples may take. None is a quarter of this rank's share of what is free.
         directory: Where to keep the samples too, for those that do not fit, for other ranks and for later runs.
         key: Names the dataset and its preprocessing in `directory`. Change it whenever they change.
+        deterministic: True vouches that the dataset's random draws change nothing, so that it is not refused.
 
     >>> squares = cache([0, 1, 4], transform=str)
     >>> squares[2]
@@ -85,6 +87,8 @@ def cache(
         max_bytes = int(max_bytes)
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string, but is a {type(key).__name__}.")
+    if deterministic not in (True, False):
+        raise TypeError(f"deterministic must be True or False, but is {deterministic!r}.")
     disk, length = None, length_of(dataset)
     if directory is not None:
         if not key:
@@ -93,7 +97,7 @@ def cache(
                 "so that samples which were made another way are never served."
             )
         disk = OnDisk(directory, key + _selection(dataset), length)
-    keeper = Keeper(dataset, Store(length, max_bytes, disk))
+    keeper = Keeper(dataset, Store(length, max_bytes, disk, deterministic=bool(deterministic)))
     keeper.begin()
     return CachedDataset(dataset, transform, keeper)
 

@@ -46,7 +46,8 @@ class Column(Unwatched):
 
 def write_column(items: Iterable[Any], encoder_type: EncoderType = Encoder) -> Column:
     """Each item is encoded before the next is asked for."""
-    numbers, rest = _leading_numbers(iter(items))
+    once = (item for item in items)  # a second iter() would rewind some iterators
+    numbers, rest = _leading_numbers(once)
     if rest is not None:
         return _write_objects(itertools.chain(numbers, rest), encoder_type)
     writer = BlockWriter()

@@ -1,16 +1,19 @@
 """Tells whether loading a sample drew random numbers, without moving any generator."""
 
+import contextlib
 import os
 import pickle
 import random
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from unstall._state.generators import get_state, set_state
 from unstall._system import use_linux_features
 from unstall._watch.kinds import global_generators
 from unstall._watch.survey import survey_worker
@@ -36,6 +39,16 @@ class Generators:
 
     def watch(self) -> "Watch":
         return Watch(self._all)
+
+    @contextlib.contextmanager
+    def put_back(self) -> Iterator[None]:
+        """Undo what is drawn meanwhile, unless another thread may have drawn too: it would get its numbers again."""
+        others = _other_threads()
+        states = list(map(get_state, self._all))
+        yield
+        if others is not None and others == _other_threads():
+            for generator, state in zip(self._all, states, strict=True):
+                set_state(generator, state)
 
     def have_grown(self, dataset: Any) -> bool:
         """Whether the first load has stored a generator. Later calls give False."""

@@ -4,17 +4,19 @@ One sparse file holds the number of bytes used, a table of entries, and then the
 written before its entry, and the entry has a checksum of both, so a writer may be killed at any moment.
 """
 
-import contextlib
+import logging
 import struct
 from contextlib import AbstractContextManager
 
 import xxhash
 
 from unstall._datasets.samples import Name
+from unstall._system.causes import limit_behind
 from unstall._transport.files import SharedFile
 
 LABEL = "unstall-cache"
 
+_LOG = logging.getLogger("unstall")
 _USED = struct.Struct("Q")
 _ENTRY = struct.Struct("QQQQ")  # tag, start, size, checksum
 _MASK = (1 << 64) - 1
@@ -30,6 +32,7 @@ class InMemory:
         self.file, self._length, self._max_bytes = file, length, max_bytes
         self._spare = max(_FEWEST_SPARE, _SPARE_FACTOR * length)
         self._samples = _USED.size + _ENTRY.size * (length + self._spare + _PROBES)
+        self._has_warned = False
 
     def claim(self, name: Name) -> AbstractContextManager[None]:
         """Held while a sample is loaded, so that others wait for it and do not load it too."""
@@ -44,11 +47,15 @@ class InMemory:
 
     def put(self, name: Name, data: bytes) -> None:
         """Does nothing if there is no room."""
-        with contextlib.suppress(OSError):
+        try:
             place = self._find(name)[0]
             if place is not None and (start := self._take(len(data))) is not None:
                 self.file.write(self._samples + start, data)
                 self.file.write(place, _ENTRY.pack(_tag(name), start, len(data), _checksum(name, data)))
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _LOG.warning("unstall.cache admits no more samples to memory. %s", limit_behind(error) or error)
 
     def _find(self, name: Name) -> tuple[int | None, int, int, int]:
         """Where the entry is or can go, and the rest of it."""

@@ -96,10 +96,11 @@ class Keeper(Unwatched):
 
     def successor(self, dataset: Any) -> "Keeper":
         """An empty one, for another dataset."""
-        return Keeper(dataset, Store(length_of(dataset), self._store.max_bytes, None))
+        return Keeper(dataset, self._store.successor(length_of(dataset)))
 
     def _drop(self, field: str) -> None:
-        old, self._store = self._store, Store(length_of(self.dataset), self._store.max_bytes, None)
+        old = self._store
+        self._store = old.successor(length_of(self.dataset))
         text = f"unstall.cache has dropped its samples, since {field} has changed."
         if old.uses_disk:
             text += " It no longer uses its directory, whose key names the dataset as it was."

@@ -33,9 +33,11 @@ class Store(HoldsFiles, Unwatched):
         disk: OnDisk | None,
         token: str | None = None,
         memory: InMemory | None = None,
+        deterministic: bool = False,
     ) -> None:
         """`token` is what the copies that were pickled from one store have in common."""
         self.length, self.max_bytes, self._disk = length, max_bytes, disk
+        self._deterministic = deterministic
         self._token = token or uuid.uuid4().hex
         self._opened = {} if memory is None else {"memory": memory}
         self._codec = Codec()
@@ -43,10 +45,14 @@ class Store(HoldsFiles, Unwatched):
         self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.length, self.max_bytes, self._disk, self._token)
+        return Store, (self.length, self.max_bytes, self._disk, self._token, None, self._deterministic)
 
     def reduce_for_child(self) -> tuple[Any, ...]:
-        return Store, (self.length, self.max_bytes, self._disk, self._token, self.memory())
+        return Store, (self.length, self.max_bytes, self._disk, self._token, self.memory(), self._deterministic)
+
+    def successor(self, length: int) -> "Store":
+        """An empty store with the same options, and no directory."""
+        return Store(length, self.max_bytes, None, deterministic=self._deterministic)
 
     @property
     def uses_disk(self) -> bool:
@@ -102,8 +108,13 @@ class Store(HoldsFiles, Unwatched):
         generators = self._generators
         if generators is None or generators.pid != os.getpid():  # worker_init_fn may have stored new ones
             generators = self._generators = Generators(dataset)
-        sample, moved = _watched_load(generators, dataset, index)
-        is_doubtful = generators.have_grown(dataset) or (moved and generators.should_retry())
+        if self._deterministic:
+            with generators.put_back():  # or the transform's draws would depend on whether the sample was cached
+                sample = dataset[index]
+            is_doubtful = False
+        else:
+            sample, moved = _watched_load(generators, dataset, index)
+            is_doubtful = generators.have_grown(dataset) or (moved and generators.should_retry())
         try:
             data = self._codec.encode(sample)
             copy = self._codec.decode(data)
@@ -140,5 +151,6 @@ def _refusal(index: Any, evidence: str) -> UsageError:
     return UsageError(
         f"unstall.cache refuses this dataset, since loading {name_index(index)} {evidence}. Caching it would freeze "
         "the augmentation. Take the random steps out of the dataset, and pass them as cache(dataset, transform=...), "
-        "which runs them afresh each time."
+        "which runs them afresh each time. If its draws change nothing, as in a pipeline of fixed albumentations "
+        "steps, pass deterministic=True."
     )

@@ -50,8 +50,9 @@ def try_out(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
                     break
                 digests.append(digest)
         finally:
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program may ignore SIGCHLD
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
     return digests
 
 

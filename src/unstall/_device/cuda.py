@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from unstall import _torch
+from unstall._device.forks import keep_in_forks
 from unstall._device.nested import tensors_in
 
 
@@ -44,21 +45,23 @@ class CudaLink:
 
     def pinned(self, size: int) -> torch.Tensor:
         with torch.cuda.device(self.device):  # or pinning makes a context on the current GPU, which may be another's
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        keep_in_forks(memory.untyped_storage())
+        return memory
 
     def upload(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         with torch.cuda.device(self.device), torch.cuda.stream(self._side):
             return [tensor.to(self.device, non_blocking=True) for tensor in tensors]
 
     def mark(self) -> Event:
-        event: Event = self._side.record_event()
+        event: Event = _record_event(self._side)
         return event
 
     def wait(self, event: Any) -> None:
         torch.cuda.current_stream(self.device).wait_event(event)
 
     def record_stream(self, tensor: torch.Tensor) -> None:
-        tensor.record_stream(torch.cuda.current_stream(self.device))
+        _record_stream(tensor, torch.cuda.current_stream(self.device))
 
 
 def link_to(device: torch.device) -> Link:
@@ -77,9 +80,12 @@ def current_index() -> int:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
-def select_on_new_thread(index: int) -> None:
-    """A new thread has the first GPU, whichever the rest of the program has chosen."""
-    if index:
+def select(index: int) -> None:
+    """Give a thread of ours the GPU that `current_index` gave on another. Each thread begins with the first GPU.
+
+    Selecting a GPU starts CUDA and makes a context there, so it is left out where it would change nothing.
+    """
+    if index != current_index():
         torch.cuda.set_device(index)
 
 
@@ -90,7 +96,7 @@ class Handover:
         tensors = tensors_in(batch) if torch.cuda.is_initialized() else ()
         self._tensors = [part for tensor in tensors if tensor.is_cuda for part in _dense_parts(tensor)]
         self._streams = [torch.cuda.current_stream(device) for device in {tensor.device for tensor in self._tensors}]
-        self._events = [stream.record_event() for stream in self._streams]
+        self._events = [_record_event(stream) for stream in self._streams]
 
     def accept(self) -> None:
         """Call it on the consumer's thread, before the batch is used."""
@@ -100,7 +106,18 @@ class Handover:
                 current.wait_event(event)
                 for tensor in self._tensors:
                     if tensor.device == made_on.device:
-                        tensor.record_stream(current)
+                        _record_stream(tensor, current)
+
+
+def _record_event(stream: torch.cuda.Stream) -> Any:
+    event = stream.record_event()
+    keep_in_forks(event)
+    return event
+
+
+def _record_stream(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+    keep_in_forks(tensor.untyped_storage())
+    tensor.record_stream(stream)
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from unstall import _torch
-from unstall._device import cuda
+from unstall._device import cuda, openmp
 from unstall._device.plain import PlainMover
 from unstall._device.uploads import Uploader
 
@@ -34,10 +34,22 @@ class Pinner:
         self._thread = ThreadPoolExecutor(1, "unstall-pin")
 
     def move(self, batch: Any) -> Any:
-        return self._pin(batch)
+        with openmp.one_thread():
+            return self._pin(batch)
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        return self._thread.submit(self._pin, batch).result
+        return self._thread.submit(self._move_on_thread, batch, _current_accelerator_index()).result
+
+    def _move_on_thread(self, batch: Any, index: int | None) -> Any:
+        """With the consumer's device, or pinning would make a context on the first one."""
+        if index is not None:
+            torch.accelerator.set_device_index(index)
+        return self.move(batch)
+
+
+def _current_accelerator_index() -> int | None:
+    """It starts the accelerator, so it must not be called before the workers have been forked."""
+    return torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
 
 
 class CudaMover:

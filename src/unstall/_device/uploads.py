@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from unstall._device import openmp
 from unstall._device.cuda import Event, Link
 from unstall._device.nested import map_tensors, noting, tensors_in
 from unstall._device.objects import UseCopies, move_object
@@ -34,8 +35,9 @@ class Upload:
 
     def fill(self) -> None:
         """The one stage that makes no call to CUDA, and so may run on another thread."""
-        for place, tensor in zip(self._places, self._tensors, strict=True):
-            place.copy_(_bare(tensor))
+        with openmp.one_thread():
+            for place, tensor in zip(self._places, self._tensors, strict=True):
+                place.copy_(_bare(tensor))
 
     def is_ready_to_queue(self) -> bool:
         return self._queued is None and self.filling is not None and self.filling.done()

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from unstall import _system, _torch
+from unstall._arguments import given_factor
 from unstall._datasets.caching import CachedDataset
 from unstall._doctor.holdings import heaviest
 from unstall._doctor.report import Report, report_on
@@ -39,7 +40,6 @@ def describe(loader: Any, made_at: str | None) -> Setup:
     sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
     inner = dataset.dataset if type(dataset) is data.Subset else dataset
     is_default = loader.collate_fn in (data.default_collate, data.default_convert)
-    factor = loader.prefetch_factor
     return Setup(
         kind="unstall" if is_ours else "torch",
         dataset=_name_of(inner.dataset if isinstance(inner, CachedDataset) else inner),
@@ -53,7 +53,7 @@ def describe(loader: Any, made_at: str | None) -> Setup:
         cached=isinstance(inner, CachedDataset),
         torch_mode=isinstance(loader, DataLoader) and loader.mode == "torch",
         persistent=loader.persistent_workers,
-        capped=is_ours and type(factor) is int,
+        capped=is_ours and given_factor(loader) is not None,
         sampler=_name_of(sampler),
         collate_fn=None if is_default else _name_of(loader.collate_fn),
         holding=heaviest(dataset) if loader.num_workers else None,

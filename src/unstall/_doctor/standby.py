@@ -18,7 +18,8 @@ def stand_by(report: Callable[[], object]) -> Callable[[], None]:
         return lambda: None
     script, (reading, writing) = os.getpid(), os.pipe()
     if child := os.fork():
-        os.waitpid(child, 0)
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD may be ignored
+            os.waitpid(child, 0)
         os.close(reading)
 
         def dismiss() -> None:

@@ -3,7 +3,8 @@
 Such a batch takes microseconds, so an order, a feed and a Python object for each index would be most of its cost.
 """
 
-from typing import Any, cast
+import copy
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from unstall._plan.position import Position
 from unstall._plan.shuffle import has_default_order
 from unstall._samples.gather import Gatherer
 from unstall._settings import Settings
+
+_Pass = TypeVar("_Pass", "DirectPass", "GatheredPass")
 
 
 class Direct:
@@ -67,7 +70,7 @@ class _TinyLap:
         self.shuffles = type(batching.sampler) is RandomSampler
         with torch.inference_mode(False):
             self.order = torch.arange(self.count)
-        self._indices = self.order.split(batching.batch_size)[: len(batching)][::-1]
+        self._indices = self.order.split(batching.batch_size)[: len(batching)]
         self.length = len(self._indices)
 
     def holds_for(self, settings: Settings) -> bool:
@@ -80,7 +83,6 @@ class _TinyLap:
         )
 
     def gather(self) -> list[Any]:
-        """The batches, last first."""
         tensors = self._tensors
         if type(tensors) is tuple:
             return [[tensor.index_select(0, index) for tensor in tensors] for index in self._indices]
@@ -92,7 +94,7 @@ def _position(count: int, delivered: int, length: int | None, seed: int | None) 
 
 
 class GatheredPass:
-    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_number", "_seed")
+    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_next", "_number", "_seed")
 
     bookmarks = None
 
@@ -102,6 +104,7 @@ class GatheredPass:
             engine.laps.permutation(lap.count, lap.order)
         self._engine, self._lap, self._generation, self._number = engine, lap, engine.generation, engine.laps.count
         self._batches, self._seed = lap.gather(), engine.laps.shuffle_seed
+        self._next = 0
 
     @property
     def cursor(self) -> "GatheredPass":
@@ -109,20 +112,30 @@ class GatheredPass:
 
     def position(self) -> Position:
         lap = self._lap
-        return _position(
-            self._number, lap.length - len(self._batches), lap.length, self._seed if lap.shuffles else None
-        )
+        return _position(self._number, self._next, lap.length, self._seed if lap.shuffles else None)
 
     def follow_set_epoch(self) -> None:
         """These samplers have no epoch."""
 
     def take(self) -> Any:
-        if not self._batches:
+        number = self._next
+        if number == self._lap.length:
+            self._batches = []
             raise StopIteration
         engine = self._engine
         if self._generation != engine.generation and self._number == engine.laps.count:  # refresh() was called
-            self._batches, self._generation = self._lap.gather()[: len(self._batches)], engine.generation
-        return self._batches.pop()
+            self._batches, self._generation = self._lap.gather(), engine.generation
+        self._next = number + 1
+        return self._batches[number]
+
+    def place(self) -> int:
+        return self._next
+
+    def rewind(self, place: int) -> None:
+        self._next = place
+
+    def cursor_at(self, place: int) -> "GatheredPass":
+        return _rewound(self, place)
 
 
 class DirectPass:
@@ -168,11 +181,12 @@ class DirectPass:
         batching: Any = self._settings.index_sampler
         count, self._size = len(batching.sampler.data_source), batching.batch_size
         if type(batching.sampler) is RandomSampler:
-            self._order = self._engine.laps.permutation(count).numpy()
+            order = self._engine.laps.permutation(count).numpy()
             self._seed = self._engine.laps.shuffle_seed
         else:
-            self._order = np.arange(count)
+            order = np.arange(count)
         self._end = count - self._size + 1 if batching.drop_last else count
+        self._order = order  # last, since it marks the shuffle as done
 
     def follow_set_epoch(self) -> None:
         """These samplers have no epoch."""
@@ -191,3 +205,18 @@ class DirectPass:
         batch = None if gatherer is None else gatherer.gather(keys)
         self._next = start + self._size
         return load_here(settings, self._frozen, keys.tolist(), self._engine.events) if batch is None else batch
+
+    def place(self) -> int:
+        return self._next
+
+    def rewind(self, place: int) -> None:
+        self._next = place
+
+    def cursor_at(self, place: int) -> "DirectPass":
+        return _rewound(self, place)
+
+
+def _rewound(source: _Pass, place: int) -> _Pass:
+    earlier = copy.copy(source)
+    earlier.rewind(place)
+    return earlier

@@ -37,17 +37,17 @@ class Engine(Unwatched):
         self.own_stream = OwnStream()
         self.staff = Staff(self.events)
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
-        self.threaded: weakref.WeakSet[ThreadedFeed] = weakref.WeakSet()
+        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()  # those that load ahead, and so hold batches
         self.generation = 0  # advances when what was loaded ahead must be dropped
         # A signal's handler can run in the middle of any call, and would take away the workers that it is using.
         self.is_busy = False
         self.postponed: list[Callable[[], None]] = []
 
     def refresh(self, reason: str = "refresh() was called") -> None:
-        self._when_idle(functools.partial(self.refresh_now, reason))
+        self.when_idle(functools.partial(self.refresh_now, reason))
 
     def close(self) -> None:
-        self._when_idle(self._close_now)
+        self.when_idle(self._close_now)
 
     def refresh_now(self, reason: str) -> None:
         """For the call that keeps the engine busy."""
@@ -57,11 +57,12 @@ class Engine(Unwatched):
     def _close_now(self) -> None:
         self.generation += 1
         self.staff.close()
-        for feed in list(self.threaded):
+        for feed in list(self.feeds):
             feed.close()
         self.movers.close()
 
-    def _when_idle(self, action: Callable[[], None]) -> None:
+    def when_idle(self, action: Callable[[], None]) -> None:
+        """Run an action now; or, from a signal's handler, once the call that was interrupted has ended."""
         with self.lock:
             if self.is_busy:
                 self.postponed.append(action)
@@ -75,7 +76,7 @@ class Engine(Unwatched):
 
     def catch_up(self) -> None:
         while self.postponed and not self.is_busy:
-            self._when_idle(self.postponed.pop())
+            self.when_idle(self.postponed.pop())
 
 
 class Pass:
@@ -115,17 +116,11 @@ class Pass:
             feed.close()
         if feed.closed:
             feed = self._replace_feed()
-        delivered = self.order.delivered
         try:
             return feed.take()
         except StopIteration:
             self._feed, self.order.ended = None, True
             feed.close()
-            raise
-        except (KeyboardInterrupt, SystemExit):  # from a signal's handler, at any instant
-            if self.order.delivered > delivered:
-                self.order.take_back()
-                feed.close()
             raise
         except NurseryLostError as error:
             if not isinstance(feed, SharedFeed) or self._lost_at == self.order.delivered:
@@ -134,9 +129,30 @@ class Pass:
             warnings.warn(f"{error} New workers go on, with the dataset as it is now.", stacklevel=2)
         return self.take()
 
+    def place(self) -> int:
+        return self.order.delivered
+
+    def rewind(self, delivered: int) -> None:
+        """Go back to the `place` from before a call that was interrupted. The next call gets a new feed."""
+        self.order.rewind(delivered)
+        if self._origin is not None:
+            self._origin.settled = False
+        if self._feed is not None:
+            self._feed.abort()
+
+    def cursor_at(self, delivered: int) -> Order:
+        return self.order.copy_at(delivered)
+
+    def release_workers(self) -> None:
+        """Workers that serve only this pass end."""
+        if self._feed is not None:
+            self._feed.close()
+
     def is_over(self) -> bool:
-        """True if no batch can come: all were delivered, or a stream has lost its workers."""
-        return self._feed is None or self.order.finished or (self._settings.iterable and self._feed.closed)
+        """True if no batch can come: all were delivered, or the place in the sampler or in a stream is lost."""
+        if self._feed is None or self.order.finished or self.order.reader.is_lost:
+            return True
+        return self._settings.iterable and self._feed.closed
 
     def begin_epoch(self, settings: Settings, mover: Mover | None, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
@@ -151,8 +167,8 @@ class Pass:
     def _replace_feed(self) -> Feed:
         if self._settings.iterable:
             raise RuntimeError(
-                "This pass over an IterableDataset cannot go on: its workers have stopped, and their place in the "
-                "stream is lost. Iterate over the loader again to begin a new pass."
+                "This pass over an IterableDataset cannot go on: it was interrupted, or its workers have stopped, and "
+                "the place in the stream is lost. Iterate over the loader again to begin a new pass."
             )
         if self.order.finished:
             self._feed = None
@@ -166,9 +182,8 @@ class Pass:
         settings, order, staff, events = self._settings, self.order, self._engine.staff, self._engine.events
         self._generation = self._engine.generation
         if not settings.workers and settings.threads > 1:
-            feed = ThreadedFeed(settings, order, events, Origin(order, self._engine.laps), self._mover, bookmarks)
-            self._engine.threaded.add(feed)
-            return feed
+            origin = Origin(order, self._engine.laps)
+            return self._track(ThreadedFeed(settings, order, events, origin, self._mover, bookmarks))
         if not settings.workers:
             return InlineFeed(settings, order, events, self._mover, saved=bookmarks, own=self._engine.own_stream)
         if (frozen := freeze_if_small(settings)) is not None:
@@ -182,9 +197,13 @@ class Pass:
                     stacklevel=2,
                 )
             self.holds_stateful_workers = snapshot.keeps
-            return RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover), bookmarks)
+            return self._track(RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover), bookmarks))
         self._origin = self._origin or Origin(order, self._engine.laps)
-        return SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._mover))
+        return self._track(SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._mover)))
+
+    def _track(self, feed: Feed) -> Feed:
+        self._engine.feeds.add(feed)
+        return feed
 
     def _begin(self, feed: Feed) -> None:
         if self._origin is not None and not self._origin.settled:

@@ -11,7 +11,7 @@ from unstall._engine.stream import Cut
 from unstall._feeds.inline import OwnPlace
 from unstall._plan import samplers
 from unstall._plan.position import Bookmarks, Position
-from unstall._resume.fit import fit, shape_of, without_position
+from unstall._resume.fit import fit, saver_of, shape_of, warn_if_seeded_otherwise, without_position
 from unstall._resume.format import Saved, seal, unseal
 from unstall._settings import Settings
 from unstall._state import generators as _generators
@@ -24,7 +24,7 @@ class Cursor(Protocol):
     """The place in a pass. It holds no worker, so it can be kept after the iterator is dropped."""
 
     @property
-    def bookmarks(self) -> Callable[[], Bookmarks] | None: ...
+    def bookmarks(self) -> Callable[[int], Bookmarks] | None: ...
 
     def position(self) -> Position: ...
 
@@ -33,6 +33,7 @@ class Progress:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.cursor: Cursor | None = None  # of the iterator that was last made or advanced
+        self.call: tuple[Any, Any] | None = None  # during ``next()``: the source, and its place from before
         self.loaded: Saved | None = None  # until a batch is asked for, since trainers call iter() twice
 
     def mark(self, settings: Settings) -> Mark:
@@ -41,25 +42,31 @@ class Progress:
             cursor = self.cursor
             if cursor is None and self.loaded is not None:
                 return functools.partial(seal, self.loaded)
+            if self.call is not None:  # a signal's handler asks, and the user does not have this batch yet
+                source, place = self.call
+                cursor = source.cursor_at(place)
+            position = None if cursor is None else cursor.position()
             return functools.partial(
                 _write,
                 settings,
                 past=self._engine.laps.past(),
                 generators=_generators.get_states(samplers.own_generators(settings)),
                 epochs=samplers.epochs_of(settings.epoch_holder),
-                position=None if cursor is None else cursor.position(),
-                bookmarks=self._bookmarks(settings),
+                position=position,
+                bookmarks=self._bookmarks(settings, cursor, position),
+                saver=saver_of(settings),
                 wrap=cursor.wrap if isinstance(cursor, Cut) else self._engine.laps.count - 1,
                 steps=(cursor.steps - cursor.left) % cursor.steps if isinstance(cursor, Cut) else 0,
             )
 
-    def _bookmarks(self, settings: Settings) -> Bookmarks | None:
-        if self.cursor is not None:
-            return None if self.cursor.bookmarks is None else self.cursor.bookmarks()
+    def _bookmarks(self, settings: Settings, cursor: Cursor | None, position: Position | None) -> Bookmarks | None:
+        if cursor is not None and position is not None:
+            return None if cursor.bookmarks is None else cursor.bookmarks(position.delivered)
         return None if settings.workers else OwnPlace(settings, self._engine.own_stream).bookmarks()
 
     def load(self, state: Any, settings: Settings) -> None:
         saved = fit(unseal(state), settings)
+        warn_if_seeded_otherwise(saved, settings)
         with self._engine.lock:
             samplers.restore_epochs(settings.epoch_holder, saved.epochs)
             self._engine.refresh(_LOADED)
@@ -128,6 +135,23 @@ class ResumedPass:
                 raise
         self._begin_whole(None)
         return self._pass.take()
+
+    def place(self) -> tuple[Pass, int, bool]:
+        return self._pass, self._pass.place(), self._may_be_spent
+
+    def rewind(self, place: tuple[Pass, int, bool]) -> None:
+        earlier, delivered, may_be_spent = place
+        is_same = earlier is self._pass
+        self._may_be_spent = may_be_spent and is_same
+        self.cursor = self._pass.order
+        self._pass.rewind(delivered if is_same else 0)
+
+    def cursor_at(self, place: tuple[Pass, int, bool]) -> Cursor:
+        earlier, delivered, _ = place
+        return self._pass.cursor_at(delivered if earlier is self._pass else 0)
+
+    def release_workers(self) -> None:
+        self._pass.release_workers()
 
     def _begin_whole(self, bookmarks: Bookmarks | None) -> None:
         self._pass = Pass(*self._opening, bookmarks=bookmarks)

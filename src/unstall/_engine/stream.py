@@ -1,5 +1,6 @@
 """``steps_per_epoch``: an endless stream of passes, cut into epochs."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -62,6 +63,22 @@ class Stream:
                     "Is the dataset empty, smaller than one batch with drop_last=True, or readable only once?"
                 )
 
+    def place(self) -> tuple[Pass | None, int]:
+        return self._pass, self.order.delivered
+
+    def rewind(self, place: tuple[Pass | None, int]) -> None:
+        earlier, delivered = place
+        if self._pass is not None:
+            self._pass.rewind(delivered if earlier is self._pass else 0)
+
+    def copy_at(self, place: tuple[Pass | None, int]) -> "Stream":
+        """What `rewind` would leave, to take a position from."""
+        wrap, delivered = place
+        earlier = copy.copy(self)
+        if self._pass is not None:
+            earlier.order = self._pass.cursor_at(delivered if wrap is self._pass else 0)
+        return earlier
+
     def _begin_wrap(self, steps: int, bookmarks: Bookmarks | None = None) -> Pass:
         samplers.set_epoch(self._settings.epoch_holder, self.wrap + 1)
         self._pass = None  # first, so that two sets of workers never run at once
@@ -71,8 +88,8 @@ class Stream:
         return wrap
 
     def _adopt(self, wrap: Pass) -> None:
-        self._pass, self.order = wrap, wrap.order
         self._length, self._epochs = _length_of(self._settings), samplers.epochs_of(self._settings.index_sampler)
+        self._pass, self.order = wrap, wrap.order
 
 
 class Cut:
@@ -87,7 +104,7 @@ class Cut:
         return self
 
     @property
-    def bookmarks(self) -> Callable[[], Bookmarks] | None:
+    def bookmarks(self) -> Callable[[int], Bookmarks] | None:
         return self._stream.order.bookmarks
 
     @property
@@ -104,6 +121,17 @@ class Cut:
         if not self.left:
             raise StopIteration
         return self._stream.take(self)
+
+    def place(self) -> tuple[int, tuple[Pass | None, int]]:
+        return self.left, self._stream.place()
+
+    def rewind(self, place: tuple[int, tuple[Pass | None, int]]) -> None:
+        self.left, in_stream = place
+        self._stream.rewind(in_stream)
+
+    def cursor_at(self, place: tuple[int, tuple[Pass | None, int]]) -> "Cut":
+        left, in_stream = place
+        return Cut(self._stream.copy_at(in_stream), self.steps, left)
 
 
 def _length_of(settings: Settings) -> int | None:

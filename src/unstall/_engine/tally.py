@@ -41,7 +41,7 @@ class Tally:
                 f"A bad sample was {'skipped' if settings.on_error == 'skip' else 'replaced'}: {name_index(index)} "
                 f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]!r}. "
                 "loader.bad_samples lists those of this epoch.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _default_most(self) -> int:

@@ -24,6 +24,9 @@ class Feed(Protocol):
     def begin_epoch(self, settings: Settings) -> None:
         """An epoch begins in mid-lap. The feed closes if it cannot serve it as it is."""
 
+    def abort(self) -> None:
+        """Close after an interruption, which may have cost a message or a sample. The order has been rewound."""
+
     def close(self) -> None: ...
 
 

@@ -44,6 +44,7 @@ class Crew:
             settings.lead if settings.prefetch_factor else None,
         )
         self.schedule = Schedule(pace, limits, snapshot.arena.take)
+        self.schedule.groups = order.stored_seeds.groups
         self._forecast: Forecast | None = None
         self._stride = Stride()
         self._trusted = True  # the latest forecast of a lap was right, or would have been
@@ -57,6 +58,10 @@ class Crew:
         """Serve this order from now on."""
         schedule, forecast, lap = self.schedule, self._forecast, origin.lap
         self.order, self._origin = order, origin
+        if order.stored_seeds.begin(lap.seed, is_repeat=not origin.fresh):
+            self._rehire("a generator of the dataset was seeded or drawn from")
+            schedule.reload(lambda _: True)
+            schedule.groups = order.stored_seeds.groups
         if not order.window:
             order.advance()
         self._set_horizon()
@@ -245,11 +250,31 @@ class Crew:
             else:
                 self._pace.shippable = False
                 snapshot.events.decide("whole-batches", "samples cannot be copied from one worker to another")
-            if snapshot.keeps:  # such workers check their copy before they load a sample again
-                schedule.reload()
-            else:
-                self._rehire("some samples must be loaded again, from a dataset that loading may have changed")
+            self._reload()
         self._withdraw_needless()
+
+    def accept_ties(self, batch: Batch) -> bool:
+        """Untie the generators that the due batch took out of step. Returns False if it is being loaded again."""
+        stored = self.order.stored_seeds
+        # An exception may come between the draws for an image and those for its mask.
+        has_raised = bool(batch.bad) or isinstance(batch.outcome, Failure)
+        if not has_raised and not stored.is_stale(batch.tie_uses):
+            stored.untie(batch.tie_uses)
+        self.schedule.groups = stored.groups
+        if not stored.is_stale(batch.tie_uses):
+            return True
+        stored.warn_of_partner()
+        self.snapshot.events.decide("reloaded", "generators that start alike do not stay in step")
+        self.schedule.reload(lambda one: stored.is_stale(one.tie_uses))
+        self._reload()
+        self._withdraw_needless()
+        return False
+
+    def _reload(self) -> None:
+        if self.snapshot.keeps:  # such workers check their copy before they load a sample again
+            self.schedule.reload()
+        else:
+            self._rehire("some samples must be loaded again, from a dataset that loading may have changed")
 
     def _drop_later_laps(self) -> None:
         current = self._origin.lap
@@ -265,4 +290,6 @@ class Crew:
 
     def _hire(self, reason: str) -> Team:
         workers = None if self._headcount is None else self._headcount.workers
-        return self.snapshot.hire(self.order.base_seed, None, reason, workers=workers)
+        inspection = self.snapshot.inspection
+        own_seeds = self.order.stored_seeds.for_workers(inspection.generator_digests, inspection.survey.generators)
+        return self.snapshot.hire(self.order.base_seed, None, reason, workers=workers, own_seeds=own_seeds)

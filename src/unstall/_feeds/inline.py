@@ -67,8 +67,9 @@ class OwnPlace:
     ) -> None:
         self._settings, self._own, self._stream, self._resumed = settings, own, stream, resumed
         self._bookmarker: Bookmarker | None = None
+        self.pulled = 0  # the number of batches that the stream has given or is giving, counted as the order counts
 
-    def bookmarks(self) -> Bookmarks:
+    def bookmarks(self, delivered: int = 0) -> Bookmarks:
         settings, stream = self._settings, self._stream
         mark: Bookmark | None
         if not settings.iterable:
@@ -76,7 +77,7 @@ class OwnPlace:
             mark = Bookmark(self._bookmarker.generators())
         elif stream is None or not stream.begun:
             mark = self._resumed or self._own.mark_before_pass(settings.dataset)
-        elif stream.in_mid_batch:
+        elif stream.in_mid_batch or self.pulled > delivered:
             mark = Bookmark(trouble="its state was taken while a batch was being read")
         else:
             mark = mark_stream(settings.dataset, stream.spent, None)
@@ -109,8 +110,9 @@ class InlineFeed:
         if settings.iterable:
             items = resume_stream(settings.dataset, mark)
             self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
+        self._place = OwnPlace(settings, self._own, self._stream, mark)
         if frozen is None:
-            order.bookmarks = OwnPlace(settings, self._own, self._stream, mark).bookmarks
+            order.bookmarks = self._place.bookmarks
 
     def begin(self) -> None:
         pass
@@ -137,8 +139,12 @@ class InlineFeed:
     def _pull(self) -> Any:
         assert self._stream is not None
         start, cpu = perf_counter(), thread_time()
+        self._place.pulled = self._order.delivered + 1
         try:
             batch = next(self._stream)
+        except StopIteration:
+            self._place.pulled -= 1
+            raise
         finally:
             self._own.stage = "spent" if self._stream.spent else "going"
         seconds = perf_counter() - start
@@ -180,6 +186,12 @@ class InlineFeed:
 
     def begin_epoch(self, settings: Settings) -> None:
         self.close()
+
+    def abort(self) -> None:
+        self.close()
+        self.closed = True
+        if self._stream is not None:
+            self._stream.in_mid_batch = True
 
     def close(self) -> None:
         self.closed = self._stream is None  # a stream holds no worker, and its place could not be found again

@@ -41,14 +41,28 @@ class _Progress:
     def __init__(self, team: Team, turn: int) -> None:
         self.marks, self.turn, self._base_seed = team.marks, turn, team.base_seed
         self.last_words: dict[int, Bookmark] = {}  # from workers whose streams have ended
+        self._before: tuple[int, int, int, Bookmark | None] | None = None
+
+    def remember(self, delivered: int, worker: int) -> None:
+        """Keep what `note` is about to replace, for the batch that follows so many."""
+        self._before = delivered, self.turn, worker, self.marks[worker]
+
+    def rewind(self, delivered: int) -> None:
+        if self._before is not None and self._before[0] == delivered:
+            _, self.turn, worker, mark = self._before
+            self.marks[worker] = mark
 
     def note(self, worker: int, bookmark: Bookmark | None) -> None:
         self.turn = (worker + 1) % len(self.marks)
         if bookmark is not None:
             self.marks[worker] = bookmark.after(self.marks[worker])
 
-    def bookmarks(self) -> Bookmarks:
-        return Bookmarks(_torch.world()[0], len(self.marks), self._base_seed, self.turn, tuple(self.marks))
+    def bookmarks(self, delivered: int) -> Bookmarks:
+        turn, marks = self.turn, list(self.marks)
+        if self._before is not None and self._before[0] == delivered:
+            _, turn, worker, mark = self._before
+            marks[worker] = mark
+        return Bookmarks(_torch.world()[0], len(marks), self._base_seed, turn, tuple(marks))
 
 
 class RoundRobinFeed:
@@ -101,6 +115,7 @@ class RoundRobinFeed:
         try:
             ticket = self._wait(team)
             if ticket is not None:
+                self._progress.remember(self._order.delivered, ticket.worker)
                 self._tickets.remove(ticket)
                 self._order.deliver(ticket.request)
                 self._progress.note(ticket.worker, ticket.bookmark)
@@ -109,7 +124,7 @@ class RoundRobinFeed:
                 self._hand_out(team)
         except TimedOutError as error:
             raise RuntimeError(str(error)) from None
-        except BaseException:
+        except Exception:
             team.close()
             raise
         if ticket is None:
@@ -211,6 +226,12 @@ class RoundRobinFeed:
             return
         if not settings.workers or not self._snapshot.keeps or self._staff.snapshot(settings) is not self._snapshot:
             self.close()
+
+    def abort(self) -> None:
+        self._progress.rewind(self._order.delivered)
+        if self._team is not None:
+            self._team.close()
+        self.close()
 
     def close(self) -> None:
         self._team = None

@@ -56,7 +56,7 @@ class SharedFeed:
         except TimedOutError as error:
             crew.stuck = True
             raise RuntimeError(str(error)) from None
-        except BaseException:  # a death, or an interruption that may have cost a message
+        except Exception:  # a death, or a signal's handler that may have cost a message
             crew.team.close()
             raise
         if batch is None:
@@ -74,15 +74,19 @@ class SharedFeed:
             crew.hear()
         while True:
             if (batch := crew.schedule.ready(in_order)) is not None:
-                if not (batch.bad and lacks_spares(batch.request, batch.outcome, batch.bad, self._order)):
+                if batch.tie_uses and not crew.accept_ties(batch):
+                    self._delivery.reset()
+                elif batch.bad and lacks_spares(batch.request, batch.outcome, batch.bad, self._order):
+                    crew.schedule.redo(batch)
+                else:
                     return batch
-                crew.schedule.redo(batch)
             # As in torch, every worker has run worker_init_fn by the end of the epoch.
             elif not crew.schedule.wanted and not crew.team.starting:
                 return None
             wait = wait or Wait(self._settings.timeout, self._awaited)
             crew.top_up()
-            crew.hear(wait)
+            if crew.schedule.ready(in_order) is None:  # a batch may have needed no task
+                crew.hear(wait)
 
     def _awaited(self) -> tuple[str, set[int]]:
         assert self._crew is not None
@@ -97,6 +101,11 @@ class SharedFeed:
             self.close()
         elif not self._displaced():
             crew.top_up()
+
+    def abort(self) -> None:
+        if self._crew is not None and not self._displaced():
+            self._crew.team.close()
+        self.close()
 
     def close(self) -> None:
         self._crew = None

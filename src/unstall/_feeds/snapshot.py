@@ -14,11 +14,12 @@ from unstall._samples import fetch
 from unstall._schedule.trips import Trips
 from unstall._settings import Settings
 from unstall._state.bookmarks import Bookmark
+from unstall._state.generators import digest_of
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
 from unstall._transport.pickling import register_classes
-from unstall._watch.survey import survey_trainer
+from unstall._watch.survey import survey_trainer, thread_modes
 from unstall._watch.walk import Survey
 
 if TYPE_CHECKING:
@@ -56,7 +57,9 @@ class Inspection:
         self.watched = not (settings.torch_mode or settings.iterable)
         self.survey = Survey()
         if self.watched:
-            self.survey = survey_trainer(list(self.job), self.budget, hashing=settings.persistent is not False)
+            self.survey = survey_trainer(list(self.job), self.budget, settings.persistent is not False, self.forks)
+        self.generator_digests = _digests(self.survey.generators, settings)
+        self._modes = thread_modes() if self.forks else ()
         # Such a generator gives fixed validation noise, which a seed for each lap would change.
         self.fixed_noise = bool(self.survey.generators) and samplers.is_unshuffled(settings.index_sampler)
         self.shared = self.watched and not self.fixed_noise
@@ -72,13 +75,27 @@ class Inspection:
             return reason
         if self._arrangement() != earlier._arrangement():
             return "the loader's arguments changed"
-        return "the dataset changed" if self.survey.digest != earlier.survey.digest else None
+        if self.survey.digest != earlier.survey.digest:
+            return "the dataset changed"
+        if self.settings.persistent:  # the workers' own state counts for more than the rest
+            return None
+        if self.generator_digests != earlier.generator_digests:
+            return "a generator of the dataset was seeded or drawn from"
+        return "autocast, grad mode or another mode of torch changed" if self._modes != earlier._modes else None
 
     def _arrangement(self) -> tuple[Any, ...]:
         settings = self.settings
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
         staffing = settings.workers, settings.auto, settings.threads, self.context.get_start_method(), settings.ray
         return staffing, settings.on_error, self.shared, buffer
+
+
+def _digests(generators: list[Any], settings: Settings) -> tuple[int, ...]:
+    """Those that the sampler shares are left out, since every epoch moves them."""
+    if not generators:
+        return ()
+    shared = set(map(id, samplers.own_generators(settings).values()))
+    return tuple(digest_of(generator) for generator in generators if id(generator) not in shared)
 
 
 class Snapshot:
@@ -88,6 +105,7 @@ class Snapshot:
         self.keeps = inspection.why_not_keep() is None
         self.keeps_state = bool(settings.persistent)
         self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
+        self.has_failed = False  # the next epoch starts anew from the trainer
         self.splittable = inspection.shared and settings.batched and fetch.can_split(settings.dataset)
         if settings.on_error != "raise" and fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
             self.splittable = False
@@ -126,9 +144,11 @@ class Snapshot:
         return self._launcher is None
 
     def is_usable(self) -> bool:
-        return self._launcher is not None and self._launcher.is_alive()
+        return not self.has_failed and self._launcher is not None and self._launcher.is_alive()
 
     def why_unusable(self) -> str:
+        if self.has_failed:
+            return "the last epoch raised an exception"
         is_stale = self.cluster is not None and self.cluster.shipment.is_stale()
         return "the dataset's shared memory changed" if is_stale else "the workers were lost"
 
@@ -139,11 +159,16 @@ class Snapshot:
         reason: str,
         marks: tuple[Bookmark | None, ...] = (),
         workers: int | None = None,
+        own_seeds: dict[int, int] | None = None,
     ) -> Team:
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
         brief = self._brief._replace(
-            base_seed=base_seed, pipe_seed=pipe_seed, bookmarks=marks, workers=workers or self._brief.workers
+            base_seed=base_seed,
+            pipe_seed=pipe_seed,
+            bookmarks=marks,
+            workers=workers or self._brief.workers,
+            own_seeds=own_seeds,
         )
         self.teams.add(team := Team(self._launcher.start(brief), brief, self.inspection.forks, self.events))
         return team

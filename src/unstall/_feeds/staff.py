@@ -79,6 +79,11 @@ class Staff:
                 self._team = team
         return team
 
+    def note_error(self) -> None:
+        """An exception has reached the user, who may mend its cause in a way that no check can see."""
+        if self._snapshot is not None and not self._snapshot.keeps_state:
+            self._snapshot.has_failed = True
+
     def _take_reason(self) -> str:
         reason, self._reason = self._reason, "the workers were stopped after an error"
         return reason
@@ -88,6 +93,10 @@ class Staff:
         for snapshot in list(self._snapshots):
             if not (spare_streams and snapshot.inspection.settings.iterable):
                 snapshot.close()
+        self.let_go(reason)
+
+    def let_go(self, reason: str) -> None:
+        """The next pass gets new workers. The present ones end with the passes that use them."""
         self._snapshot = self._crew = self._team = None
         self._reason = reason
 

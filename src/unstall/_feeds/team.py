@@ -2,6 +2,7 @@
 
 import logging
 import math
+import signal
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -11,9 +12,10 @@ from typing import Any
 from unstall._errors import name_exit
 from unstall._events import Events
 from unstall._feeds.inquest import Inquest, describe
-from unstall._pool.base import GUARD_HINT, Pool
+from unstall._pool.base import Pool, startup_hint
 from unstall._protocol.board import Spot
 from unstall._protocol.messages import Brief, Done, Exited, Pull, Retry, Started, Task
+from unstall._system.causes import suspected_limits
 
 _LOG = logging.getLogger("unstall")
 PATIENCE_SECONDS = 60.0  # with no timeout, a wait this long is logged
@@ -64,6 +66,11 @@ class Team:
 
     def collect(self, wait: Wait | None = None) -> list[Done | Retry]:
         """The results so far. Given a wait, it waits for news, which need not be a result."""
+        if wait is not None and not self._tasks and not self.starting:
+            raise RuntimeError(
+                f"The DataLoader cannot go on: every worker is idle while it waits for {wait.awaited()[0]}. "
+                'This is a bug in unstall. mode="torch" hands out the work in another way, and should avoid it.'
+            )
         timeout = 0.0 if wait is None else wait.deadline - monotonic()
         replies = self._pool.collect(max(0.0, timeout))
         if not replies and wait is not None and timeout <= 0:
@@ -116,7 +123,11 @@ class Team:
         self._fruitless_deaths += 1
         self._failed_starts[worker] += worker in self.starting
         if worker in self.starting and not self._forked and exit.code == 1:
-            raise RuntimeError(text + GUARD_HINT)
+            raise RuntimeError(text + startup_hint())
+        # Native code aborts or crashes when it gets no memory or thread. No resource limit sends SIGKILL for those.
+        if exit.code != -getattr(signal, "SIGKILL", 0) and (limits := suspected_limits()):
+            text += limits
+            death = f"{death}.{limits.removesuffix('.')}"
         if not self._brief.shared:
             raise RuntimeError(text)
         if self._failed_starts[worker] >= _MOST_FAILED_STARTS:

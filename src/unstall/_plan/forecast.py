@@ -81,7 +81,7 @@ class Forecast:
     def read(self) -> Request | None:
         """The next batch of `lap`, or None at its end."""
         if self._reader is None:
-            self._reader = Reader(self._run(), self._origin.settings)
+            self._reader = Reader(_read_lap(self._origin, self._generator, self._laps_on), self._origin.settings)
         while not self.between_laps:
             try:
                 request = self._reader.read()
@@ -117,11 +117,13 @@ class Forecast:
         elif self._origin.shares_generator:
             _torch.draw_seed(self._generator)
 
-    def _run(self) -> Iterator[Any]:
-        origin, generator, epoch = self._origin, self._generator, None
-        if type(origin.core) is DistributedSampler:
-            (epoch,) = origin.epochs_after(self._laps_on)
-        elif origin.draws_one_seed:
-            seed = None if self._laps_on else origin.shuffle_seed
-            generator = torch.Generator().manual_seed(_torch.draw_seed(generator) if seed is None else seed)
-        yield from open_sampler(samplers.drawing_from(origin.settings, generator, epoch))
+
+def _read_lap(origin: Origin, generator: torch.Generator | None, laps_on: int) -> Iterator[Any]:
+    """Not a method: a forecast would then be in a reference cycle, which keeps the dataset in memory."""
+    epoch = None
+    if type(origin.core) is DistributedSampler:
+        (epoch,) = origin.epochs_after(laps_on)
+    elif origin.draws_one_seed:
+        seed = None if laps_on else origin.shuffle_seed
+        generator = torch.Generator().manual_seed(_torch.draw_seed(generator) if seed is None else seed)
+    yield from open_sampler(samplers.drawing_from(origin.settings, generator, epoch))

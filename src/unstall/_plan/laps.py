@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from unstall import _torch
-from unstall._protocol.seeds import Lap, mix
+from unstall._plan.stored_seeds import StoredSeeds
+from unstall._protocol.seeds import Groups, Lap, mix
 from unstall._settings import Settings
 
 _REMEMBERED_LAPS = 4096
@@ -20,6 +21,9 @@ class Past(NamedTuple):
     first_seed: int | None
     kept_seed: int | None
     seen: tuple[tuple[int, int, tuple[int, ...]], ...]
+    # Since version 2:
+    own_seeds: tuple[int, ...] = ()
+    groups: Groups = ()
 
 
 class Laps:
@@ -27,6 +31,7 @@ class Laps:
 
     def __init__(self) -> None:
         self.count = 0
+        self.stored = StoredSeeds()
         self.kept_seed: int | None = None  # persistent_workers=True draws one base seed for all laps
         self.epoch_step = 1  # by how much set_epoch is expected to advance
         self._first_seed: int | None = None
@@ -38,12 +43,14 @@ class Laps:
 
     def past(self) -> Past:
         latest = [(mark, *self._seen[mark]) for mark in itertools.islice(reversed(self._seen), _SAVED_LAPS)]
-        return Past(self.count, self._first_seed, self.kept_seed, tuple(reversed(latest)))
+        seen = tuple(reversed(latest))
+        return Past(self.count, self._first_seed, self.kept_seed, seen, self.stored.own_seeds, self.stored.groups)
 
     def restore(self, past: Past, settings: Settings) -> None:
         self.count, self._first_seed, self._last_epochs = past.laps, past.first_seed, ()
         self.kept_seed = past.kept_seed if settings.persistent else None
         self._seen = {mark: (number, epochs) for mark, number, epochs in past.seen}
+        self.stored.restore(past.own_seeds, past.groups)
 
     def draws_for(self, settings: Settings) -> bool:
         """Whether the next lap draws a base seed."""

@@ -3,6 +3,7 @@
 Samplers draw from generators that the user shares, so reading sooner or later would change other random numbers.
 """
 
+import copy
 import itertools
 import warnings
 from collections import deque
@@ -44,14 +45,16 @@ class Order:
         self.window: deque[Request] = deque()  # read, and not yet delivered
         self.ended = False
         self.reader = Reader(iter(()), settings)
-        self.bookmarks: Callable[[], Bookmarks] | None = None  # set by a feed whose batches depend on earlier ones
+        # Set by a feed whose batches depend on earlier ones. It is given the number of delivered batches.
+        self.bookmarks: Callable[[int], Bookmarks] | None = None
         self.bad: list[tuple[Any, Exception]] = []  # samples left out of delivered batches, until they are counted
         self.at_first: States | None = None
         self.shuffle_seed: int | None = None
-        self._latest: Request | None = None
+        self._latest: tuple[int, Request | None] = -1, None  # how many came before the latest delivery, and it
         self._at_iter: States | None = None
         self._source: Iterator[Any] | None = None
         self._laps, self._lead = laps, settings.lead
+        self.stored_seeds = laps.stored
         self._seeded_as: tuple[int, tuple[int, ...]] | None = None
         self._generators = {} if settings.iterable else samplers.generators_of(settings)
         if resumed is None:
@@ -102,6 +105,7 @@ class Order:
             self.ended = True
         else:
             self.window.append(request)
+        self.reader.confirm()
         return request
 
     def advance(self) -> Request | None:
@@ -112,6 +116,7 @@ class Order:
             return self._read()
         except Exception as error:
             self.window.append(request := Request(self.reader.count, 0, None, 0, error))
+            self.reader.confirm()
             return request
 
     def seeded_as(self) -> tuple[int, tuple[int, ...]]:
@@ -162,21 +167,28 @@ class Order:
 
     def deliver(self, request: Request | None) -> None:
         """Count a batch, or the exception that took its place, as the user's."""
+        self._latest = self.delivered, request
         if request is not None:
             self.window.remove(request)
-        self._latest = request
-        self._count(1)
-
-    def take_back(self) -> None:
-        """The latest delivery never reached the user."""
-        if self._latest is not None:
-            self.window.appendleft(self._latest)
-            self._count(-1)
-
-    def _count(self, batches: int) -> None:
-        self.delivered += batches
+        self.delivered += 1
         if self.steps_left is not None:
-            self.steps_left -= batches
+            self.steps_left -= 1
+
+    def rewind(self, delivered: int) -> None:
+        """Undo a call that began after so many batches, and was interrupted at any point."""
+        before, request = self._latest
+        if before == delivered and request is not None and request not in self.window:
+            self.window.appendleft(request)
+        self.delivered = delivered
+        self.reader.recover()
+
+    def copy_at(self, delivered: int) -> "Order":
+        """What `rewind` would leave, to take a position from."""
+        earlier = copy.copy(self)
+        earlier.window = self.window.copy()
+        earlier.reader = copy.copy(self.reader)
+        earlier.rewind(delivered)
+        return earlier
 
     @property
     def finished(self) -> bool:
@@ -227,6 +239,7 @@ class Order:
                     self.ended = True
                 elif request.number in waiting or request.number >= saved.read:
                     self.window.append(request)
+        self.reader.confirm()
         proof = self._proof()
         if proof and saved.proof and proof[0] == saved.proof[0] and proof != saved.proof:
             warnings.warn(

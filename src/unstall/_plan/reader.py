@@ -11,6 +11,8 @@ from unstall._settings import Settings
 
 _REMEMBERED_BATCHES = 64  # bad samples are replaced from these
 
+_Mark = tuple[int, int, Any, Any]  # a reader's count, offset, first keys and last keys
+
 
 class Request:
     """One batch that a sampler asked for, or the exception that it raised instead."""
@@ -48,10 +50,14 @@ class Reader:
         self.last_keys: Any = None
         self._source, self._batched = source, settings.batched
         self._offset = 0
+        self._unconfirmed: _Mark | None = None  # from before a reading whose result may not have been stored
+        self.is_lost = False  # an interruption has cost indices
         self._peeked: deque[Any] = deque()  # keys, and perhaps at the end what the sampler raised
         self._earlier = None if settings.on_error == "raise" else deque[list[Any]](maxlen=_REMEMBERED_BATCHES)
 
     def read(self) -> Request | None:
+        """Call `confirm` once the result is stored."""
+        self._unconfirmed = self._mark()
         try:
             keys = self._peeked.popleft() if self._peeked else self._next()
             if isinstance(keys, Exception):
@@ -69,14 +75,27 @@ class Reader:
         self._offset += request.size
         return request
 
+    def confirm(self) -> None:
+        self._unconfirmed = None
+
+    def recover(self) -> None:
+        """After an interruption. One that fell into a reading has dropped indices, or ended the sampler's generator."""
+        if self._unconfirmed is not None:
+            self.count, self._offset, self.first_keys, self.last_keys = self._unconfirmed
+            self.is_lost = True
+            self._peeked = deque()
+            self.confirm()
+
     def peek(self) -> Iterator[Any]:
         """The keys of the batches that `read` will give. The sampler is read only as far as these are."""
         for place in itertools.count():
             if place == len(self._peeked):
+                self._unconfirmed = self._mark()
                 try:
                     self._peeked.append(self._next())
                 except Exception as error:
                     self._peeked.append(error)
+                self.confirm()
             if isinstance(self._peeked[place], Exception):
                 return
             yield self._peeked[place]
@@ -84,12 +103,16 @@ class Reader:
     def as_list(self, keys: Any) -> list[Any]:
         return list(keys) if self._batched else [keys]
 
+    def _mark(self) -> _Mark:
+        return self.count, self._offset, self.first_keys, self.last_keys
+
     def _next(self) -> Any:
-        try:
-            keys = next(self._source)
-        except KeyboardInterrupt:  # which ends a generator, as if the pass were over
-            self._peeked.append(RuntimeError("Ctrl-C interrupted the sampler, so this pass cannot be finished."))
-            raise
+        if self.is_lost:
+            raise RuntimeError(
+                "Ctrl-C interrupted the sampler, so this pass cannot be finished. Iterate over the loader again to "
+                "begin a new one, or load a state_dict() that was taken after the interruption."
+            )
+        keys = next(self._source)
         if self._batched and (type(keys) is list or not hasattr(keys, "__len__")):  # some samplers refill one list
             return list(keys)
         return keys

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from unstall import _torch
+from unstall._iteration import next_items
 
 
 def open_sampler(sampler: Iterable[Any]) -> Iterator[Any]:
@@ -34,10 +35,23 @@ def _are_stock(*methods: Any) -> bool:
     return all(getattr(method, "__globals__", {}).get("__name__") == BatchSampler.__module__ for method in methods)
 
 
+def _batches_of(batching: Any) -> Iterator[list[Any]]:
+    """As ``iter(batching)``, which would call ``iter()`` on the sampler's iterator again, and so may rewind it."""
+    if not _are_stock(BatchSampler.__iter__):
+        yield from batching
+        return
+    indices = iter(batching.sampler)
+    size = batching.batch_size
+    while len(batch := next_items(indices, size)) == size:
+        yield batch
+    if batch and not batching.drop_last:
+        yield batch
+
+
 def _shuffled_batches(batching: Any) -> Iterator[list[int]]:
     core, size = batching.sampler, batching.batch_size
     if not (type(core) is RandomSampler and has_default_order(batching) and len(core.data_source) > 0):
-        yield from batching
+        yield from _batches_of(batching)
         return
     count = len(core.data_source)
     generator = core.generator or torch.Generator().manual_seed(_torch.draw_seed(None))

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from unstall import _torch
+from unstall._pool.gpu_memory import loan_of
 from unstall._protocol.messages import Job
 from unstall._transport.blame import path_to_unpicklable
 from unstall._transport.files import HoldsFiles, SharedFile
@@ -61,7 +62,8 @@ class Cargo:
         file.write(_FOOTER.pack(index))
         file.flush()
         self.modules = list(pickler.modules)
-        self.inherited = pickler.inherited  # things that only multiprocessing can pass on, as a process starts
+        # What only multiprocessing can pass on, as a process starts. Its owner keeps it while there are workers.
+        self.inherited = pickler.inherited
 
 
 def unload(descriptor: int, inherited: list[Any]) -> Job:
@@ -133,6 +135,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """How to pass on what the trainer shares with its workers. ``NotImplemented`` for all else."""
         if issubclass(type(value), HoldsFiles):
             return value.reduce_for_child()
+        if issubclass(type(value), torch.Tensor) and value.is_cuda:
+            return NotImplemented  # pickled as usual, down to its storage
+        if type(value) is torch.TypedStorage and _torch.is_on_cuda(value):
+            return _torch.reduce_typed_storage(value)
+        if type(value) is torch.UntypedStorage and value.is_cuda:
+            loan = loan_of(value)
+            self.inherited.append(loan)
+            return loan.reduce_storage()
         return self.inherit(value) if must_be_inherited(value) else NotImplemented
 
     def inherit(self, value: Any) -> Any:
@@ -155,6 +165,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def must_be_inherited(value: Any) -> bool:
+    """Whether workers must share this with the trainer, so that a pickled copy would not do."""
     if type(value) is SharedFile:
         return True
     if issubclass(type(value), torch.Tensor):

@@ -6,6 +6,8 @@ trainer --- urgent queue, common queue, a line to each ---> workers
 """
 
 import contextlib
+import functools
+import itertools
 import os
 import pickle
 import select
@@ -14,24 +16,28 @@ import sys
 import time
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
 from unstall._errors import name_exit
 from unstall._pool import packets
-from unstall._pool.base import GRACE_SECONDS, GUARD_HINT, PATROL_SECONDS, STACK_SECONDS, NurseryLostError, start_process
-from unstall._pool.cargo import Cargo
-from unstall._pool.nursery import STACK_SIGNAL, Hire, Surroundings, run_nursery
+from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, NurseryLostError, startup_hint
+from unstall._pool.children import Child, start_process
+from unstall._pool.dataset_file import write_dataset
+from unstall._pool.nursery import STACK_SIGNAL, Dismissal, Hire, Surroundings, run_nursery
 from unstall._pool.watching import Boards, users_frames
 from unstall._protocol.board import Activity
 from unstall._protocol.messages import Brief, Job, Reply, Started, Task
 from unstall._protocol.wire import decode_reply, decode_task, encode_task
+from unstall._system import kernel
+from unstall._system.causes import suspected_limits
 from unstall._transport.arena import Arena
 from unstall._worker.handles import remember_offsets
 
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors
+_pool_numbers = itertools.count()
 # Spawned nurseries hold no dataset, so all the loaders of a process can use one.
 _spawned: "weakref.WeakValueDictionary[Any, _NurseryHandle]" = weakref.WeakValueDictionary()
 
@@ -43,19 +49,31 @@ class _NurseryHandle:
         self.has_started_a_worker = False
         with theirs:
             ours = self.control if job is not None else None
-            self.process = start_process(
-                context, "unstall-nursery", run_nursery, theirs, ours, os.getpid(), job, inherited
-            )
+            try:
+                self.process = start_process(
+                    context, "unstall-nursery", run_nursery, theirs, ours, os.getpid(), job, inherited
+                )
+            except BaseException:
+                self.control.close()
+                raise
         Finalize(self, _stop_nursery, (self.control, self.process), exitpriority=15)
 
+    def send(self, request: Hire | Dismissal, descriptors: Sequence[int] = ()) -> None:
+        with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # its death is reported by itself
+            packets.send(self.control, pickle.dumps(request), descriptors=descriptors)
 
-def _stop_nursery(control: socket.socket, process: BaseProcess) -> None:
+    @functools.cached_property
+    def last_words(self) -> str:
+        """The limit that stopped it, if it has died and could say."""
+        # If it died with requests unread, the first read only reports that.
+        return (packets.receive(self.control) or packets.receive(self.control) or b"").decode()
+
+
+def _stop_nursery(control: socket.socket, process: Child) -> None:
     """Its pools are closed by now, so it has nothing left to do; and it may be in the middle of its imports."""
     control.close()
     process.kill()
     process.join()
-    with contextlib.suppress(ValueError):
-        process.close()
 
 
 class LinuxLauncher:
@@ -67,11 +85,10 @@ class LinuxLauncher:
             remember_offsets()
             self._nursery = _NurseryHandle(context, job, [])
             return
-        descriptor = os.memfd_create("unstall-dataset")
+        descriptor = kernel.memfd_create("unstall-dataset")
         Finalize(self, os.close, (descriptor,))
         self._descriptors.append(descriptor)
-        with open(descriptor, "wb", closefd=False) as file:
-            cargo = Cargo(job, file)
+        cargo = write_dataset(job, descriptor)
         self._surroundings = Surroundings(dict(os.environ), os.getcwd(), list(sys.path), cargo.modules)
         key = os.getpid(), context.get_start_method(), *map(id, cargo.inherited)
         nursery = _spawned.get(key)
@@ -112,7 +129,15 @@ class LinuxPool:
         self._pids: dict[int, int] = {}
         self._backed_up: set[_Outlet] = set()
         ends: list[Any] = []
-        self._stop = Finalize(self, _stop_pool, (nursery, self._lines, ends), exitpriority=20)
+        self._number = next(_pool_numbers)
+        self._stop = Finalize(self, _stop_pool, (nursery, self._number, boards, self._lines, ends), exitpriority=20)
+        try:
+            self._start(files, ends)
+        except BaseException:  # the traceback would keep the descriptors and the workers
+            self.close()
+            raise
+
+    def _start(self, files: list[int], ends: list[Any]) -> None:
         for _ in range(3):
             ends += packets.pair()
         self._replies, their_replies, urgent, their_urgent, common, self._unclaimed = ends
@@ -120,8 +145,9 @@ class LinuxPool:
         # The dataset's file must outlast its launcher, for the sake of workers that start later.
         ends += [Connection(os.dup(file)) for file in files]
         self._shared = [end.fileno() for end in (their_urgent, self._unclaimed, their_replies, *ends[6:])]
-        for first in range(0, boards.brief.workers, _HIRED_AT_ONCE):
-            self._hire(range(first, min(boards.brief.workers, first + _HIRED_AT_ONCE)))
+        workers = self._boards.brief.workers
+        for first in range(0, workers, _HIRED_AT_ONCE):
+            self._hire(range(first, min(workers, first + _HIRED_AT_ONCE)))
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
@@ -140,9 +166,7 @@ class LinuxPool:
                 line, their_line = packets.pair()
                 self._lines[worker] = _Outlet(line)
                 descriptors.append(theirs.enter_context(their_line).fileno())
-            hire = Hire(self._boards.brief, workers, self._surroundings)
-            with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # `collect` will say why
-                packets.send(self._nursery.control, pickle.dumps(hire), descriptors=descriptors)
+            self._nursery.send(Hire(self._number, self._boards.brief, workers, self._surroundings), descriptors)
 
     def activity(self, worker: int) -> Activity:
         return self._boards.of(worker).activity()
@@ -200,23 +224,39 @@ class LinuxPool:
     def _lost(self) -> Exception:
         process = self._nursery.process
         text = f"The process that starts the DataLoader's workers (pid {process.pid}) {name_exit(process.exitcode)}."
+        if self._nursery.last_words:
+            return RuntimeError(f"{text} {self._nursery.last_words}")
         if self._heard or (process.exitcode or 0) < 0:
-            return NurseryLostError(text)
-        return RuntimeError(text + ("" if self._surroundings is None else GUARD_HINT))
+            return NurseryLostError(text + suspected_limits())
+        text += suspected_limits() if self._surroundings is None else startup_hint()
+        # Without its exit code, only a second try tells a kill from a failure to start.
+        return NurseryLostError(text) if process.exitcode is None else RuntimeError(text)
 
 
-def _stop_pool(nursery: _NurseryHandle, lines: dict[int, _Outlet], ends: list[Any]) -> None:
+def _stop_pool(
+    nursery: _NurseryHandle, number: int, boards: Boards, lines: dict[int, _Outlet], ends: list[Any]
+) -> None:
     # Unlike closing, shutting down reaches the other end even if a forked process holds a copy of this one.
     for line in lines.values():
         line.end.shutdown(socket.SHUT_WR)
     if ends:
         ends[0].shutdown(socket.SHUT_RDWR)
-    # A line hangs up once its worker is dead. A worker that has yet to start will find no task, and writes nothing.
+    nursery.send(Dismissal(number))
+    # A line hangs up once its worker is dead. A worker that has yet to start finds no task, and writes only its board.
     deadline = time.monotonic() + GRACE_SECONDS + (len(lines) + 4 if nursery.has_started_a_worker else 0)
     for line in lines.values():
-        poller = select.poll()
-        poller.register(line.end, select.POLLHUP)
-        poller.poll(max(0.0, deadline - time.monotonic()) * 1000)
+        if not _wait_for_hang_up(line.end, deadline):
+            boards.abandon()
         line.end.close()
     for end in ends:
         end.close()
+
+
+def _wait_for_hang_up(end: socket.socket, deadline: float) -> bool:
+    """It reads to the end, since not every gVisor wakes a poll for POLLHUP alone."""
+    poller = select.poll()
+    poller.register(end, select.POLLIN)
+    while poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+        if packets.receive(end) == b"":
+            return True
+    return False

@@ -6,8 +6,10 @@ threads. Spawned, it pays for the imports once, and forks workers that each unpi
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import importlib
+import logging
 import multiprocessing
 import os
 import pickle
@@ -16,25 +18,27 @@ import select
 import signal
 import socket
 import sys
-import threading
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import psutil
-import torch
 
+from unstall._errors import name_limit
 from unstall._pool import cargo, packets
-from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, start_process
+from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS
+from unstall._pool.children import Child, start_process
+from unstall._pool.fork_safety import is_safe_to_fork
 from unstall._protocol.board import Board
 from unstall._protocol.messages import Brief, Exited, Job
 from unstall._protocol.wire import encode_reply
-from unstall._watch import code, kinds
+from unstall._system import kernel
+from unstall._system.causes import limit_behind
 from unstall._worker import process
-from unstall._worker.serve import serve
+from unstall._worker.serve import encode_failure, reporting_limits, serve
 
+_LOG = logging.getLogger("unstall")
 STACK_SIGNAL = signal.SIGRTMIN + 9  # one that nothing else is known to use
 _LONGEST_SLEEP_SECONDS = 3600.0
 _ENOUGH_DESCRIPTORS = 4096
@@ -52,9 +56,16 @@ class Surroundings(NamedTuple):
 class Hire(NamedTuple):
     """Sent with descriptors: those of `Wiring` but the line, then one line for each worker."""
 
+    pool: int
     brief: Brief
     worker_ids: range
     surroundings: Surroundings | None
+
+
+class Dismissal(NamedTuple):
+    """A pool's workers have been told to stop, and are to be killed if they do not."""
+
+    pool: int
 
 
 class Wiring(NamedTuple):
@@ -70,11 +81,16 @@ class Wiring(NamedTuple):
 
 @dataclass
 class _Child:
+    pool: int
     id: int
-    process: BaseProcess
+    process: Child
     replies: "Connection[Any, Any]"
     line: "Connection[Any, Any]"
     deadline: float | None = None
+
+    def begin_grace(self) -> None:
+        if self.deadline is None:
+            self.deadline = time.monotonic() + GRACE_SECONDS
 
 
 def run_nursery(
@@ -86,9 +102,18 @@ def run_nursery(
     with contextlib.suppress(ValueError, OSError):  # it holds three descriptors for each worker
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_DESCRIPTORS)), hard))
-    with contextlib.suppress(psutil.NoSuchProcess):
+    try:
         nursery = _Nursery(control, psutil.Process(trainer), job, inherited)  # freeing it would warn of its sockets
         nursery.run()
+    except psutil.NoSuchProcess:
+        pass
+    except Exception as error:
+        if not limit_behind(error):
+            raise
+        name_limit(error)
+        with contextlib.suppress(OSError):
+            packets.send(control, str(error).encode())  # the trainer reads it once it has noticed the end
+        os._exit(1)
     os._exit(0)  # nothing here needs an orderly end, and the trainer is waiting
 
 
@@ -98,8 +123,10 @@ class _Nursery:
         self._children: list[_Child] = []
         self._open = True
         self._trainers_end: int | None = None  # without it, the nursery must wake now and then to look
-        with contextlib.suppress(AttributeError, OSError):
-            self._trainers_end = os.pidfd_open(trainer.pid)
+        try:
+            self._trainers_end = kernel.pidfd_open(trainer.pid)
+        except OSError as error:
+            _LOG.info("The kernel refuses pidfd_open (%s), so the trainer is checked on each second.", error.strerror)
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -115,7 +142,7 @@ class _Nursery:
             elif self._trainers_end in ready or (not ready and not process.is_running(self._trainer)):
                 self._open = False
             for child in list(self._children):
-                self._supervise(child, told_to_stop=child.line.fileno() in ready or not self._open)
+                self._supervise(child)
 
     def _wait(self) -> set[int]:
         poller = select.poll()
@@ -126,23 +153,20 @@ class _Nursery:
                 poller.register(self._trainers_end, select.POLLIN)
         seconds = PATROL_SECONDS if self._trainers_end is None else _LONGEST_SLEEP_SECONDS
         for child in self._children:
-            if child.deadline is None:
-                poller.register(child.line, select.POLLRDHUP)
-            else:
+            if child.deadline is not None:
                 seconds = min(seconds, max(0.01, child.deadline - time.monotonic()))
         return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
 
-    def _supervise(self, child: _Child, told_to_stop: bool) -> None:
-        if child.process.exitcode is not None:
+    def _supervise(self, child: _Child) -> None:
+        if not child.process.is_alive():
             self._children.remove(child)
-            with contextlib.suppress(OSError), _as_socket(child.replies) as replies:
-                packets.send(replies, encode_reply(Exited(child.id, child.process.pid, child.process.exitcode)))
+            with contextlib.suppress(OSError):
+                _send(child.replies, encode_reply(Exited(child.id, child.process.pid, child.process.exitcode)))
             child.line.close()
-            child.process.close()
         elif child.deadline is not None and time.monotonic() >= child.deadline:
             child.process.kill()
-        elif child.deadline is None and told_to_stop:
-            child.deadline = time.monotonic() + GRACE_SECONDS
+        elif not self._open:
+            child.begin_grace()
 
     def _answer(self) -> None:
         descriptors: list[int] = []
@@ -150,12 +174,19 @@ class _Nursery:
         if not payload:
             self._open = payload is None
             return
-        hire: Hire = pickle.loads(payload)
-        ends = [Connection(descriptor) for descriptor in descriptors]
+        request: Hire | Dismissal = pickle.loads(payload)
+        if isinstance(request, Hire):
+            self._hire(request, [Connection(descriptor) for descriptor in descriptors])
+            return
+        for child in self._children:
+            if child.pool == request.pool:
+                child.begin_grace()
+
+    def _hire(self, hire: Hire, ends: "list[Connection[Any, Any]]") -> None:
         lines = ends[-len(hire.worker_ids) :]
         if hire.surroundings is not None:
             self._adopt(hire.surroundings)
-        forks = self._job is not None or _is_safe_to_fork()
+        forks = self._job is not None or is_safe_to_fork()
         if forks:
             process.limit_threads()
             gc.freeze()
@@ -163,15 +194,21 @@ class _Nursery:
             wiring = Wiring(ends[0], ends[1], ends[2], ends[3], None if self._job else ends[4], line)
             others = [self._control, self._alarm, self._bell, *(other for other in lines if other is not line)]
             others += [end for child in self._children for end in (child.replies, child.line) if end not in wiring]
-            child = start_process(
-                multiprocessing.get_context("fork" if forks else "spawn"),
-                f"unstall-worker-{worker_id}",
-                _run_worker,
-                *(self._job, self._inherited, hire.brief, worker_id, wiring, others if forks else None),
-            )
-            self._children.append(_Child(worker_id, child, wiring.replies, line))
-        for end in ends[: -len(lines)]:
-            if end is not ends[2]:
+            try:
+                child = start_process(
+                    multiprocessing.get_context("fork" if forks else "spawn"),
+                    f"unstall-worker-{worker_id}",
+                    _run_worker,
+                    *(self._job, self._inherited, hire.brief, worker_id, wiring, others if forks else None),
+                )
+            except (OSError, MemoryError) as error:  # the workers of other pools go on
+                with contextlib.suppress(ConnectionError):
+                    _send(wiring.replies, encode_failure(error, "being started", worker_id))
+                break
+            self._children.append(_Child(hire.pool, worker_id, child, wiring.replies, line))
+        kept = [end for child in self._children for end in (child.replies, child.line)]
+        for end in ends:
+            if end not in kept:
                 end.close()
 
     def _adopt(self, surroundings: Surroundings) -> None:
@@ -184,23 +221,14 @@ class _Nursery:
                 importlib.import_module(name)
 
 
-def _is_safe_to_fork() -> bool:
-    """False if the imports made something that each spawned worker should have had a fresh one of."""
-    if threading.active_count() > 1 or torch.cuda.is_initialized() or _has_connections():
-        return False
-    for name, module in list(sys.modules.items()):
-        if code.is_own(name):
-            for value in getattr(module, "__dict__", {}).values():
-                if issubclass(type(value), kinds.GENERATORS) or kinds.is_known_handle(value):
-                    return False
-    return True
-
-
-def _has_connections() -> bool:
+def _send(end: "Connection[Any, Any]", payload: bytes) -> None:
+    """It needs no new descriptor, since none may be left."""
+    borrowed = socket.socket(fileno=end.fileno())
     try:
-        return bool(psutil.Process().net_connections("inet"))
-    except (OSError, psutil.Error):
-        return False
+        borrowed.setblocking(True)
+        packets.send(borrowed, payload)
+    finally:
+        borrowed.detach()
 
 
 def _as_socket(end: "Connection[Any, Any]") -> socket.socket:
@@ -215,8 +243,6 @@ def _run_worker(
     process.die_with_parent()
     process.defer_to_trainer()
     process.reset_signals()
-    if foreign is None:
-        process.limit_threads()
     for end in foreign or ():
         end.close()
 
@@ -226,10 +252,13 @@ def _run_worker(
         assert wiring.cargo is not None
         return cargo.unload(wiring.cargo.fileno(), inherited)
 
-    link = _Link(wiring)
-    faulthandler.register(STACK_SIGNAL, wiring.line.fileno(), all_threads=True)
-    board = Board.open(brief, worker_id, wiring.arena.fileno())
-    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+    send = functools.partial(_send, wiring.replies)
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError), reporting_limits(worker_id, send):
+        if foreign is None:
+            process.limit_threads()
+        link = _Link(wiring)
+        faulthandler.register(STACK_SIGNAL, wiring.line.fileno(), all_threads=True)
+        board = Board.open(brief, worker_id, wiring.arena.fileno())
         serve(load, brief, worker_id, wiring.arena.fileno(), board, link, forked=job is not None)
 
 
@@ -243,8 +272,12 @@ class _Link:
         self._glance = select.poll()
         self._sleep = select.epoll()
         for descriptor in self._queues:
-            self._glance.register(descriptor, select.POLLIN | select.POLLRDHUP)
-            self._sleep.register(descriptor, select.EPOLLIN | select.EPOLLEXCLUSIVE)  # a task wakes one worker
+            self._glance.register(descriptor, select.POLLIN | kernel.POLLRDHUP)
+            try:
+                self._sleep.register(descriptor, select.EPOLLIN | kernel.EPOLLEXCLUSIVE)  # a task wakes one worker
+            except OSError as error:
+                _LOG.info("The kernel refuses EPOLLEXCLUSIVE (%s), so a task wakes all idle workers.", error.strerror)
+                self._sleep.register(descriptor, select.EPOLLIN)
 
     def receive(self, cell: memoryview) -> bytes | None:
         """The most pressing task, or None when it is time to stop."""
@@ -252,7 +285,7 @@ class _Link:
             ready = self._glance.poll(0)  # in the order of registration
             if not ready:
                 self._sleep.poll()
-            elif ready[0][1] & (select.POLLHUP | select.POLLRDHUP):
+            elif ready[0][1] & (select.POLLHUP | kernel.POLLRDHUP):
                 return None
             elif (payload := packets.receive_with_head(self._queues[ready[0][0]], cell, self._buffer)) is not None:
                 return payload or None

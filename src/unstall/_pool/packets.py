@@ -6,15 +6,16 @@ Many processes can read or write one such socket with no lock, and one that is k
 import array
 import contextlib
 import errno
-import os
 import socket
 from collections.abc import Sequence
+
+from unstall._system import kernel, limits
 
 _LONGEST = 32 << 10  # a longer message travels in a memfd of its own
 _IN_FILE = b"\0"  # no pickle begins like this
 _ANCILLARY = socket.CMSG_SPACE(4 * 253)  # Linux passes no more descriptors at once
 # Plain integers: combining the enum's members takes longer than the system call.
-_RECEIVE = int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC)
+_RECEIVE = int(socket.MSG_DONTWAIT | kernel.MSG_CMSG_CLOEXEC)
 _SEND = int(socket.MSG_NOSIGNAL)
 _SEND_NOW = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -36,7 +37,8 @@ def send(
     flags = _SEND if wait else _SEND_NOW
     try:
         if len(payload) > _LONGEST:
-            with open(os.memfd_create("unstall-message"), "wb") as file:
+            limits.check_file_size(len(payload))
+            with open(kernel.memfd_create("unstall-message"), "wb") as file:
                 file.write(payload)
                 file.flush()
                 _send_with(end, head + _IN_FILE, [*descriptors, file.fileno()], flags)
@@ -84,7 +86,7 @@ def _complete(
     payload: bytes, ancillary: list[tuple[int, int, bytes]], flags: int, descriptors: list[int] | None
 ) -> bytes:
     if flags & _TRUNCATED:
-        raise OSError(errno.EMFILE, "Too many open files to talk to the DataLoader's workers; raise `ulimit -n`")
+        raise OSError(errno.EMFILE, "Too many open files to talk to the DataLoader's workers")
     if ancillary:
         received = list(memoryview(ancillary[0][2]).cast("i"))
         if payload == _IN_FILE:

@@ -11,46 +11,48 @@ import threading
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 from multiprocessing.util import Finalize
 from typing import Any
 
 import psutil
 
 from unstall._pool import cargo
-from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, start_process
+from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS
+from unstall._pool.children import Child, start_process
+from unstall._pool.dataset_file import write_dataset
 from unstall._pool.queues import Queues
 from unstall._pool.watching import Boards, own_stacks, users_frames
 from unstall._protocol.board import Activity, Board
 from unstall._protocol.messages import Brief, Exited, Job, Reply, Task
 from unstall._protocol.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._transport.arena import Arena
-from unstall._transport.memory import FileStore
+from unstall._transport.file_store import FileStore
 from unstall._worker import process
 from unstall._worker.handles import remember_offsets
-from unstall._worker.serve import serve
+from unstall._worker.heap import limit_thread_heaps
+from unstall._worker.serve import encode_failure, reporting_limits, serve
 
 
 class PortableLauncher:
     def __init__(self, job: Job, context: Any, arena: Arena) -> None:
         assert isinstance(arena.store, FileStore)
         self._arena = arena
-        self._folder = folder = (
-            arena.store.folder
-        )  # holds the batches, and is removed by the workers if the trainer is killed
+        self._folder = arena.store.folder  # the workers remove it if the trainer is killed
         self.context = context
         self._job: Job | str = job
         self._inherited: list[Any] = []
         if context.get_start_method() != "fork":
-            descriptor, self._job = tempfile.mkstemp(prefix="dataset-", dir=folder)
+            descriptor, self._job = tempfile.mkstemp(prefix="dataset-", dir=self._folder)
             Finalize(self, _remove, (self._job,), exitpriority=0)
-            with open(descriptor, "wb") as file:
-                self._inherited = cargo.Cargo(job, file).inherited
+            try:
+                self._inherited = write_dataset(job, descriptor).inherited
+            finally:
+                os.close(descriptor)
 
     def start(self, brief: Brief) -> "PortablePool":
         return PortablePool(self, Boards(self._arena, brief))
 
-    def start_worker(self, brief: Brief, worker: int, pipes: list[Any]) -> BaseProcess:
+    def start_worker(self, brief: Brief, worker: int, pipes: list[Any]) -> Child:
         """The arguments are small, so no start waits for a worker's imports."""
         remember_offsets()
         arguments = pipes, os.getpid(), self._job, self._inherited, self._folder, brief, worker
@@ -84,17 +86,22 @@ class _Attendant:
         self.threads = [threading.Thread(target=work, daemon=True) for work in (self._hear, self._feed)]
 
     def _hear(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        try:
             while self._replies in wait([self._replies, self.process.sentinel]):
                 if payload := self._replies.recv_bytes():
                     self._queues.replies.put(payload)
                 else:
                     self._asked.release()
+        except (EOFError, OSError):
+            pass
+        except MemoryError as error:
+            self._queues.replies.put(encode_failure(error, "sending a batch to the trainer", self._worker))
         self._queues.dismiss(self._worker)
         self._asked.release()
         if not self._queues.closed:
             self.process.join(GRACE_SECONDS)
             self.process.kill()
+            self.process.join(GRACE_SECONDS)
             self.threads[1].join(GRACE_SECONDS)
             self._queues.replies.put(encode_reply(Exited(self._worker, self.process.pid, self.process.exitcode)))
         self._replies.close()
@@ -111,7 +118,12 @@ class PortablePool:
         self._launcher, self._boards, self._queues = launcher, boards, Queues()
         self._attendants: dict[int, _Attendant] = {}
         self._stop = Finalize(self, _stop_pool, (self._queues, self._attendants), exitpriority=20)
-        self._hire(range(boards.brief.workers))
+        limit_thread_heaps()
+        try:
+            self._hire(range(boards.brief.workers))
+        except BaseException:  # the traceback would keep the descriptors and the workers
+            self.close()
+            raise
 
     def hire(self, worker: int) -> None:
         self._boards.of(worker).clear()
@@ -187,8 +199,7 @@ def _run_worker(
 ) -> None:
     process.reset_signals()
     tasks, replies, questions = pipes
-    watcher = threading.Thread(target=_watch, args=(trainer, folder, questions), daemon=True)
-    watcher.start()
+    link = _Link(tasks, replies)
 
     def load() -> Job:
         loaded = job
@@ -198,30 +209,29 @@ def _run_worker(
         process.limit_threads()
         return loaded
 
-    try:
-        serve(
-            load,
-            brief,
-            worker_id,
-            None,
-            Board.open(brief, worker_id, None),
-            _Link(tasks, replies),
-            isinstance(job, Job),
-        )
-    except (EOFError, ConnectionError):
-        watcher.join()
+    with reporting_limits(worker_id, link.send):
+        try:
+            watched = psutil.Process(trainer)
+        except psutil.NoSuchProcess:
+            shutil.rmtree(folder, ignore_errors=True)
+            return
+        limit_thread_heaps()
+        watcher = threading.Thread(target=_watch, args=(watched, folder, questions), daemon=True)
+        watcher.start()
+        try:
+            serve(load, brief, worker_id, None, Board.open(brief, worker_id, None), link, isinstance(job, Job))
+        except (EOFError, ConnectionError):
+            watcher.join()
 
 
-def _watch(trainer: int, folder: str, questions: "Connection[Any, Any]") -> None:
+def _watch(trainer: psutil.Process, folder: str, questions: "Connection[Any, Any]") -> None:
     """Shows the worker's stack when asked, and ends the worker with the trainer."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        watched = psutil.Process(trainer)
-        while process.is_running(watched):
-            try:
-                if questions.poll(PATROL_SECONDS):
-                    questions.recv_bytes()
-                    questions.send(own_stacks())
-            except (EOFError, OSError):
-                time.sleep(PATROL_SECONDS / 10)
+    while process.is_running(trainer):
+        try:
+            if questions.poll(PATROL_SECONDS):
+                questions.recv_bytes()
+                questions.send(own_stacks())
+        except (EOFError, OSError):
+            time.sleep(PATROL_SECONDS / 10)
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

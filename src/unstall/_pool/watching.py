@@ -1,5 +1,6 @@
 """How a pool sees what its workers are doing: their boards, and their stacks."""
 
+import ctypes
 import os
 import re
 import sys
@@ -18,10 +19,15 @@ class Boards:
 
     def __init__(self, arena: Arena, brief: Brief) -> None:
         self._slot = arena.take(Board.bytes_for(brief), reusable=False)
+        ctypes.memset(self._slot.address, 0, Board.bytes_for(brief))
         self.brief = brief._replace(board=self._slot.block)
 
     def of(self, worker: int) -> Board:
         return Board.at(self._slot.address, self.brief, worker, self._slot)
+
+    def abandon(self) -> None:
+        """For a pool that stops before all its workers are gone: one that starts late still clears its board."""
+        self._slot.abandon()
 
 
 def own_stacks() -> str:

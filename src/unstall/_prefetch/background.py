@@ -57,9 +57,13 @@ class Background:
         self._thread.start()
         _running.add(self)
 
-    def submit(self, job: Callable[[], _T]) -> Future[_T]:
-        """Once the thread is stopping, jobs that have not begun are cancelled."""
-        future: Future[_T] = Future()
+    def submit(self, job: Callable[[], _T], future: Future[_T] | None = None) -> Future[_T]:
+        """Once the thread is stopping, jobs that have not begun are cancelled.
+
+        A job that is submitted twice with the same future runs once.
+        """
+        if future is None:
+            future = Future()
         self._jobs.put((future, job))
         if self.stopping:
             future.cancel()
@@ -90,7 +94,7 @@ class Background:
         if before is not None:
             before.join()
         with contextlib.suppress(RuntimeError):  # CUDA has failed, and will say so again. A dead thread would not
-            cuda.select_on_new_thread(self.setting.gpu)
+            cuda.select(self.setting.gpu)
         with torch.inference_mode(self.setting.inference), torch.set_grad_enabled(self.setting.grad):
             while self._run_next():
                 pass
@@ -114,7 +118,7 @@ class Background:
             job()
         elif self.stopping:
             future.cancel()
-        elif future.set_running_or_notify_cancel():
+        elif not future.done() and future.set_running_or_notify_cancel():
             try:
                 future.set_result(job())
             except BaseException as error:

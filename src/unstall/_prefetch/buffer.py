@@ -6,7 +6,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from unstall._device.movers import MOVED_AHEAD, Mover
 from unstall._prefetch.background import Background
@@ -15,9 +15,21 @@ from unstall._prefetch.trail import Lap
 
 
 class _Slot:
-    def __init__(self, future: Future[Loaded | None]) -> None:
-        self.future = future
+    def __init__(self) -> None:
+        self.future: Future[Loaded | None] = Future()
+        self.is_submitted = False
         self.finish: Callable[[], Any] | None = None
+
+
+class Place(NamedTuple):
+    """Where a buffer stood before a `take`."""
+
+    buffer: "Buffer"
+    slot: _Slot
+    taken: int
+
+    def rewind(self, interruption: BaseException) -> None:
+        self.buffer.put_back(self, interruption)
 
 
 class Buffer:
@@ -30,8 +42,13 @@ class Buffer:
         self._slots: deque[_Slot] = deque()
 
     def fill(self, background: Background) -> None:
+        """A slot is stored before it is submitted, so that Ctrl-C cannot leave a batch without one."""
         while len(self._slots) < self._depth:
-            self._slots.append(_Slot(background.submit(functools.partial(self._source.pull, self.lap))))
+            self._slots.append(_Slot())
+        for slot in list(self._slots):
+            if not slot.is_submitted:
+                background.submit(functools.partial(self._source.pull, self.lap), slot.future)
+                slot.is_submitted = True
 
     def wait(self) -> bool:
         """Whether `take` can follow. If not, the thread was stopped before it read the batch: `fill` again."""
@@ -41,6 +58,18 @@ class Buffer:
             self._slots.popleft()
             return False
         return True
+
+    def place(self) -> Place:
+        return Place(self, self._slots[0], self.lap.taken)
+
+    def put_back(self, place: Place, interruption: BaseException) -> None:
+        """Undo a `take`, however far it got, unless the interruption is what the source itself raised."""
+        if self.ended or place.slot.future.exception() is interruption:
+            return
+        place.slot.finish = None
+        self.lap.taken = place.taken
+        if place.slot not in self._slots:
+            self._slots.appendleft(place.slot)
 
     def take(self, mover: Mover | None) -> Any:
         slot = self._slots.popleft()

@@ -17,7 +17,7 @@ from unstall._device.movers import Mover, Movers
 from unstall._events import Events
 from unstall._plan.samplers import layers
 from unstall._prefetch.background import GRACE_SECONDS, Background, Setting
-from unstall._prefetch.buffer import Buffer
+from unstall._prefetch.buffer import Buffer, Place
 from unstall._prefetch.source import Source
 from unstall._prefetch.trail import Lap
 from unstall._watch.kinds import Unwatched
@@ -161,12 +161,29 @@ class Pass(Iterator[Any], Unwatched):
         self._refusal: str | None = None
 
     def __next__(self) -> Any:
+        """A signal's handler can raise at any instant. So nothing stands between the `try` and the return."""
+        had_begun = self._begun
+        places: list[Place] = []
+        try:
+            return self._next(places)
+        except Exception:
+            places.clear()  # the traceback would hold the slot, and that holds the error
+            raise
+        except BaseException as interruption:
+            with self._reader.lock:
+                self._begun = had_begun
+                if places:
+                    places.pop().rewind(interruption)
+            raise
+
+    def _next(self, places: list[Place]) -> Any:
+        """Adds the buffer's place to `places`, ahead of any change to it."""
         reader, asked = self._reader, perf_counter()
         if reader.owner != os.getpid():
             raise RuntimeError("This iterator's thread belongs to the process that made it. Call iter() again.")
         with reader.lock:
             try:
-                batch = self._take() if self._begun else self._take_first()
+                batch = self._take(places) if self._begun else self._take_first(places)
             except StopIteration:
                 reader.events.ended(asked, perf_counter())
                 raise
@@ -182,24 +199,24 @@ class Pass(Iterator[Any], Unwatched):
     def __del__(self) -> None:
         self._reader.abandon(self._buffer)
 
-    def _take_first(self) -> Any:
+    def _take_first(self, places: list[Place]) -> Any:
         reader, buffer = self._reader, self._buffer
         if buffer is None:
-            return self._take()
+            return self._take(places)
         # Lightning calls set_epoch after iter() when it resumes.
         if self._epochs != reader.epochs() and not (buffer.lap.is_source and buffer.lap.length is None):
             reader.abandon(buffer)
             self._buffer, self._epochs = reader.open(), reader.epochs()
         try:
-            return self._take()
+            return self._take(places)
         except StopIteration:
             if not (buffer.lap.taken or buffer.lap.begins_midway):
                 raise
         # The last pass was left just before its end, which is not the end of this one.
         self._buffer = reader.open()
-        return self._take()
+        return self._take(places)
 
-    def _take(self) -> Any:
+    def _take(self, places: list[Place]) -> Any:
         while True:
             buffer = self._buffer
             if self._refusal is not None:
@@ -211,6 +228,7 @@ class Pass(Iterator[Any], Unwatched):
             if buffer.wait():
                 break
         self._begun = True
+        places.append(buffer.place())
         try:
             batch = buffer.take(self._mover)
         finally:

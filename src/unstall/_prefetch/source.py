@@ -9,11 +9,13 @@ import numpy as np
 import torch
 
 from unstall._datasets.encoding import copy_image, is_image
+from unstall._device import openmp
 from unstall._device.cuda import Handover
 from unstall._device.nested import map_contents
 from unstall._events import Events
 from unstall._prefetch.trail import Lap, trail_of
 from unstall._protocol.messages import Cost
+from unstall._transport.pickling import is_plain
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
 _SPARE_BATCHES = 100
@@ -66,7 +68,8 @@ class Source:
             return None
         loading = perf_counter() - began
         if self._copies:
-            batch = map_contents(batch, _clone, _copy_array)
+            with openmp.one_thread():
+                batch = map_contents(batch, _clone, _copy_array)
         self._events.worked(Cost(loading=loading, total=perf_counter() - began, cpu=thread_time() - cpu), None)
         return Loaded(batch, Handover(batch))
 
@@ -116,7 +119,26 @@ def _copy_array(array: Any) -> Any:
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    clone = tensor.detach().clone().requires_grad_() if tensor.requires_grad and tensor.is_leaf else tensor.clone()
+    if tensor.requires_grad and tensor.is_leaf:
+        clone = _copy_elements(tensor.detach()).requires_grad_()
+    else:
+        clone = _copy_elements(tensor)
     if vars(tensor):
         vars(clone).update({**vars(tensor), **vars(clone)})
     return clone
+
+
+def _copy_elements(tensor: torch.Tensor) -> torch.Tensor:
+    """The copy of a pinned tensor is pinned, or the user's ``non_blocking`` copy to the GPU would block."""
+    if not _is_pinned(tensor):
+        return tensor.clone()
+    if is_plain(tensor):
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.clone().pin_memory()
+
+
+def _is_pinned(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.is_pinned()
+    except Exception:  # in a fork, which cannot call CUDA; or a subclass that supports only some operations
+        return False

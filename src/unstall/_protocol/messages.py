@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from unstall._errors import Failure
-from unstall._protocol.seeds import Lap
+from unstall._protocol.seeds import Groups, Lap, TieUse
 from unstall._settings import OnError
 from unstall._state.bookmarks import Bookmark
 from unstall._transport.memory import Block
@@ -41,6 +41,7 @@ class Brief(NamedTuple):
     base_seed: int = 0
     pipe_seed: int | None = None
     bookmarks: tuple[Bookmark | None, ...] = ()  # where each worker is to go on
+    own_seeds: dict[int, int] | None = None  # of the stored generators, by the digests of their states
 
 
 class Stamp(NamedTuple):
@@ -48,6 +49,7 @@ class Stamp(NamedTuple):
     attempt: int  # differs whenever a sample may be about to be loaded a second time
     seed_all: bool  # leave no generator unseeded, however idle it seems
     early: bool  # the lap has not begun
+    groups: Groups = ()
     deadly: dict[tuple[int, int], str] | None = None  # once a worker has died with the task: where not to go, and why
 
 
@@ -132,6 +134,7 @@ class Done(NamedTuple):
     trace: Any = None  # from the worker's `Profiler`
     bookmark: Bookmark | None = None  # in torch's mode
     bad: dict[int, list[tuple[Any, Failure]]] | None = None  # for the position of a batch, the keys left out of it
+    tie_uses: dict[int, set[TieUse]] | None = None  # for the position of each outcome that used tied generators
 
 
 class Retry(NamedTuple):

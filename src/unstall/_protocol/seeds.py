@@ -6,10 +6,22 @@ import xxhash
 
 _MASK = (1 << 64) - 1
 
+# A number for each stored generator, by its position in a worker's survey. Any that are missing at the end are 0.
+# Generators that start alike are tied while their numbers are equal.
+Groups = tuple[int, ...]
+Positions = tuple[int, ...]
+# What a call did with one group: the members whose tie its result depends on; and, unless the whole group stayed in
+# step, those that it drew from, in one part for each state that they ended in.
+TieUse = tuple[Positions, tuple[Positions, ...]]
+
 
 def mix(*values: Any) -> int:
     """64 bits that depend on every value."""
     return xxhash.xxh3_64_intdigest(repr(values).encode(errors="backslashreplace"))
+
+
+def group_at(groups: Groups, position: int) -> int:
+    return groups[position] if position < len(groups) else 0
 
 
 class Lap(NamedTuple):
@@ -28,7 +40,7 @@ class Series:
     where hashing each place would give some samples of a large dataset the same draws.
     """
 
-    def __init__(self, lap_seed: int, generator: int, purpose: str) -> None:
+    def __init__(self, lap_seed: int, generator: object, purpose: str) -> None:
         self._step = mix(lap_seed, generator, purpose, "step") | 1
         self._start = mix(lap_seed, generator, purpose)
 

@@ -71,7 +71,9 @@ class Lookout:
             self._hurry(self._threads <= _FEW_THREADS)
         if self._looking_in is None or (not self._in_worker and self._looking_in != os.getpid()):
             self._looking_in = os.getpid()
-            with contextlib.suppress(RuntimeError):  # no more threads are allowed, and loading matters more
+            with contextlib.suppress(
+                RuntimeError, MemoryError
+            ):  # no more threads are allowed, and loading matters more
                 _thread.start_new_thread(self._keep_looking, ())  # threading would wait for it to start
 
     def end(self, now: float, seconds: float) -> None:

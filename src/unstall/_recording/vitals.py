@@ -8,6 +8,7 @@ from typing import NamedTuple
 import psutil
 
 from unstall import _system
+from unstall._system import kernel
 
 _PATIENCE, _THOROUGH_PATIENCE = 1000, 50  # the pause after a reading, as a multiple of its cost
 _FIRST_COST_SECONDS, _LEAST_PAUSE_SECONDS = 0.005, 0.25
@@ -95,7 +96,7 @@ def import_seconds() -> float:
     try:
         born = psutil.Process().create_time()
         if sys.platform == "linux":  # which gives its boot time in whole seconds
-            return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - (born - psutil.boot_time()))
+            return max(0.0, time.clock_gettime(kernel.CLOCK_BOOTTIME) - (born - psutil.boot_time()))
         return max(0.0, time.time() - born)
     except (OSError, psutil.Error):
         return time.process_time()

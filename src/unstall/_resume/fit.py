@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+import torch
+
 from unstall import _torch
 from unstall._plan import samplers
 from unstall._resume.format import Saved, Shape
@@ -61,6 +63,29 @@ def fit(saved: Saved, settings: Settings) -> Saved:
             warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {trouble}.", stacklevel=4)
         return without_position(saved)
     return saved
+
+
+def saver_of(settings: Settings) -> tuple[int, int] | None:
+    """This rank and its sampler's seed, if there are other ranks and the order comes from a generator."""
+    rank, ranks = _torch.world()
+    core = None if ranks == 1 or settings.iterable else samplers.known_core(settings.index_sampler, settings.batched)
+    if type(core) not in samplers.DRAWING:
+        return None
+    generator = getattr(core, "generator", None) or torch.default_generator
+    return rank, generator.initial_seed()
+
+
+def warn_if_seeded_otherwise(saved: Saved, settings: Settings) -> None:
+    own, other = saver_of(settings), saved.saver
+    if own is None or other is None or (saved.position is None and not saved.generators):
+        return
+    if own[0] != other[0] and own[1] != other[1]:
+        warnings.warn(
+            f"Rank {own[0]} has loaded the DataLoader state of rank {other[0]}, whose shuffle has another seed. "
+            f"It will now take its samples in the order of rank {other[0]}. Save a state for each rank. "
+            'With torch.distributed.checkpoint, give each its own key, such as f"loader-{rank}".',
+            stacklevel=4,
+        )
 
 
 def without_position(saved: Saved) -> Saved:

@@ -1,4 +1,8 @@
-"""The saved state. It is four plain values, so that any checkpoint format can hold it; one is JSON text."""
+"""The saved state. It is three plain values, so that any checkpoint format can hold it.
+
+``torch.distributed.checkpoint`` may take each value from another rank. So all that can differ between ranks is in
+one of them, ``content``: a checksum, a space, and JSON text. Version 1 had the checksum under a key of its own.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +16,7 @@ from unstall._state.bookmarks import Bookmark
 from unstall._state.generators import States
 
 _FORMAT = "unstall.DataLoader"
-_VERSION = 1
+_VERSION = 2
 
 
 class Shape(NamedTuple):
@@ -36,11 +40,12 @@ class Saved(NamedTuple):
     bookmarks: Bookmarks | None
     wrap: int  # with steps_per_epoch, the latest wrap that has begun
     steps: int  # and the steps taken in an unfinished epoch
+    saver: tuple[int, int] | None = None  # since version 2: the rank, and the initial seed of its sampler's generator
 
 
 def seal(saved: Saved) -> dict[str, Any]:
-    content = _text.write(_fields(saved))
-    return {"format": _FORMAT, "version": _VERSION, "content": content, "checksum": _checksum(content)}
+    text = _text.write(_fields(saved))
+    return {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
 
 
 def unseal(state: Any) -> Saved:
@@ -50,14 +55,37 @@ def unseal(state: Any) -> Saved:
             f"it has the keys {list(state)[:8]}" if isinstance(state, Mapping) else f"it is a {type(state).__name__}"
         )
         raise ValueError(f"This is not the state of an unstall.DataLoader, or it is damaged: {found}.")
-    version, content = state.get("version"), state.get("content")
+    version = state.get("version")
     if type(version) is int and version > _VERSION:
         raise ValueError(
             f"This state has version {version}, from a newer unstall. This one reads up to version {_VERSION}: upgrade."
         )
-    if not (_equals(version, _VERSION) and type(content) is str and _equals(state.get("checksum"), _checksum(content))):
-        raise ValueError("This DataLoader state is damaged: a part is missing, or has changed since it was saved.")
-    fields = _text.read(content)
+    try:
+        return _records(_text.read(_verified_text(state)))
+    except (ValueError, TypeError, LookupError):
+        raise ValueError(
+            "This DataLoader state is damaged: a part is missing, or has changed since it was saved."
+        ) from None
+
+
+def _verified_text(state: Mapping[str, Any]) -> str:
+    content = state["content"]
+    if type(content) is not str:
+        raise TypeError
+    if _equals(state["version"], _VERSION):
+        checksum, _, text = content.partition(" ")
+    elif _equals(state["version"], 1):
+        text = content
+        # torch.distributed.checkpoint reads only the keys that today's state has, and so leaves this one out.
+        checksum = state.get("checksum", _checksum(text))
+    else:
+        raise ValueError
+    if not _equals(checksum, _checksum(text)):
+        raise ValueError
+    return text
+
+
+def _records(fields: dict[str, Any]) -> Saved:
     if (bookmarks := fields["bookmarks"]) is not None:
         bookmarks["marks"] = tuple(mark and Bookmark(**mark) for mark in bookmarks["marks"])
     records = {"shape": Shape, "past": Past, "position": Position, "bookmarks": Bookmarks}

@@ -1,7 +1,6 @@
 """Calls the dataset and ``collate_fn`` as torch does, and says which sample an exception came from."""
 
 import contextlib
-import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 
 from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
+from unstall._iteration import next_items
 from unstall._protocol.board import PLACE
 from unstall._samples.mismatch import find_mismatch
 
@@ -144,7 +144,7 @@ class StreamBatches:
         return batch
 
     def _next(self, size: int) -> Any:
-        items = list(itertools.islice(self._items, size))
+        items = next_items(self._items, size)
         if len(items) < size:
             self._items, self.spent = iter(()), True  # an iterator that rewinds by itself must not be asked again
             if not items or self._drop_last:

@@ -11,6 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from unstall import _torch
 from unstall._watch.kinds import sharing_of
+from unstall._watch.mappings import SharedMappings
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 Positions = np.ndarray[Any, np.dtype[np.int64]]
@@ -87,9 +88,11 @@ def _pick(indices: Sequence[Any], positions: Positions) -> list[Any]:
 def _freeze(values: Any) -> Any:
     """Shared tensors and memory maps stay live, as they do for a forked worker."""
     if isinstance(values, torch.Tensor):
-        return values if values.untyped_storage().is_shared() else values.clone()
+        is_shared = values.untyped_storage().is_shared() or SharedMappings().hold(values)
+        return values if is_shared else values.clone()
     if isinstance(values, np.ndarray):
-        return values if values.base is not None and sharing_of(values) else values.copy()
+        is_shared = values.base is not None and (sharing_of(values) is not None or SharedMappings().hold(values))
+        return values if is_shared else values.copy()
     if type(values) is list and set(map(type, values)) == {int}:
         return np.fromiter(values, _INT64, len(values))
     return copy.copy(values)

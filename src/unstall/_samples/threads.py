@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+from unstall._device import cuda
 from unstall._protocol.board import AT_ONCE, BATCH, IDLE, PLACE, TASK
 from unstall._samples import fetch
 from unstall._samples.loading import Raised
@@ -27,6 +28,7 @@ class Preload:
         ]
         self.results: list[list[Any]] = [[None] * (1 if at_once else len(keys)) for keys in batches]
         self.seconds: list[float] = []
+        self.gpu = cuda.current_index()  # that of the thread that would otherwise load them
         self.cancelled = False
         self.done = itertools.count(1)
 
@@ -74,6 +76,7 @@ def _call(dataset: Any, lane: Any, preload: Preload, batch: int, place: int, key
         return
     lane[TASK], lane[BATCH], lane[PLACE], start = preload.task, batch, place, perf_counter()
     try:
+        cuda.select(preload.gpu)
         result = fetch.load_at_once(dataset, key) if place == AT_ONCE else fetch.load_sample(dataset, key)
     except BaseException as error:
         result = Raised(error)

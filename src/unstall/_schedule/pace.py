@@ -3,8 +3,10 @@
 import math
 
 from unstall._protocol.messages import Cost
+from unstall._schedule.slots import SlotSizes
 from unstall._schedule.smoothing import smooth
 from unstall._schedule.trips import Trips
+from unstall._transport.arena import SMALLEST_SLOT
 from unstall._transport.memory import round_up
 from unstall._transport.parcel import ALIGNMENT
 
@@ -22,10 +24,10 @@ _MOST_SHIPPING_SHARE = 0.25
 _BUNDLE_SECONDS = 5e-3
 _BUNDLE_BYTES = 2 << 20
 _LARGEST_BUNDLE = 16
-# Before anything is measured: this many batches, shared unless they are huge, in slots of this size.
+# Before anything is measured: this many batches, shared unless they are huge.
 _FIRST_DEPTH = 4
 _LARGEST_UNMEASURED_SHARED = 256
-_FIRST_SLOT_BYTES = 64 << 20
+_ROOMS_IN_A_SHARED_SLOT = 3  # for the rows, the samples and the collation
 # Without stragglers, large batches are not queued beyond this.
 _CALM_BYTES = 512 << 20
 # A task that overruns by less than this was only waiting for a core.
@@ -51,16 +53,12 @@ def _peak(peak: int, value: int) -> int:
     return max(value, int(peak * _SIZE_FADE)) if value else peak
 
 
-def _room_for(size: int) -> int:
-    """Twice the size, in steps so coarse that offsets seldom move. Pages that are never written cost nothing."""
-    return max(ALIGNMENT, 2 << size.bit_length())
-
-
 class Pace:
     """One for each loader, so that what it has learned outlasts the workers."""
 
     def __init__(self) -> None:
         self.trips = Trips()
+        self._slots = SlotSizes.here()
         self.shippable = True
         self.seed_all = False
         self.batch_bytes = 0
@@ -121,6 +119,7 @@ class Pace:
         return (
             self.shippable
             and not (self.trips.seconds and (self.batch_bytes or size * self.sample_bytes) > _LARGEST_SHARED_REMOTELY)
+            and max(self.batch_bytes, size * self.sample_bytes) <= self._slots.largest_shared
             and self._loading >= _CHEAPEST_SHARED_SAMPLE
             and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
         )
@@ -150,6 +149,12 @@ class Pace:
 
     def depth(self, size: int, workers: int, shared: bool) -> int:
         """How many batches to load ahead, if memory allows."""
+        bundle = 1 if shared else self.bundle(size)
+        room = self.room_for_batches(bundle) * (_ROOMS_IN_A_SHARED_SLOT if shared else 1)
+        slots = max(1, self._slots.most_mapped // max(SMALLEST_SLOT, room))
+        return min(self._useful_depth(size, workers, shared), slots * bundle)
+
+    def _useful_depth(self, size: int, workers: int, shared: bool) -> int:
         footprint = self.footprint(size, shared)
         if not footprint:
             return _FIRST_DEPTH if shared else max(_FIRST_DEPTH, workers)
@@ -164,10 +169,10 @@ class Pace:
         return depth
 
     def room_for_batches(self, count: int) -> int:
-        return _room_for(self.batch_bytes * count) if self.batch_bytes else _FIRST_SLOT_BYTES
+        return self._slots.room_for(self.batch_bytes * count) if self.batch_bytes else self._slots.unmeasured()
 
     def room_for_sample(self, size: int) -> int:
         """For each sample of a batch of this size."""
         if self.sample_bytes:
-            return _room_for(self.sample_bytes)
+            return self._slots.room_for(self.sample_bytes, size)
         return round_up(self.room_for_batches(1) // size + 1, ALIGNMENT)

@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 from unstall._errors import Failure
 from unstall._plan.reader import Request
 from unstall._protocol.messages import Collate, LoadBatches, LoadSamples
-from unstall._protocol.seeds import Lap
+from unstall._protocol.seeds import Lap, TieUse
 from unstall._transport.parcel import Parcel
 
 
 class Part:
     """Samples that one task loads."""
 
-    __slots__ = ("outcomes", "slot", "task")
+    __slots__ = ("outcomes", "slot", "task", "tie_uses")
 
     def __init__(self, task: int, slot: Any) -> None:
         self.task, self.slot = task, slot
         self.outcomes: list[Parcel | Failure] | None = None
+        self.tie_uses: dict[int, set[TieUse]] = {}  # by the sample's place
 
 
 class Loose(NamedTuple):
@@ -29,10 +30,24 @@ class Loose(NamedTuple):
 
 
 Outcome = Parcel | Loose | Failure | Exception | None
+_NO_USES: frozenset[TieUse] = frozenset()
 
 
 class Batch:
-    __slots__ = ("bad", "dropped", "lap", "loose", "missing", "outcome", "pieces", "request", "sent", "slot", "start")
+    __slots__ = (
+        "bad",
+        "dropped",
+        "lap",
+        "loose",
+        "missing",
+        "outcome",
+        "pieces",
+        "request",
+        "sent",
+        "slot",
+        "start",
+        "tie_uses",
+    )
 
     def __init__(self, request: Request, lap: Lap) -> None:
         self.request, self.lap = request, lap
@@ -43,6 +58,7 @@ class Batch:
         self.start = 0  # where in the slot collation may write
         self.pieces: list[tuple[Part, int]] = []  # for each sample, its part and its place there
         self.missing = 0
+        self.tie_uses: frozenset[TieUse] = _NO_USES
         self.sent = self.dropped = False
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from unstall._errors import Failure
 from unstall._plan.reader import Request, same_keys
 from unstall._protocol.messages import Collate, Done, LoadBatches, LoadSamples, Rows, Stamp, Task, Wanted
-from unstall._protocol.seeds import Lap
+from unstall._protocol.seeds import Groups, Lap
 from unstall._schedule.pace import Pace
 from unstall._schedule.records import Area, Batch, Flight, Loose, Part, Stock
 from unstall._transport.memory import PAGE, round_up
@@ -42,6 +42,7 @@ class Schedule:
         self.outbox: list[Task] = []
         self.horizon: int | None = None  # load no more than this many of the batches to come
         self.least_depth = 0
+        self.groups: Groups = ()  # of the stored generators
         self.depth = self.bundle = self.stride = 1
         self._pace, self.limits, self._take_slot = pace, limits, take_slot
         self._unsent: deque[Batch] = deque()
@@ -50,6 +51,7 @@ class Schedule:
         self._attempts: dict[int, int] = {}
         self._numbers = itertools.count(1)
         self._dropped = False
+        self._has_gaps = False  # since a reload, sent batches may follow unsent ones
         self._current = 0  # the number of the lap being delivered
         self._size = 1  # samples in a full batch
 
@@ -129,15 +131,18 @@ class Schedule:
         self._drop([batch for batch in self.guesses if batch.lap.number > current.number])
         self._drop_stocks(current.number + 1)
 
-    def reload(self) -> None:
-        """Start again on every batch that is not finished."""
-        unfinished = [batch for batch in (*self.wanted, *self.guesses) if batch.outcome is None]
+    def reload(self, is_stale: Callable[[Batch], bool] = lambda _: False) -> None:
+        """Start again on every batch that is not finished, or is stale."""
+        unfinished = [batch for batch in (*self.wanted, *self.guesses) if batch.outcome is None or is_stale(batch)]
         fresh = {batch: Batch(batch.request, batch.lap) for batch in unfinished}
         wanted, guesses = ([fresh.get(batch, batch) for batch in queue] for queue in (self.wanted, self.guesses))
         self._drop(unfinished)
         self._drop_stocks(0)
         self.wanted, self.guesses = deque(wanted), deque(guesses)
         self._unsent = deque(batch for batch in (*wanted, *guesses) if not batch.sent)
+        self._has_gaps = True
+        for task in self.outbox:
+            self._flights.pop(task.id, None)
         self.outbox.clear()
         self.resize()
 
@@ -184,7 +189,7 @@ class Schedule:
         """Put in `outbox` the tasks that there is room for."""
         unsent = self._unsent
         while unsent:
-            ahead = len(self.wanted) + len(self.guesses) - len(unsent)
+            ahead = self._count_before(unsent[0])
             room = (self.depth if self.horizon is None else min(self.depth, self.horizon)) - ahead
             # A batch that is due soon does not wait for others to be bundled with it.
             count = min(self.bundle, max(1, ahead))
@@ -194,6 +199,15 @@ class Schedule:
             batch.sent = True
             if batch.outcome is None and not self._send_from_stock(batch) and not self._send_in_parts(batch):
                 self._send_whole(batch, min(count, room))
+
+    def _count_before(self, batch: Batch) -> int:
+        """How many batches are to be delivered before the first unsent one. Finished ones may come after it."""
+        count = len(self.wanted) + len(self.guesses) - len(self._unsent)
+        if self._has_gaps:
+            planned = [*self.wanted, *self.guesses]
+            self._has_gaps = planned.index(batch) != count
+            return planned.index(batch)
+        return count
 
     def _send_whole(self, first: Batch, count: int) -> None:
         batches, unsent = [first], self._unsent
@@ -282,6 +296,8 @@ class Schedule:
         pieces, batch.pieces = batch.pieces, []
         for part, place in pieces:
             assert part.outcomes is not None
+            if place in part.tie_uses:
+                batch.tie_uses |= part.tie_uses[place]
             if not isinstance(outcome := part.outcomes[place], Failure):
                 parcels.append(outcome)
             elif outcome.fatal or not self.limits.tolerant:
@@ -307,7 +323,7 @@ class Schedule:
     def _stamp(self, lap: Lap) -> Stamp:
         if lap.number not in self._attempts:
             self._attempts[lap.number] = next(self._numbers)
-        return Stamp(lap, self._attempts[lap.number], self._pace.seed_all, lap.number > self._current)
+        return Stamp(lap, self._attempts[lap.number], self._pace.seed_all, lap.number > self._current, self.groups)
 
     # Results
 
@@ -320,9 +336,12 @@ class Schedule:
                 batch.outcome, batch.loose = batch.outcome or outcome, None
             for place, bad in (done.bad or {}).items():
                 flight.batches[place].bad = bad
+            for place, uses in (done.tie_uses or {}).items():
+                flight.batches[place].tie_uses |= uses
         else:
             self._pace.observe_samples(done.cost)
             flight.part.outcomes = done.outcomes
+            flight.part.tie_uses = done.tie_uses or {}
             for batch in flight.batches:
                 batch.missing -= 1
                 if not batch.missing and not batch.dropped:

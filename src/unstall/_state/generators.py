@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
+
+from unstall._state import text as _text
 
 States = dict[str, Any]
 
@@ -28,6 +31,11 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
     else:
         getattr(generator, "bit_generator", generator).state = state
+
+
+def digest_of(generator: Any) -> int:
+    """Equal in any process, for generators that are in the same state."""
+    return xxhash.xxh3_64_intdigest(_text.write(get_state(generator)).encode())
 
 
 def get_states(generators: Mapping[str, Any]) -> States:

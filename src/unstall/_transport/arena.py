@@ -9,17 +9,17 @@ from collections.abc import Callable
 import numpy as np
 import numpy.typing as npt
 
-from unstall._system import use_linux_features
+from unstall._system import limits, use_linux_features
 from unstall._transport import forks
-from unstall._transport.memory import Block, FileStore, Mapping, MemfdStore, open_block
+from unstall._transport.file_store import FileStore
+from unstall._transport.memory import Block, Mapping, MemfdStore, round_up_finely
 
-_SMALLEST_SLOT = 1 << 20
+SMALLEST_SLOT = 1 << 20
 # Smaller tensors are copied out: that is as fast as lending them, and a kept label then holds no slot.
 SMALLEST_LOAN = 128 << 10
-# Beyond this many slots in the user's hands, batches are copied out. Linux allows 65,530 mappings in all;
-# elsewhere the unused part of a slot cannot be given back.
+# Beyond this many slots in the user's hands, batches are copied out. Linux allows 65,530 mappings in all.
 _MOST_LENT = 8192
-_MOST_LENT_PORTABLE = 8
+_FEW_LENT = 8  # where the store cannot lend many
 # A training loop holds this batch and the one before. Whatever is older is being kept.
 _LENT_IN_PASSING = 2
 
@@ -45,6 +45,10 @@ class Slot:
     def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._arena.owner == getpid() and not exiting():  # a loader can outlive the modules' globals
             self._arena.take_back(self.block, self._mapping, self.witnesses, self._reusable)
+
+    def abandon(self) -> None:
+        """A process may yet write here, so the block must never serve again."""
+        self._arena.abandoned.add(self.block)
 
     def locate(self, start: int, size: int) -> int:
         return self.address + start
@@ -75,7 +79,10 @@ class Arena:
         self.owner = os.getpid()
         self.store = MemfdStore() if use_linux_features() else FileStore()
         self.spare = 4  # how many unused blocks to keep
-        self._most_lent = _MOST_LENT if use_linux_features() else _MOST_LENT_PORTABLE
+        self.abandoned: set[Block] = set()
+        self._most_lent_bytes = limits.mapping_budget() // 2
+        is_limited = limits.is_address_space_short() or limits.soft_limit("RLIMIT_FSIZE") != limits.UNLIMITED
+        self._counts_unwritten_pages = is_limited or not limits.has_sparse_files()
         self._free: deque[tuple[Block, Mapping]] = deque()
         self._forked: deque[tuple[Block, Mapping, list[forks.Witness], bool]] = deque()
         self._lent: weakref.WeakSet[Slot] = weakref.WeakSet()
@@ -85,7 +92,7 @@ class Arena:
         self._closed = False
 
     def take(self, size: int, reusable: bool = True) -> Slot:
-        """A slot of at least `size` bytes. The one freed last comes first: its pages are mapped and warm."""
+        """A slot of at least `size` bytes, which may hold old ones. The one freed last comes first: it is warm."""
         self._recheck_forked()
         while reusable and self._free:
             block, mapping = self._free.pop()
@@ -95,16 +102,18 @@ class Arena:
         while len(self._untrimmed) > _LENT_IN_PASSING:
             if slot := self._untrimmed.popleft()():
                 slot.trim()
-        size = max(_SMALLEST_SLOT, 1 << (size - 1).bit_length())
+        size = max(SMALLEST_SLOT, size)
+        size = round_up_finely(size) if self._counts_unwritten_pages else 1 << (size - 1).bit_length()
         try:
-            block = self.store.create(size)
+            block, mapping = self.store.create(size)
         except OSError as error:
             raise MemoryError(f"Could not get {size:,} bytes of shared memory for a batch: {error}") from error
-        self._mappings.add(mapping := open_block(block, self.store.memfd))
+        self._mappings.add(mapping)
         return Slot(self, block, mapping, reusable)
 
     def lend(self, slot: Slot) -> bool:
-        if len(self._lent) >= self._most_lent:
+        most = _MOST_LENT if self.store.can_lend_many(slot.block) else _FEW_LENT
+        if len(self._lent) >= most or len(self._lent) * slot.block.size > self._most_lent_bytes:
             return False
         while self._untrimmed and self._untrimmed[0]() is None:
             self._untrimmed.popleft()
@@ -140,5 +149,6 @@ class Arena:
 
     def _discard(self, block: Block, mapping: Mapping) -> None:
         mapping.release(0, block.size)
-        self.store.forget(block)
+        if block not in self.abandoned:
+            self.store.discard(block)
         self._mappings.discard(mapping)

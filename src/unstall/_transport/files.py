@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from multiprocessing import context, reduction
 from typing import Any
 
-from unstall._system import use_linux_features
+from unstall._system import kernel, limits, use_linux_features
 
 if sys.platform == "win32":
     import msvcrt
@@ -34,7 +34,7 @@ class SharedFile:
     @classmethod
     def create(cls, label: str) -> "SharedFile":
         if use_linux_features():
-            return cls(os.memfd_create(label, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING))
+            return cls(kernel.memfd_create(label))
         with tempfile.TemporaryFile(prefix=label) as file:
             return cls(os.dup(file.fileno()))
 
@@ -68,6 +68,7 @@ class SharedFile:
     def write(self, offset: int, data: bytes | memoryview) -> None:
         """Raises ``OSError`` if there is no room, where writing to a mapping would kill the process."""
         rest = memoryview(data).cast("B")
+        limits.check_file_size(offset + len(rest))
         if sys.platform == "win32":
             if rest:
                 with mmap.mmap(self.descriptor, offset + len(rest)) as whole:

@@ -3,19 +3,20 @@
 import contextlib
 import ctypes
 import errno
-import itertools
+import functools
 import mmap
 import os
-import shutil
 import sys
-import tempfile
+from collections import defaultdict, deque
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import NamedTuple
 
+from unstall._system import kernel, limits
+
 PAGE = mmap.PAGESIZE
-_MADV_REMOVE = 9
-_MADV_POPULATE_READ = 22
+_SEGMENT = "segment:"  # and then its id
+_MAPPINGS_KEPT = 256
 
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -27,7 +28,7 @@ if sys.platform != "win32":
     _libc.mmap.restype = ctypes.c_void_p
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
     _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    _libc.shmdt.argtypes = (ctypes.c_void_p,)
 
 
 def view_of(address: int, size: int) -> memoryview:
@@ -40,36 +41,36 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-class Block(NamedTuple):
-    """A stretch of shared memory, by a name that every worker can open and that is never used again."""
+def round_up_finely(size: int) -> int:
+    """To one of four steps between two powers of two."""
+    return round_up(size, 1 << max(0, size.bit_length() - 3))
 
-    name: int | str  # an offset in the store's memfd, or the path of a file
+
+class Block(NamedTuple):
+    """A stretch of shared memory, by a name that every worker can open. A name always means the same stretch."""
+
+    name: int | str  # an offset in the store's memfd, the path of a file, or a System V segment
     size: int
 
 
 class Mapping:
-    """One process's view of a block. Pages take memory only once they are written."""
+    """One process's view of a block, which ends with this object. Pages take memory only once they are written."""
 
-    def __init__(self, descriptor: int, offset: int, size: int) -> None:
-        self._unmap: Callable[[], object] | None = None
+    def __init__(self, address: int, size: int, unmap: Callable[[], object]) -> None:
+        self.address = address
         self.size = size
+        self.after_unmap: Callable[[], object] | None = None
+        self._unmap: Callable[[], object] | None = unmap
         self._entered = 0
-        if sys.platform == "win32":
-            self._map = mmap.mmap(descriptor, size, offset=offset)
-            self.address: int = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
-        else:  # the mmap module would keep a descriptor open for each mapping
-            address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
-            if address == ctypes.c_void_p(-1).value:
-                reason = os.strerror(ctypes.get_errno())
-                raise MemoryError(f"Could not map {size:,} bytes of shared memory for a batch: {reason}")
-            self.address: int = address
-            munmap = _libc.munmap
-            self._unmap = lambda: munmap(address, size)
 
-    def __del__(self) -> None:
-        unmap, self._unmap = self._unmap, None
+    def __del__(self, suppress: type[contextlib.suppress] = contextlib.suppress) -> None:
+        unmap = self._unmap
+        self._unmap = None
         if unmap is not None:
             unmap()
+        if self.after_unmap is not None:
+            with suppress(Exception):  # as the interpreter ends, the modules that it needs may be gone
+                self.after_unmap()
 
     def prepare(self, start: int, stop: int) -> None:
         """As `populate`, for a block that is filled from the front. It costs nothing the second time."""
@@ -80,61 +81,124 @@ class Mapping:
     def populate(self, start: int, stop: int) -> None:
         """Map pages that are about to be written in one call, which is cheaper than a fault for each."""
         start = start // PAGE * PAGE
-        failed = sys.platform == "linux" and _libc.madvise(self.address + start, stop - start, _MADV_POPULATE_READ)
-        if failed and ctypes.get_errno() in (errno.ENOMEM, errno.EFAULT):  # a write would end in a bus error
+        if sys.platform != "linux":
+            return
+        error = kernel.madvise(self.address + start, stop - start, kernel.MADV_POPULATE_READ)
+        if error in (errno.ENOMEM, errno.EFAULT):  # a write would end in a bus error
             raise MemoryError(
                 f"Could not get {stop - start:,} more bytes of shared memory for a batch: the memory is used up, "
                 "or the disk that holds it. A smaller batch_size or max_buffer_bytes needs less."
             )
 
     def release(self, start: int, stop: int) -> None:
-        """Give the whole pages in a range back to the system, for every process that maps them."""
+        """Give the whole pages in a range back to the system. Where that cannot be done, they keep their bytes."""
         start, stop = round_up(start, PAGE), stop // PAGE * PAGE
         if start < stop and sys.platform == "linux" and self._unmap is not None:  # in a cycle, it may be gone
-            _libc.madvise(self.address + start, stop - start, _MADV_REMOVE)
+            kernel.madvise(self.address + start, stop - start, kernel.MADV_REMOVE)
 
 
 def open_block(block: Block, memfd: int | None) -> Mapping:
     if isinstance(block.name, int):
         assert memfd is not None
-        return Mapping(memfd, block.name, block.size)
+        return _map_file(memfd, block.name, block.size)
+    if block.name.startswith(_SEGMENT):
+        try:
+            address = kernel.attach_segment(int(block.name.removeprefix(_SEGMENT)))
+        except OSError as error:
+            raise _cannot_map(block.size, error.errno or 0) from None
+        return _segment_at(address, block.size)
     with open(block.name, "r+b") as file:
-        return Mapping(file.fileno(), 0, block.size)
+        return _map_file(file.fileno(), 0, block.size)
+
+
+def _create_segment(size: int) -> tuple[Block, Mapping]:
+    """Linux only. Other processes can open the block for as long as any has it mapped."""
+    try:
+        segment, address = kernel.create_segment(size)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise _cannot_map(size, errno.ENOMEM) from None
+        raise
+    return Block(f"{_SEGMENT}{segment}", size), _segment_at(address, size)
+
+
+def _segment_at(address: int, size: int) -> Mapping:
+    return Mapping(address, size, functools.partial(_libc.shmdt, address))
+
+
+def _map_file(descriptor: int, offset: int, size: int) -> Mapping:
+    if sys.platform == "win32":
+        whole = mmap.mmap(descriptor, size, offset=offset)
+        return Mapping(ctypes.addressof(ctypes.c_char.from_buffer(whole)), size, whole.close)
+    # The mmap module would keep a descriptor open for each mapping.
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, offset)
+    if address == ctypes.c_void_p(-1).value:
+        raise _cannot_map(size, ctypes.get_errno())
+    return Mapping(address, size, functools.partial(_libc.munmap, address, size))
+
+
+def _cannot_map(size: int, error: int) -> MemoryError:
+    return MemoryError(f"Could not map {size:,} bytes of shared memory for a batch: {os.strerror(error)}")
+
+
+class Mappings:
+    """The blocks that a worker used last, which stay mapped since their slots come round again. It owns them."""
+
+    def __init__(self, memfd: int | None) -> None:
+        self._memfd = memfd
+        self._kept: dict[int | str, Mapping] = {}  # the one that was used last comes last
+        self._most_bytes = limits.mapping_budget()
+
+    def open(self, block: Block) -> Mapping:
+        mapping = self._kept.pop(block.name, None)
+        if mapping is None:
+            self._make_room(block.size)
+            mapping = open_block(block, self._memfd)
+        self._kept[block.name] = mapping
+        return mapping
+
+    def _make_room(self, size: int) -> None:
+        total = size + sum(mapping.size for mapping in self._kept.values())
+        while self._kept and (len(self._kept) >= _MAPPINGS_KEPT or total > self._most_bytes):
+            total -= self._kept.pop(next(iter(self._kept))).size
 
 
 class MemfdStore:
-    """Blocks cut from one sparse, nameless file, which the kernel frees however the processes end."""
+    """Blocks cut from one sparse, nameless file, which the kernel frees however the processes end. An arena owns it.
+
+    Once the file is as long as RLIMIT_FSIZE allows, further blocks are System V segments, which are no files.
+    """
 
     def __init__(self) -> None:
-        self.memfd = os.memfd_create("unstall-batches")
-        self._end = 0
+        self.memfd = kernel.memfd_create("unstall-batches")
         self.close = Finalize(self, os.close, (self.memfd,))
+        self._end = 0
+        self._can_remove_pages = kernel.can_remove_pages()
+        # A new range is quicker to fill, so old ones serve again only if they keep their memory, or under a limit.
+        self._recycles = not self._can_remove_pages or limits.soft_limit("RLIMIT_FSIZE") != limits.UNLIMITED
+        self._discarded: defaultdict[int, deque[Block]] = defaultdict(deque)  # by size
 
-    def create(self, size: int) -> Block:
+    def create(self, size: int) -> tuple[Block, Mapping]:
+        """The block may hold old bytes."""
+        if self._discarded.get(size):
+            block = self._discarded[size].pop()
+            return block, open_block(block, self.memfd)
+        try:
+            limits.check_file_size(self._end + size)
+        except OSError:
+            with contextlib.suppress(OSError):
+                return _create_segment(size)
+            raise
         os.ftruncate(self.memfd, self._end + size)
+        block = Block(self._end, size)
+        mapping = open_block(block, self.memfd)
         self._end += size
-        return Block(self._end - size, size)
+        return block, mapping
 
-    def forget(self, block: Block) -> None:
-        """Nothing to do: a block is only a range."""
+    def can_lend_many(self, block: Block) -> bool:
+        """A kept batch must cost only its own pages. Segments are few: 4,096 for a whole machine."""
+        return self._can_remove_pages and isinstance(block.name, int)
 
-
-class FileStore:
-    """The portable store: one temporary file for each block."""
-
-    memfd = None
-
-    def __init__(self) -> None:
-        self.folder = tempfile.mkdtemp(prefix="unstall-")
-        self._numbers = itertools.count()
-        self.close = Finalize(self, shutil.rmtree, (self.folder, True), exitpriority=0)
-
-    def create(self, size: int) -> Block:
-        path = os.path.join(self.folder, str(next(self._numbers)))
-        with open(path, "wb") as file:
-            file.truncate(size)
-        return Block(path, size)
-
-    def forget(self, block: Block) -> None:
-        with contextlib.suppress(OSError):  # Windows keeps a file that is still mapped
-            os.unlink(block.name)  # type: ignore[arg-type]
+    def discard(self, block: Block) -> None:
+        if self._recycles and isinstance(block.name, int):
+            self._discarded[block.size].append(block)

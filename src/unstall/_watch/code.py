@@ -9,7 +9,7 @@ import site
 import sys
 import sysconfig
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _INSTALLED = tuple(
     os.path.join(os.path.normcase(folder), "")
@@ -56,37 +56,46 @@ def _is_installed(file: str) -> bool:
 
 class Names(NamedTuple):
     globals: tuple[str, ...]
-    passed_on: tuple[str, ...]  # the globals that are used other than to take an attribute
-    imports: tuple[str, ...]  # relative ones begin with dots
+    paths: tuple[tuple[str, ...], ...]  # each use of a global, with the attributes that are taken from it
+    imports: tuple[tuple[str, str], ...]  # a module, with dots if it is relative; and the name taken from it, or ""
     all: tuple[str, ...]  # attributes too
+    instructions: int
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     """Read from the instructions: ``co_names`` alone would take ``self.labels`` for the global ``labels``."""
-    used, passed_on, imports, _ = found = set[str](), set[str](), set[str](), set(code.co_names)
+    found: tuple[set[Any], ...] = set(), set(), set(), set(code.co_names)
+    used, paths, imports, everything = found
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for place, step in enumerate(steps):
-        if step.opname.endswith(("_GLOBAL", "LOAD_NAME")):
+        if step.opname.endswith(("_GLOBAL", "_GLOBALS", "LOAD_NAME")):
+            end = place + 1
+            while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                end += 1
             used.add(step.argval)
-            if steps[place + 1].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                passed_on.add(step.argval)
+            paths.add(tuple(one.argval for one in steps[place:end]))
         elif step.opname == "IMPORT_NAME":
             level, members = steps[place - 2].argval, steps[place - 1].argval
-            module = "." * level + step.argval
-            imports.add(module)
-            imports.update(f"{module}{'.' if step.argval else ''}{member}" for member in members or ())
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            for names, inner in zip(found, names_in(constant), strict=True):
-                names.update(inner)
-    return Names(*(tuple(sorted(names)) for names in found))
+            imports.update(("." * level + step.argval, member) for member in members or [""])
+            if not members:  # `import a.b` binds `a`
+                imports.add((step.argval.partition(".")[0], ""))
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    for names in inner:
+        used.update(names.globals)
+        paths.update(names.paths)
+        imports.update(names.imports)
+        everything.update(names.all)
+    instructions = len(steps) + sum(names.instructions for names in inner)
+    return Names(
+        tuple(sorted(used)), tuple(sorted(paths)), tuple(sorted(imports)), tuple(sorted(everything)), instructions
+    )
 
 
-def imported_modules(names: Names, package: str | None) -> list[ModuleType]:
-    """Those of a function's own imports that have been loaded."""
+def imported_modules(names: Names, package: str | None) -> list[tuple[ModuleType, str]]:
+    """Those of a function's own imports that have been loaded, each with the name that is taken from it."""
     modules = []
-    for name in names.imports:
+    for name, member in names.imports:
         with contextlib.suppress(ImportError, KeyError):
-            modules.append(sys.modules[importlib.util.resolve_name(name, package)])
+            modules.append((sys.modules[importlib.util.resolve_name(name, package)], member))
     return modules

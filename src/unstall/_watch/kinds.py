@@ -28,7 +28,6 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CONSTANT = (
     logging.Logger,
     logging.Handler,
-    enum.Enum,
     random.SystemRandom,
     torch.dtype,
     types.CodeType,
@@ -52,6 +51,7 @@ class Unwatched:
 
 class Kind(enum.IntEnum):
     CONSTANT = enum.auto()  # only its identity counts
+    EXTENSIBLE = enum.auto()  # as CONSTANT, unless the class is the user's
     LIVE = enum.auto()  # shared between processes: workers see changes as they happen
     OPAQUE = enum.auto()
     GENERATOR = enum.auto()
@@ -81,6 +81,7 @@ _WRAPPERS = (
 )
 _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     ((Unwatched, *_CONSTANT), Kind.CONSTANT),
+    (enum.Enum, Kind.EXTENSIBLE),
     (GENERATORS, Kind.GENERATOR),
     (torch.Tensor, Kind.TENSOR),
     (np.ndarray, Kind.ARRAY),
@@ -93,7 +94,7 @@ _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     (type, Kind.CLASS),
     (types.ModuleType, Kind.MODULE),
     ((io.BytesIO, io.StringIO), Kind.PICKLED),
-    (io.IOBase, Kind.CONSTANT),
+    (io.IOBase, Kind.EXTENSIBLE),
     (threading.local, Kind.ATTRIBUTES),
     (weakref.ProxyTypes, Kind.OPAQUE),
 )
@@ -123,7 +124,8 @@ def _kind_of(cls: type) -> Kind:
 
 
 def is_multiprocessing(cls: type) -> bool:
-    return any(package_of(base.__module__) in ("multiprocessing", "multiprocess") for base in cls.__mro__)
+    modules = [str(base.__module__) for base in cls.__mro__]
+    return any(package_of(name) in ("multiprocessing", "multiprocess") and "dummy" not in name for name in modules)
 
 
 def _is_native(cls: Any) -> bool:
@@ -136,6 +138,8 @@ def _is_native(cls: Any) -> bool:
 def attributes_of(value: Any) -> Any:
     """Its ``__dict__``, or an empty one, without calling any of its code."""
     try:
+        if issubclass(type(value), threading.local):  # this thread's, which is the one that a fork keeps
+            return threading.local.__getattribute__(value, "__dict__")
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}

@@ -4,9 +4,8 @@ import copyreg
 import itertools
 import pickle
 import types
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,29 @@ from torch.utils.data import Dataset
 
 from unstall import _torch
 from unstall._transport.memory import view_of
-from unstall._watch import code, kinds
-from unstall._watch.kinds import PRIMITIVES, Kind
+from unstall._watch import code, definitions, kinds
+from unstall._watch.kinds import Kind
 from unstall._watch.walk import PER_ENTRY, PER_OBJECT, OverBudgetError, Walk
 
 _SKIMMED_ENTRIES = 32
 _NUMBERS = frozenset({bool, int, float})
 _LONG = 256  # longer containers are left to pickle, which walks them in C
-_CLASS_DATA = (*PRIMITIVES, list, tuple, dict, set, np.ndarray, torch.Tensor)
 
 
 def _generator(walk: Walk, value: Any) -> None:
     """Its state is left out: workers seed it for each sample."""
-    if not kinds.is_global_generator(value) and str(getattr(value, "device", "cpu")) == "cpu":
+    is_on_cpu = not issubclass(type(value), torch.Generator) or value.device.type == "cpu"
+    if is_on_cpu and not kinds.is_global_generator(value):
         walk.found.generators.append(value)
+    if code.is_own(type(value).__module__):
+        walk.add(type(value))
+        walk.entries(value, [entry for entry in kinds.attributes_of(value).items() if entry[0] != "gauss_next"])
+
+
+def _extensible(walk: Walk, value: Any) -> None:
+    walk.constant(value)
+    if walk.is_own(type(value).__module__):
+        _attributes(walk, value)
 
 
 def _text(walk: Walk, value: Any) -> None:
@@ -39,8 +47,9 @@ def _attributes(walk: Walk, value: Any) -> None:
     cls = type(value)
     if walk.in_worker and kinds.is_known_handle(value):
         return walk.constant(value)
-    if Dataset in cls.__mro__ and not cls.__module__.startswith(("torch", "unstall.")):
-        walk.own_packages.add(code.package_of(cls.__module__))  # users install their own projects too
+    if Dataset in cls.__mro__:  # users install their own projects too, and from an index
+        modules = [base.__module__ for base in cls.__mro__ if Dataset in base.__mro__]
+        walk.own_packages.update(code.package_of(name) for name in modules if not name.startswith("torch"))
     walk.add(cls)
     entries = list(kinds.attributes_of(value).items())
     if code.package_of(cls.__module__) == "pandas":
@@ -71,12 +80,15 @@ def _sequence(walk: Walk, value: Any) -> None:
 
 
 def _mapping(walk: Walk, value: Any) -> None:
+    if definitions.is_lookup(walk, value):
+        return
     owner = value
     if type(value) is not dict:
         _attributes(walk, value)
         walk.add(getattr(type(value), "default_factory", None) and value.default_factory)
-        plain = isinstance(value, dict) and not hasattr(type(value), "move_to_end")
-        value = dict(dict.items(value) if plain else value.items())
+        # A subclass's own `items` may do much work: transformers' imports every model.
+        base: Any = next(base for base in (OrderedDict, dict, types.MappingProxyType) if issubclass(type(value), base))
+        value = dict(base.items(value))
     entries: Iterable[tuple[Any, Any]] = value.items()
     if len(value) > _LONG:
         if _pickle(walk, value):
@@ -110,6 +122,9 @@ def _tensor(walk: Walk, value: torch.Tensor) -> None:
     if walk.is_live(value):
         walk.tokens.append(value.data_ptr())
         return walk.live(value)
+    walk.found.live = walk.found.live or walk.shared_mappings.hold(value)
+    if value.requires_grad and value.is_leaf:
+        walk.add(value.grad)
     size = value.nbytes
     if size and not value.is_contiguous():  # everything from its first element to its last
         size = value.itemsize * (1 + sum((n - 1) * s for n, s in zip(value.shape, value.stride(), strict=True)))
@@ -126,6 +141,7 @@ def _array(walk: Walk, value: Any) -> None:
     walk.tokens += [value.dtype.str, value.dtype.names, value.shape, value.strides]
     if _is_shared(walk, value):
         return
+    walk.found.live = walk.found.live or walk.shared_mappings.hold(value)
     value = np.asarray(value)
     if value.dtype.hasobject:
         if value.size * PER_ENTRY > walk.left:
@@ -147,79 +163,12 @@ def _buffer(walk: Walk, value: Any) -> None:
 
 
 def _is_shared(walk: Walk, value: Any) -> bool:
+    """True if its bytes need not be read, since workers see the same ones."""
     sharing = kinds.sharing_of(value)
-    if sharing is not None:
-        VISITS[sharing](walk, value)
-    return sharing is not None
-
-
-def _function(walk: Walk, value: types.FunctionType) -> None:
-    walk.constant(value.__code__)
-    cells = value.__closure__ or ()
-    walk.entries(value, [(number, _contents(cell)) for number, cell in enumerate(cells)])
-    if not walk.is_own(value.__globals__.get("__name__", "__main__")):
-        return
-    walk.entries(value, [("defaults", value.__defaults__), ("keywords", value.__kwdefaults__), *vars(value).items()])
-    names = code.names_in(value.__code__)
-    walk.found.names.update(names.all)
-    _namespace(walk, value.__globals__, names.globals, names.all, set())
-    modules = [value.__globals__.get(name) for name in names.passed_on]
-    for module in modules + code.imported_modules(names, value.__globals__.get("__package__")):
-        is_new = walk.baseline is not None and id(module) not in walk.baseline.objects
-        if type(module) is types.ModuleType and not is_new and walk.is_own(module.__name__):
-            walk.add(module)
-
-
-def _namespace(walk: Walk, space: Mapping[str, Any], names: Iterable[str], used: Iterable[str], done: set[int]) -> None:
-    """The named entries. Of the user's modules among them, only the attributes that the function uses."""
-    entries = []
-    for name in names:
-        value = space.get(name)
-        if not issubclass(type(value), types.ModuleType):
-            if name in space:
-                entries.append((name, value))
-        elif id(value) not in done and walk.is_own(vars(value).get("__name__")):
-            done.add(id(value))
-            _namespace(walk, vars(value), used, used, done)
-    walk.entries(space, entries)
-
-
-def _wrapper(walk: Walk, value: Any) -> None:
-    if isinstance(value, weakref.ref):
-        return walk.add(value())
-    if hasattr(value, "cache_info"):  # what it remembers can be edited or go stale
-        walk.add(value.cache_info().currsize)
-    for name in ("__name__", "__func__", "__self__", "__wrapped__", "fget"):
-        walk.add(getattr(value, name, None))
-    return None
-
-
-def _class(walk: Walk, value: type) -> None:
-    walk.constant(value)
-    if code.is_foundation(value.__module__) and "<locals>" not in value.__qualname__:
-        return
-    own = walk.is_own(value.__module__)
-    if own:
-        walk.found.classes.append(value)
-    entries = []
-    for name, member in list(vars(value).items()):
-        if isinstance(member, types.FunctionType) and not own:
-            walk.constant(member)
-        elif name.startswith("__") and name.endswith("__"):  # Python adds some of these as it goes
-            if own and kinds.kind_of(type(member)) in (Kind.FUNCTION, Kind.WRAPPER):
-                entries.append((name, member))
-        elif name != "_abc_impl" and (own or isinstance(member, _CLASS_DATA)):
-            entries.append((name, member))
-    walk.entries(value, entries)
-    for base in value.__bases__:
-        walk.add(base)
-
-
-def _module(walk: Walk, value: types.ModuleType) -> None:
-    walk.constant(value)
-    if walk.is_own(vars(value).get("__name__")):
-        names = [name for name in vars(value) if not name.startswith("__")]
-        _namespace(walk, vars(value), names, (), {id(value)})
+    if sharing is None:
+        return False
+    VISITS[sharing](walk, value)
+    return walk.forks or sharing is Kind.CONSTANT or kinds.is_shared_ctype(value)
 
 
 def _pickled(walk: Walk, value: Any) -> None:
@@ -227,6 +176,8 @@ def _pickled(walk: Walk, value: Any) -> None:
         return walk.constant(value)
     if walk.left < 0 or kinds.is_undecoded_image(value):  # pickling would decode it, and so change it
         return walk.opaque(value) if walk.left >= 0 else walk.too_large()
+    if walk.is_own(type(value).__module__):  # its own `__getstate__` may leave out what a fork keeps
+        _attributes(walk, value)
     reducer = copyreg.dispatch_table.get(type(value))
     state = reducer(value) if reducer else value.__reduce_ex__(5)
     walk.add(type(value))
@@ -279,15 +230,9 @@ def slots_of(cls: type, value: Any) -> list[tuple[str, Any]]:
     return entries
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
 VISITS: dict[Kind, Callable[[Walk, Any], None]] = {
     Kind.CONSTANT: Walk.constant,
+    Kind.EXTENSIBLE: _extensible,
     Kind.LIVE: Walk.live,
     Kind.OPAQUE: Walk.opaque,
     Kind.GENERATOR: _generator,
@@ -297,10 +242,10 @@ VISITS: dict[Kind, Callable[[Walk, Any], None]] = {
     Kind.TENSOR: _tensor,
     Kind.ARRAY: _array,
     Kind.BUFFER: _buffer,
-    Kind.FUNCTION: _function,
-    Kind.WRAPPER: _wrapper,
-    Kind.CLASS: _class,
-    Kind.MODULE: _module,
+    Kind.FUNCTION: definitions.visit_function,
+    Kind.WRAPPER: definitions.visit_wrapper,
+    Kind.CLASS: definitions.visit_class,
+    Kind.MODULE: definitions.visit_module,
     Kind.PICKLED: _pickled,
     Kind.ATTRIBUTES: _attributes,
 }

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import xxhash
 
-from unstall._watch import code, kinds
+from unstall._watch import code, installs, kinds
 from unstall._watch.kinds import PRIMITIVES, Kind
+from unstall._watch.mappings import SharedMappings
 
 # What each step is charged, in seconds. Fixed prices make the verdict the same on every run and machine.
 PER_OBJECT = 3e-6
@@ -19,13 +20,13 @@ PER_PICKLED_BYTE = 8e-9
 PER_HASHED_BYTE = 1e-10
 # Past its budget the walk skims on for this long, to find generators and shared memory.
 _SKIM_SECONDS = 0.1
+# Reading so much of a library's code takes a few tenths of a second, once in a process.
+_MOST_INSTALLED_INSTRUCTIONS = 60_000
 
 
 @dataclasses.dataclass
 class Survey:
     digest: int = 0
-    bulk: int = 0  # a digest of just the arrays and long containers
-    tokens: list[Any] = dataclasses.field(default_factory=list)  # all else that went into the digest
     doubt: str | None = None  # why an equal digest would not prove that nothing changed
     live: bool = False
     names: set[str] = dataclasses.field(default_factory=set)  # all that the user's functions mention
@@ -49,15 +50,23 @@ class Walk:
         baseline: Survey | None = None,
         skips_generators: bool = False,
         reads_installed_code: bool = True,
+        reads_library_settings: bool = False,
+        forks: bool = True,
     ) -> None:
+        """Without `forks`, workers get copies of arrays, even of those that lie in shared memory."""
+        self.forks = forks
+        self.reads_library_settings = reads_library_settings
+        self.library_modules: set[str] = set()  # whose settings have been read
+        self.shared_mappings = SharedMappings()
         self.skips_generators, self._reads_installed_code = skips_generators, reads_installed_code
         self.left, self.hashing, self.in_worker, self.baseline = budget, hashing, in_worker, baseline
         self.found = Survey()
-        self.tokens = self.found.tokens
+        self.tokens: list[Any] = []  # what goes into the digest, but for arrays and long containers
         self.hash = xxhash.xxh3_128()
         self._queue: deque[Any] = deque()
         self._ordinals: dict[int, int] = {}
         self.own_packages: set[str] = set()
+        self._installed_instructions = 0
 
     def run(self, roots: list[Any], visits: Mapping[Kind, Callable[["Walk", Any], None]]) -> Survey:
         for root in roots:
@@ -80,7 +89,6 @@ class Walk:
         """Called before each visit."""
 
     def finish(self) -> None:
-        self.found.bulk = self.hash.intdigest()
         self.hash.update(marshal.dumps(self.tokens, 2))
         self.found.digest = self.hash.intdigest()
 
@@ -115,8 +123,25 @@ class Walk:
     def too_large(self) -> None:
         self.found.doubt = self.found.doubt or "the dataset is too large to check for changes cheaply"
 
+    def unverifiable(self, doing: str) -> None:
+        self.found.doubt = self.found.doubt or f"the dataset's code {doing}, so it cannot be checked for changes"
+
     def is_own(self, module: Any) -> bool:
-        return code.is_own(module) or (self._reads_installed_code and code.package_of(module) in self.own_packages)
+        if code.is_own(module):
+            return True
+        if not self._reads_installed_code or code.is_foundation(module):
+            return False
+        package = code.package_of(module)
+        return package in self.own_packages or installs.is_project(package)
+
+    def charge_for_code(self, module: Any, instructions: int) -> None:
+        """A dataset from a large library can reach most of it, which would take seconds to read."""
+        if code.is_own(module):
+            return
+        self._installed_instructions += instructions
+        if self._installed_instructions > _MOST_INSTALLED_INSTRUCTIONS:
+            self.unverifiable("reaches much of a library")
+            self._reads_installed_code = False
 
     def is_live(self, tensor: torch.Tensor) -> bool:
         return bool(tensor.is_shared())

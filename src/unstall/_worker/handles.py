@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable
 
 from unstall._protocol.messages import Brief
+from unstall._system import kernel
 from unstall._watch.walk import Survey
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -111,7 +112,7 @@ def _reopen(descriptor: int, access: int) -> None:
         remembered, offset = _offsets.get(descriptor, (None, 0))
         if remembered is None or not os.path.samestat(remembered, os.fstat(descriptor)):
             offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-        own = os.open(f"/proc/self/fd/{descriptor}", flags & ~(os.O_NOFOLLOW | os.O_TMPFILE))
+        own = os.open(f"/proc/self/fd/{descriptor}", flags & ~(os.O_NOFOLLOW | kernel.O_TMPFILE))
         os.lseek(own, offset, os.SEEK_SET)
         os.dup2(own, descriptor, os.get_inheritable(descriptor))
         os.close(own)

@@ -8,12 +8,28 @@ import ctypes
 import os
 import sys
 
+from unstall._system.limits import is_address_space_short
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_M_ARENA_MAX = -8
 # The most that glibc would raise its thresholds to by itself. It accepts no higher one for mapping a block apart.
 _LARGEST_ON_HEAP = 32 << 20
 _ALWAYS_KEPT = 64 << 20
 _BATCHES_KEPT = 4  # the samples, the batch, and room for a collation's temporaries
 _BATCHES_BETWEEN_TRIMS = 64  # blocks of varying sizes leave holes, which would otherwise stay in memory
+
+
+def limit_thread_heaps() -> None:
+    """glibc reserves 64 MiB of address space for each thread's heap. Where that is short, let threads share one."""
+    libc = _untuned_glibc()
+    if libc is not None and is_address_space_short():
+        libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _untuned_glibc() -> ctypes.CDLL | None:
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    libc = ctypes.CDLL(None) if sys.platform == "linux" and not is_tuned else None
+    return libc if hasattr(libc, "malloc_trim") else None
 
 
 class Heap:
@@ -22,9 +38,7 @@ class Heap:
     def __init__(self, allowance: int) -> None:
         """`allowance` is the most that large batches may make this worker keep."""
         self._allowance, self._kept, self._batches = allowance, _ALWAYS_KEPT, 0
-        is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-        libc = ctypes.CDLL(None) if sys.platform == "linux" and not is_tuned else None
-        self._libc = libc if hasattr(libc, "malloc_trim") else None
+        self._libc = _untuned_glibc()
         if self._libc is not None:
             self._libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
             self._libc.mallopt(_M_TRIM_THRESHOLD, self._kept)

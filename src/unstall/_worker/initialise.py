@@ -1,36 +1,66 @@
-"""Runs ``worker_init_fn``, and notices when its work should not outlast the epoch."""
+"""Runs ``worker_init_fn``, and notices when its work should not outlast the epoch.
+
+torch runs it again for each epoch, with a new seed. So a worker may stay only if all that the function stored is known
+to be the same next time: generators, which are seeded for each sample; and handles, unless chance may have chosen them.
+"""
 
 import re
+from typing import Any, NamedTuple
 
 from unstall._protocol.messages import Brief, Job
+from unstall._state.generators import digest_of
+from unstall._watch import kinds
 from unstall._watch.survey import survey_data, survey_worker
 from unstall._watch.walk import Survey
+from unstall._worker.call_trace import CallTrace
 
-_DRAWS = re.compile("rand(?!om$)|shuffle|permut|choice|sample$|integers|uniform|normal|uuid")
-_SEEDS = re.compile("seed|random|rng|^time")
-_SMALLEST_LIKE_A_SEED = 1 << 16
+# Chance that leaves the global generators as they were. These names only ever cost a restart.
+_CHANCE = re.compile("seed|rand|rng|uuid|^time|^now$|getpid")
 
 
-def initialise(job: Job, brief: Brief, worker_id: int) -> bool:
-    """Returns True if it may have stored something random in the dataset, which torch would renew at each epoch."""
+class Effects(NamedTuple):
+    may_differ: bool = False  # it stored something that could be different in the next epoch
+    untouched: set[int] | None = None  # the ids of the trainer's stored generators that it did not use; None for all
+
+
+def initialise(job: Job, brief: Brief, worker_id: int) -> Effects:
     if job.worker_init_fn is None:
-        return False
-    before, draws, roots = None, False, [job.dataset, job.collate_fn]
-    if brief.shared and brief.verify and not brief.keeps_state:
-        names = survey_worker([job.worker_init_fn], brief.survey_budget, False).names
-        draws = any(map(_DRAWS.search, names))
-        if draws or any(map(_SEEDS.search, names)):
-            before = survey_data(roots, brief.survey_budget)
-    job.worker_init_fn(worker_id)
+        return Effects()
+    must_judge = brief.shared and brief.verify and not brief.keeps_state
+    if not must_judge and not brief.own_seeds:
+        job.worker_init_fn(worker_id)
+        return Effects()
+    roots = [job.dataset, job.collate_fn]
+    generators = survey_worker(roots, brief.survey_budget, False).generators if brief.own_seeds else []
+    before = survey_data(roots, brief.survey_budget) if must_judge else None
+    states = _global_states()
+    with CallTrace(generators) as trace:
+        job.worker_init_fn(worker_id)
     if before is None:
+        return Effects(False, trace.untouched)
+
+    names = survey_worker([job.worker_init_fn], brief.survey_budget, False).names
+    had_chance = states != _global_states() or any(map(_CHANCE.search, names))
+    after = survey_data(roots, brief.survey_budget, None if had_chance else before)
+    # What it stored may happen to equal what was there, as an epoch's number does at first.
+    may_have_stored = _assigned_data(trace, before, after) or (trace.stores_items and (had_chance or before.live))
+    return Effects(after.digest != before.digest or may_have_stored or not trace.is_complete, trace.untouched)
+
+
+def _global_states() -> list[int]:
+    return list(map(digest_of, kinds.global_generators()))
+
+
+def _assigned_data(trace: CallTrace, before: Survey, after: Survey) -> bool:
+    values = [space.get(name) for space, name in trace.globals if name in after.names]
+    if trace.attributes:
+        for owner in after.objects.values():
+            attributes = kinds.attributes_of(owner)
+            values += [attributes[name] for name in trace.attributes if name in attributes]
+    return any(_is_data(value, before) for value in values)
+
+
+def _is_data(value: Any, before: Survey) -> bool:
+    if value is None or kinds.kind_of(type(value)) is kinds.Kind.GENERATOR:
         return False
-    after = survey_data(roots, brief.survey_budget, before)
-    if draws:
-        return after.digest != before.digest
-    # Most such functions seed the generators and store only the worker's id.
-    return after.bulk != before.bulk or not _chance_values(after) <= _chance_values(before)
-
-
-def _chance_values(survey: Survey) -> set[int | float]:
-    values = (value for token in survey.tokens for value in (token if type(token) is tuple else (token,)))
-    return {one for one in values if type(one) is float or (type(one) is int and abs(one) >= _SMALLEST_LIKE_A_SEED)}
+    return id(value) in before.objects or not kinds.looks_like_handle(value, before.objects)

@@ -9,6 +9,8 @@ import sys
 import psutil
 import torch
 
+from unstall._system import kernel
+
 _BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _OPENMP_VARIABLE = "OMP_NUM_THREADS"
 _OPENCV_VARIABLE = "OPENCV_FOR_THREADS_NUM"
@@ -32,6 +34,8 @@ def reset_signals() -> None:
         elif callable(signal.getsignal(number)) and name not in _TIMER_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "SIGXFSZ"):  # as when Python starts: a file that is too large is then an error, not a death
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [getattr(signal, name) for name in GROUP_SIGNALS])
 
@@ -45,7 +49,7 @@ def defer_to_trainer() -> None:
     """Linux only. A worker that is woken by a task then does not push the trainer, which sent it, off its core."""
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            os.sched_setscheduler(0, kernel.SCHED_BATCH, os.sched_param(0))
 
 
 def is_running(process: psutil.Process) -> bool:
@@ -53,6 +57,8 @@ def is_running(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+    except OSError:  # no descriptor is left to look with
+        return True
 
 
 def limit_threads() -> None:

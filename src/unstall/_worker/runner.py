@@ -29,7 +29,7 @@ from unstall._samples.loading import Bad, Loader, Purpose, Raised
 from unstall._samples.threads import Preload
 from unstall._state.bookmarks import Bookmark, Bookmarker
 from unstall._transport.blame import path_to_unpicklable
-from unstall._transport.memory import Block, Mapping, open_block
+from unstall._transport.memory import Mappings
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_holdings, survey_worker
@@ -44,7 +44,6 @@ from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.small_fields import FieldWriter
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
 
-_MAPPINGS_KEPT = 256
 _PAUSE_EVERY_SECONDS = 1e-3
 
 Outcomes = list[Parcel | Failure]
@@ -56,7 +55,7 @@ class Runner:
     ) -> None:
         """`give_way` is called between slow samples, to run any urgent task that is waiting."""
         self._give_way, self._lane = give_way, lane
-        self._job, self._brief, self._id, self._memfd = job, brief, worker_id, memfd
+        self._job, self._brief, self._id = job, brief, worker_id
         dataset = self._dataset = job.dataset
         self._heap = Heap(brief.spare_bytes)
         seed_as_torch(brief.base_seed, worker_id)
@@ -64,7 +63,7 @@ class Runner:
         _torch.seed_pipe(dataset, brief.pipe_seed)
         _torch.shard_pipe(dataset, worker_id * brief.ranks + brief.rank, brief.workers * brief.ranks)
         self._profiler = Profiler(worker_id)
-        changed = initialise(job, brief, worker_id)
+        effects = initialise(job, brief, worker_id)
         shorten_transforms()
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
@@ -75,15 +74,16 @@ class Runner:
         self._loader = Loader(dataset, batched, brief.on_error, lane, self._prepare if brief.shared else None)
         self.takes_batches = self._loader.takes_batches
         self._plain = batched and not self.takes_batches and brief.on_error == "raise"
-        self._mappings: dict[int | str, Mapping] = {}
+        self._map = Mappings(memfd).open
         self._stamp: Stamp | None = None
+        self._outcome = 0, 0  # the task, and the position in its reply, that is being worked on
         self._warm = self._slow = False
         self._loading = self._collating = self._last_pause = self._paused = 0.0
         self._bad: dict[int, list[tuple[Any, Failure]]] = {}
         roots = [dataset, job.collate_fn]
         if brief.shared:
             self.survey = survey_worker(roots, brief.survey_budget, brief.verify)
-            self._seeder = Seeder(self.survey.generators, self.survey.names)
+            self._seeder = Seeder(self.survey, brief.own_seeds or {}, effects.untouched, brief.threads > 1)
         else:
             self.survey = survey_holdings(roots)
             self._bookmarker = Bookmarker(self.survey.generators, in_worker=True)
@@ -91,7 +91,7 @@ class Runner:
             if resumed is not None:
                 self._bookmarker.restore_generators(resumed)
             self._puller = Puller(job, brief, self._bookmarker, resumed, self._profiler)
-        self.gate = Gate(roots, brief, self.survey, changed)
+        self.gate = Gate(roots, brief, self.survey, effects.may_differ)
         self._cpu = process_time()
 
     def run(self, task: Task) -> Done | Retry:
@@ -100,7 +100,9 @@ class Runner:
     def run_between_samples(self, task: Task) -> Done | Retry:
         state = self.gate.attempt, self._collating, self._bad, self._loader.deadly, self._lane[TASK]
         stamp, loading, paused, start = self._stamp, self._loading, self._paused, perf_counter()
+        outcome = self._outcome
         reply = self.run(task)
+        self._outcome = outcome
         assert stamp is not None
         self._adopt(stamp)
         spent = perf_counter() - start
@@ -112,7 +114,7 @@ class Runner:
         if stamp != self._stamp:
             self._stamp = stamp
             self._publish(stamp.lap.worker_seed)
-            self._seeder.begin_task(stamp.lap.seed, stamp.seed_all or self._brief.threads > 1)
+            self._seeder.adopt(stamp)
 
     def _publish(self, base_seed: int) -> None:
         _torch.publish_worker_info(self._id, self._brief.most_workers, base_seed + self._id, self._dataset)
@@ -124,7 +126,7 @@ class Runner:
         assert task.stamp is not None
         self._adopt(task.stamp)
         # Threads share the generators, so this only keeps different workers, ranks and epochs apart.
-        self._seeder.seed("spare", ~task.id)
+        self._seeder.seed("spare", ~task.id, (task.id, 0))
         if isinstance(task, LoadSamples):
             return [task.keys]
         return [wanted.keys if self._brief.batched else [wanted.keys] for wanted in task.batches]
@@ -144,6 +146,7 @@ class Runner:
         if stamp is not None:
             self._adopt(stamp)
             self._loader.deadly = stamp.deadly or {}
+        self._outcome, tie_uses = (task.id, 0), None
         surprises = self._seeder.surprises if stamp is not None else 0
         try:
             outcomes, cost = self._outcomes(task, None if preload is None else preload.results)
@@ -152,7 +155,7 @@ class Runner:
         if not isinstance(task, LoadSamples):
             self._heap.observe(0 if isinstance(task, Collate) and self._stock_collation else cost.largest)
         if stamp is not None:
-            self._seeder.end_task(self._loading / (cost.samples or 1))
+            tie_uses = self._seeder.end_task(task.id)
             if self._seeder.surprises != surprises:
                 return Retry(task.id, "unseeded")
             bookmark = None
@@ -164,7 +167,7 @@ class Runner:
         )
         self._warm, self._cpu = True, cpu
         self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
-        return Done(task.id, outcomes, cost, None, bookmark, self._bad or None)
+        return Done(task.id, outcomes, cost, None, bookmark, self._bad or None, tie_uses)
 
     def _outcomes(self, task: Task, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
         try:
@@ -186,19 +189,15 @@ class Runner:
             self._give_way()
             self._last_pause = now
         assert self._stamp is not None
-        self._seeder.seed(purpose, operator.index(key) if purpose == "sample" and self._stamp.lap.by_index else place)
-
-    def _map(self, block: Block) -> Mapping:
-        mapping = self._mappings.pop(block.name, None) or open_block(block, self._memfd)
-        self._mappings[block.name] = mapping
-        if len(self._mappings) > _MAPPINGS_KEPT:
-            del self._mappings[next(iter(self._mappings))]
-        return mapping
+        if purpose == "sample" and self._stamp.lap.by_index:
+            place = operator.index(key)
+        self._seeder.seed(purpose, place, self._outcome)
 
     def _load_batches(self, task: LoadBatches, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
         region = Region(self._map(task.block), 0, task.block.size)
         packer, outcomes, largest, samples = Packer(region), Outcomes(), 0, 0
         for batch, wanted in enumerate(task.batches):
+            self._outcome = task.id, batch
             outcomes.append(self._batch(wanted, batch, given and given[batch], packer, region))
             largest = max(largest, packer.packed_bytes)
             samples += len(wanted.keys) if self._brief.batched else 1
@@ -240,7 +239,7 @@ class Runner:
 
     def _collated(self, samples: Any, keys: Any, number: int, region: Region, shipped: bool) -> Any:
         if self._brief.shared and not self._stock_collation:
-            self._seeder.seed("collate", number)
+            self._seeder.seed("collate", number, self._outcome)
         self._stacker.write_to(region if self._stock_collation else None)
         start = perf_counter()
         try:
@@ -262,6 +261,7 @@ class Runner:
             given = loader.at_once(wanted, 0, AT_ONCE, task.keys, given)
             self._loading += perf_counter() - start
         for place, key in enumerate(task.keys):
+            self._outcome = task.id, place
             start = perf_counter()
             try:
                 sample = loader.sample(wanted, 0, place, key, given)

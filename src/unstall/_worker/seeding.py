@@ -1,30 +1,37 @@
-"""Seeds the generators for each sample and each collation.
+"""Seeds the generators for each call of the user's code: each sample, and each collation.
 
-Seeding them all can take longer than a cheap sample does. So those that a dataset leaves alone during a trial are
-parked in a known state, and a task after which a parked one has moved is refused and done again.
+Seeding them all can take longer than a cheap sample does, so there are two ways to leave one out. Most stored
+generators are seeded only when a call first uses them. The others, and the global ones, have a trial: those that
+it leaves alone are parked in a known state, and a task after which a parked one has moved is refused and done again.
 """
 
-import copy
+import functools
 import random
-from collections.abc import Callable
+from collections.abc import Container, Mapping
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
 from unstall import _torch
-from unstall._protocol.seeds import Series
+from unstall._protocol.messages import Stamp
+from unstall._protocol.seeds import Groups, Series, TieUse
 from unstall._samples.loading import Purpose
-from unstall._state import text as _text
-from unstall._state.generators import get_state
+from unstall._state.generators import digest_of
 from unstall._watch.kinds import global_generators
+from unstall._watch.walk import Survey
+from unstall._worker.deferred import Trigger, deferrable, trigger_for
+from unstall._worker.sources import Source, Twin
+from unstall._worker.ties import Stored, Ties
 
 _TRIAL_CALLS = 64
 # Samples that take longer than this are always seeded in full: it adds 1% at most.
 _WORTH_PARKING_SECONDS = 5e-3
 # With these, code can use a generator's state without moving it.
 _TRACELESS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
-_MASK32 = (1 << 32) - 1
+
+Outcome = tuple[int, int]  # the id of a task, and the position of a batch or a sample in its reply
 
 
 def seed_as_torch(base_seed: int, worker_id: int) -> None:
@@ -33,103 +40,143 @@ def seed_as_torch(base_seed: int, worker_id: int) -> None:
     np.random.seed(_torch.numpy_worker_seed(base_seed, worker_id))
 
 
-def _controls(generator: Any) -> tuple[Callable[[int], object], Callable[[], object]]:
-    """Functions that seed a generator and draw from it."""
-    if isinstance(generator, torch.Generator):
-        cell = torch.empty((), dtype=torch.int64, device=generator.device)
-        return generator.manual_seed, lambda: cell.random_(generator=generator).item()
-    if isinstance(generator, random.Random):
-        return generator.seed, generator.random
-    if isinstance(generator, np.random.RandomState) and generator.get_state(legacy=False)["bit_generator"] == "MT19937":
-        return lambda seed: generator.seed(seed & _MASK32), generator.random_sample
-    if isinstance(generator, np.random.RandomState):
-        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-        return lambda seed: generator.set_state(kind(seed).state), generator.random_sample
-    bits = getattr(generator, "bit_generator", generator)
-
-    return bits.__init__, bits.random_raw  # unlike setting the state, this also renews what `spawn` draws on
-
-
-class _Source:
-    """A generator, and a twin that shows what it would give next if nothing had drawn from it."""
-
-    def __init__(self, number: int, generator: Any) -> None:
-        self.number = number
-        self.used = False
-        self.seed, self._draw = _controls(generator)
-        is_torch = isinstance(generator, torch.Generator)
-        twin = torch.Generator(generator.device) if is_torch else copy.deepcopy(generator)
-        self.seed_twin, self._draw_twin = _controls(twin)
-
-    def moved(self) -> bool:
-        return self._draw() != self._draw_twin()
-
-
 class Seeder:
-    def __init__(self, stored: list[Any], names: set[str]) -> None:
-        """`names` are those that the user's code mentions."""
-        self._sources = [_Source(number, generator) for number, generator in enumerate(global_generators())]
-        numbers: dict[str, int] = {}
-        for generator in stored:  # ones that start alike stay alike: users pair them to augment an image and its mask
-            self._sources.append(
-                _Source(numbers.setdefault(_text.write(get_state(generator)), len(self._sources)), generator)
-            )
-        for source in self._sources:
-            source.used = not names.isdisjoint(_TRACELESS)
-        self._seeded, self._parked = self._sources, list[_Source]()
-        self._on_trial = [source for source in self._sources if not source.used]
-        self._calls = 0
+    """One for each worker that shares batches."""
+
+    def __init__(
+        self, survey: Survey, own_seeds: Mapping[int, int], untouched: Container[int] | None, threaded: bool
+    ) -> None:
+        """`own_seeds` are the trainer's, by the digest of a state. `untouched` has the ids of the generators that
+        ``worker_init_fn`` left alone, if there is one. Threads use the generators at any moment.
+        """
         self.surprises = 0  # how often a parked generator was found to have moved
-        self._lap_seed: int | None = None
-        self._series: dict[Purpose, list[tuple[_Source, Series]]] = {}
+        stored = _stored_sources(survey.generators, own_seeds, untouched)
+        self._groups: Groups = ()
+        self._tie_uses: dict[Outcome, set[TieUse]] = {}
+        self._lap_seed = 0
+        self._call: tuple[Purpose, int] | None = None
+        self._outcome: Outcome | None = None  # which that call serves, until it has been judged
+
+        lazy = set() if threaded else deferrable(survey.generators, survey.objects.values())
+        self._triggers: dict[Source, Trigger] = {}
+        self._triggered: list[Source] = []
+        self._eager = [Source(number, generator) for number, generator in enumerate(global_generators())]
+        for source, _, _ in stored:
+            if id(source.generator) in lazy:
+                self._triggers[source] = trigger_for(source.generator, functools.partial(self._on_use, source))
+                self._triggers[source].arm()
+            else:
+                self._eager.append(source)
+        self._ties = Ties(stored, self._triggers)
+        self._tied_eager = [] if threaded else list(filter(self._ties.is_tied, self._eager))
+
+        self._seeded = self._eager
+        self._series: dict[Purpose, list[tuple[Source, Series]]] = {}
+        may_park = not threaded and survey.names.isdisjoint(_TRACELESS)
+        self._on_trial = [Twin(source) for source in self._eager if may_park and source not in self._tied_eager]
+        self._parked: list[Twin] = []
+        self._trial_calls = 0
+        self._trial_seconds = 0.0
+        self._call_began = 0.0
 
     @property
     def idle(self) -> bool:
         """True if `seed` would do nothing."""
-        return not self._seeded
+        return not (self._seeded or self._triggers)
 
-    def begin_task(self, lap_seed: int, seed_all: bool) -> None:
-        if seed_all and (self._parked or self._on_trial):
-            self.surprises += any(source.moved() for source in self._parked)
-            self._seeded, self._parked, self._on_trial = self._sources, [], []
+    def adopt(self, stamp: Stamp) -> None:
+        """The calls that follow are for a task with this stamp."""
+        self._end_call()
+        if stamp.seed_all and (self._parked or self._on_trial):
+            self.surprises += any(twin.source_moved() for twin in self._parked)
+            self._seed_all()
+        if stamp.groups != self._groups:
+            self._groups = stamp.groups
+            self._ties.regroup(stamp.groups)
             self._series.clear()
-        if lap_seed != self._lap_seed:
-            self._lap_seed = lap_seed
+        if stamp.lap.seed != self._lap_seed:
+            self._lap_seed = stamp.lap.seed
             self._series.clear()
 
-    def seed(self, purpose: Purpose, place: int) -> None:
+    def seed(self, purpose: Purpose, place: int, outcome: Outcome) -> None:
+        """Begin a call."""
+        if self._on_trial or self._triggered or self._tied_eager:
+            self._end_call()
+        self._call = purpose, place
+        self._outcome = outcome
         series = self._series.get(purpose)
         if series is None:
-            assert self._lap_seed is not None
-            series = [(source, Series(self._lap_seed, source.number, purpose)) for source in self._seeded]
+            series = [(source, source.series(self._lap_seed, purpose)) for source in self._seeded]
             self._series[purpose] = series
-        if not self._on_trial:
-            for source, seeds in series:
-                source.seed(seeds.at(place))
-            return
-        self._judge_last_call()
-        self._calls += 1
         for source, seeds in series:
             source.seed(seeds.at(place))
-            if not source.used:
-                source.seed_twin(seeds.at(place))
+        if self._on_trial:
+            for twin in self._on_trial:
+                twin.seed(twin.source.series(self._lap_seed, purpose).at(place))
+            self._call_began = perf_counter()
 
-    def end_task(self, sample_seconds: float) -> None:
-        for source in self._parked:
-            if source.moved():
-                self.surprises += 1
-                self.begin_task(self._lap_seed or 0, seed_all=True)
-                return
-        if self._on_trial and self._calls >= _TRIAL_CALLS:
-            self._judge_last_call()
-            if sample_seconds < _WORTH_PARKING_SECONDS:
-                self._parked = self._on_trial
-                self._seeded = [source for source in self._sources if source.used]
-                self._series.clear()
-            self._on_trial = []
+    def end_task(self, task: int) -> dict[int, set[TieUse]] | None:
+        """What each of the task's outcomes did with tied generators, by its position."""
+        self._end_call()
+        if any(twin.source_moved() for twin in self._parked):
+            self.surprises += 1
+            self._seed_all()
+        if not self._tie_uses:
+            return None
+        positions = [position for one, position in self._tie_uses if one == task]
+        return {position: self._tie_uses.pop((task, position)) for position in positions}
 
-    def _judge_last_call(self) -> None:
-        if self._calls:
-            for source in self._on_trial:
-                source.used = source.moved()
-            self._on_trial = [source for source in self._on_trial if not source.used]
+    def _on_use(self, source: Source) -> None:
+        self._triggered.append(source)
+        self._ties.note_use(source)
+        self._seed_for_call(source)
+
+    def _seed_for_call(self, source: Source) -> None:
+        if self._call is not None:
+            purpose, place = self._call
+            source.seed(source.series(self._lap_seed, purpose).at(place))
+
+    def _end_call(self) -> None:
+        outcome, self._outcome = self._outcome, None
+        if outcome is not None and self._on_trial:
+            self._judge_trial()
+        if outcome is not None and (self._triggered or self._tied_eager):
+            uses = self._ties.judge([*self._triggered, *self._tied_eager], self._seed_for_call)
+            if uses:
+                self._tie_uses.setdefault(outcome, set()).update(uses)
+        self._ties.begin_call()
+        while self._triggered:
+            self._triggers[self._triggered.pop()].arm()
+
+    def _judge_trial(self) -> None:
+        self._trial_seconds += perf_counter() - self._call_began
+        self._trial_calls += 1
+        self._on_trial = [twin for twin in self._on_trial if not twin.source_moved()]
+        if self._trial_calls < _TRIAL_CALLS:
+            return
+        if self._trial_seconds < _WORTH_PARKING_SECONDS * self._trial_calls:
+            self._parked = self._on_trial
+            unused = {twin.source for twin in self._parked}
+            self._seeded = [source for source in self._eager if source not in unused]
+            self._series.clear()
+        self._on_trial = []
+
+    def _seed_all(self) -> None:
+        self._seeded = self._eager
+        self._parked = []
+        self._on_trial = []
+        self._series.clear()
+
+
+def _stored_sources(
+    generators: list[Any], own_seeds: Mapping[int, int], untouched: Container[int] | None
+) -> list[Stored]:
+    """One that the worker made or seeded for itself goes by its position, since its state differs in each worker."""
+    stored = []
+    positions: dict[int, int] = {}
+    for position, generator in enumerate(generators):
+        digest = digest_of(generator)
+        is_trainers = digest in own_seeds and (untouched is None or id(generator) in untouched)
+        own_seed = own_seeds[digest] if is_trainers else positions.setdefault(digest, position)
+        stored.append(Stored(Source(own_seed, generator), own_seed, digest))
+    return stored

@@ -1,15 +1,18 @@
 """A worker's life, from its start to the trainer's goodbye."""
 
+import contextlib
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from unstall._errors import Failure
 from unstall._protocol.board import Board
 from unstall._protocol.messages import Brief, Job, Started
 from unstall._protocol.wire import decode_task, encode_reply
+from unstall._system.causes import limit_behind
 from unstall._worker.handles import Handles, caution_for_threads
+from unstall._worker.heap import limit_thread_heaps
 from unstall._worker.runner import Runner
 from unstall._worker.threaded import Threaded
 
@@ -27,6 +30,24 @@ class Link(Protocol):
         """May be called while another thread waits in `receive`."""
 
 
+@contextlib.contextmanager
+def reporting_limits(worker_id: int, send: Callable[[bytes], object]) -> Iterator[None]:
+    """If a resource limit stops the worker, it tells the trainer and exits. A replacement would fare no better."""
+    try:
+        yield
+    except Exception as error:
+        if not limit_behind(error):
+            raise
+        with contextlib.suppress(ConnectionError):
+            send(encode_failure(error, "starting, or exchanging a message with the trainer", worker_id))
+        raise SystemExit(1) from None
+
+
+def encode_failure(error: Exception, doing: str, worker_id: int) -> bytes:
+    """The reply of a worker that cannot work. The trainer raises the error whenever it arrives."""
+    return encode_reply(Started(worker_id, os.getpid(), Failure.capture(error, doing, worker_id)))
+
+
 def serve(
     load_job: Callable[[], Job],
     brief: Brief,
@@ -36,9 +57,11 @@ def serve(
     link: Link,
     forked: bool = False,
 ) -> None:
-    """`forked` says that the dataset, with whatever it has open, is inherited from the trainer."""
+    """Call it within `reporting_limits`. `forked` says that the dataset is inherited, with whatever it has open."""
     cell, urgent_cell, *_ = board.cells
+    limit_thread_heaps()
 
+    @reporting_limits(worker_id, link.send)  # or the error would be taken for a sample's
     def give_way() -> None:
         while brief.threads == 1 and (payload := link.receive_urgent(urgent_cell)):
             link.send(encode_reply(runner.run_between_samples(decode_task(payload))))
@@ -53,13 +76,14 @@ def serve(
         caution = handles.settle(runner.survey) or (caution_for_threads(runner.survey) if brief.threads > 1 else None)
         threaded = Threaded(runner, job.dataset, board) if brief.threads > 1 else None
     except Exception as error:
-        link.send(encode_reply(Started(worker_id, os.getpid(), Failure.capture(error, doing, worker_id))))
+        link.send(encode_failure(error, doing, worker_id))
         while link.receive(cell) is not None:
             pass
         return
     link.send(encode_reply(Started(worker_id, os.getpid(), None, caution)))
     if threaded is not None:
-        threaded.serve(link.receive, link.send)
+        receive = reporting_limits(worker_id, link.send)(link.receive)  # another thread calls it
+        threaded.serve(receive, link.send)
         return
     while (payload := link.receive(cell)) is not None:
         link.send(encode_reply(runner.run(decode_task(payload))))

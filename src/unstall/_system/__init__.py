@@ -1,34 +1,61 @@
 """What this machine offers."""
 
 import contextlib
+import errno
+import functools
+import logging
 import os
+import select
+import socket
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 import torch
 
 from unstall import _torch
+from unstall._system import cgroups, kernel, limits
 
+_LOG = logging.getLogger("unstall")
 # The default bound on undelivered batches is this share of the free memory, split between local ranks.
 _BUFFER_SHARE = 1 / 8
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_SLOT_BYTES_PER_BYTE = 4  # of a batch, at most, when address space is short
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-# The limit, the use, and the part of the use that is only cached files: in version 2 of cgroups, and in version 1.
+# The limit, the use, and the prefix of the names in memory.stat: in version 2 of cgroups, and in version 1.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_CACHED = ("active_file", "inactive_file")
+_UNWRITTEN = ("file_dirty", "file_writeback", "dirty", "writeback")  # two names for each version
 
 
 def use_linux_features() -> bool:
     """Whether to use memfd, packet sockets and a nursery. ``UNSTALL_PORTABLE=1`` turns them off."""
-    return sys.platform == "linux" and hasattr(os, "memfd_create") and os.environ.get("UNSTALL_PORTABLE") != "1"
+    return sys.platform == "linux" and os.environ.get("UNSTALL_PORTABLE") != "1" and _kernel_has_features()
+
+
+@functools.cache
+def _kernel_has_features() -> bool:
+    """Asks the kernel itself, which may be old or behind a seccomp filter."""
+    feature = "memfd_create"
+    try:
+        os.close(kernel.memfd_create("unstall-probe"))
+        feature = "packet sockets"
+        for end in socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET):
+            end.close()
+        feature = "epoll"
+        select.epoll().close()
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # a shortage, and no answer
+            raise
+        _LOG.warning("The kernel refuses %s (%s), so unstall uses its slower, portable pool.", feature, error.strerror)
+        return False
+    return True
 
 
 def default_buffer_bytes() -> int:
-    return max(1, int(free_bytes() * _BUFFER_SHARE) // local_ranks())
+    share = int(free_bytes() * _BUFFER_SHARE) // local_ranks()
+    return max(1, min(share, limits.mapping_budget() // _SLOT_BYTES_PER_BYTE))
 
 
 def local_ranks() -> int:
@@ -44,7 +71,7 @@ def local_ranks() -> int:
 def usable_cores() -> float:
     """What affinity and the cgroups' quotas allow this process."""
     cores: float = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for folder in _cgroups("cpu"):
+    for folder in cgroups.folders("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
@@ -64,15 +91,23 @@ def cores_of_this_rank() -> float:
 
 def free_bytes() -> int:
     free: int = psutil.virtual_memory().available
-    for folder in _cgroups("memory"):
-        for limit, used, cached in _MEMORY_FILES:
+    for folder in cgroups.folders("memory"):
+        for limit, used, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
                 most = int((folder / limit).read_text())
                 free = min(free, most)
                 if most < 1 << 62:
-                    details = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                    free = min(free, most - int((folder / used).read_text()) + int(details.get(cached, 0)))
+                    clean = _clean_cache_bytes((folder / "memory.stat").read_text(), prefix)
+                    free = min(free, most - int((folder / used).read_text()) + clean)
     return max(0, free)
+
+
+def _clean_cache_bytes(statistics: str, prefix: str) -> int:
+    """The cached files that the kernel can drop at once, whether or not they were read of late."""
+    details = dict(line.split() for line in statistics.splitlines())
+    cached = sum(int(details.get(prefix + name, 0)) for name in _CACHED)
+    unwritten = sum(int(details.get(prefix + name, 0)) for name in _UNWRITTEN)
+    return max(0, cached - unwritten)
 
 
 def private_bytes(pid: int) -> int:
@@ -81,16 +116,3 @@ def private_bytes(pid: int) -> int:
         return psutil.Process(pid).memory_full_info().uss
     except (psutil.Error, OSError):
         return 0
-
-
-def _cgroups(controller: str) -> Iterator[Path]:
-    """The folders of this process's group and of those above it. In a container, only the top one may exist."""
-    try:
-        lines = _OWN_CGROUPS.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            root, group = _CGROUPS / (controllers and controller), Path(path.lstrip("/"))
-            yield from (root / folder for folder in (group, *group.parents))

@@ -1,0 +1,22 @@
+"""Writes the dataset for workers that are not forked, within the limit on a file's size."""
+
+import errno
+import io
+
+from unstall._pool.cargo import Cargo
+from unstall._protocol.messages import Job
+from unstall._system.limits import CheckedFile
+
+
+def write_dataset(job: Job, descriptor: int) -> Cargo:
+    """The file is empty, and stays open."""
+    try:
+        with io.BufferedWriter(CheckedFile(descriptor, "w", closefd=False)) as file:
+            return Cargo(job, file)
+    except TypeError as error:
+        # Arrays are written while they are pickled, so a lack of room looks like a refusal to be pickled.
+        cause = error.__cause__
+        is_too_large = isinstance(cause, OSError) and cause.errno in (errno.EFBIG, errno.ENOSPC)
+        if cause is not None and (is_too_large or isinstance(cause, MemoryError)):
+            raise cause from None
+        raise

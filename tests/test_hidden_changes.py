@@ -1,0 +1,249 @@
+"""Changes between epochs that are not in the dataset's own attributes. Each gives what torch's loader gives."""
+
+import contextlib
+import importlib
+import mmap
+import multiprocessing
+import multiprocessing.shared_memory
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+
+from toys import Apply, decisions, starts, values
+
+HEADER = "import enum, functools, importlib, sys, threading, types\nimport numpy as np, torch\nfrom . import settings\n"
+# Each module's `load` returns the value that was last given to its `change`.
+SEEN = {
+    "metaclass singleton": """
+        class Singleton(type):
+            instances = {}
+            def __call__(cls):
+                return Singleton.instances.setdefault(cls, super().__call__())
+        class Config(metaclass=Singleton): pass
+        def load(_): return Config().value
+        def change(value): Config().value = value
+    """,
+    "lru_cache": """
+        @functools.lru_cache(maxsize=2)
+        def config(): return types.SimpleNamespace()
+        def load(_): return config().value
+        def change(value): config().value = value
+    """,
+    "unbounded cache": """
+        @functools.cache
+        def config(name): return {}
+        def load(_): return config("train")["value"]
+        def change(value): config("train")["value"] = value
+    """,
+    "thread-local": """
+        local = threading.local()
+        def load(_): return local.value
+        def change(value): local.value = value
+    """,
+    "enum": """
+        class Stage(enum.Enum):
+            TRAIN = 0
+        def load(_): return Stage.TRAIN.size
+        def change(value): Stage.TRAIN.size = value
+    """,
+    "submodule passed whole": """
+        import project.settings
+        def read(module): return module.VALUE
+        def load(_): return read(project.settings)
+        def change(value): settings.VALUE = value
+    """,
+    "function attribute": """
+        def load(_): return load.value
+        def change(value): load.value = value
+    """,
+}
+BY_NAME = {
+    "globals": 'globals()["VAL" + "UE"]',
+    "eval": 'eval("VALUE")',
+    "sys.modules": "sys.modules[__name__].VALUE",
+    "import_module": "importlib.import_module(__name__).VALUE",
+}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Imports source text as a module of a package."""
+
+    def import_source(source, folder="code"):
+        package = tmp_path / folder / "project"
+        package.mkdir(parents=True)
+        (package / "__init__.py").touch()
+        (package / "settings.py").touch()
+        (package / "rows.py").write_text(HEADER + textwrap.dedent(source))
+        monkeypatch.syspath_prepend(package.parent)
+        return importlib.import_module("project.rows")
+
+    yield import_source
+    for name in ("project", "project.rows", "project.settings"):
+        sys.modules.pop(name, None)
+
+
+def follow(module, dataset=None):
+    """Checks that each epoch shows the latest change, and returns the loader."""
+    loader = unstall.DataLoader(dataset or Apply(2, module.load), num_workers=1)
+    for value in (1, 2, 2, 3):
+        module.change(value)
+        assert values(loader) == values(data.DataLoader(loader.dataset, num_workers=1)) == [value] * 2
+    return loader
+
+
+@pytest.mark.parametrize("name", SEEN)
+def test_workers_restart_at_a_change_and_only_then(project, name):
+    assert starts(follow(project(SEEN[name]))) == 3
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_code_that_looks_things_up_by_name_gets_new_workers(project, name):
+    loader = follow(project(f"def load(_): return {BY_NAME[name]}\ndef change(value): globals().update(VALUE=value)"))
+    assert starts(loader) == 4
+    assert "looks things up by name" in decisions(loader, "workers-started")[-1]
+
+
+def test_a_project_in_site_packages_is_watched(project):
+    source = """
+        def helper(): return settings.SIZES[0][0]
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 2
+            def __getitem__(self, index): return helper()
+        def change(value): settings.SIZES = np.array([[value]])
+    """
+    module = project(source, "site-packages")
+    assert starts(follow(module, module.Rows())) == 3
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)],
+    ids=["no_grad", "inference_mode", "autocast"],
+)
+def test_the_modes_of_the_thread_that_iterates_reach_the_workers(mode):
+    def history(make):
+        weight = torch.ones(2, 2, requires_grad=True)
+        loader = make(Apply(1, lambda _: repr(weight @ weight)), None, num_workers=1)
+        seen = []
+        for context in (contextlib.nullcontext, mode, contextlib.nullcontext):
+            with context():
+                seen += loader
+        return seen
+
+    expected = history(data.DataLoader)
+    assert expected[0] != expected[1]
+    assert history(unstall.DataLoader) == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which memory is shared")
+@pytest.mark.parametrize("view", [lambda buffer: torch.frombuffer(buffer, dtype=torch.uint8), np.frombuffer])
+@pytest.mark.parametrize("kind", ["mmap", "SharedMemory"])
+def test_data_in_shared_memory_is_not_loaded_across_the_boundary(view, kind, request):
+    if kind == "mmap":
+        buffer = mmap.mmap(-1, 4096)
+    else:
+        memory = multiprocessing.shared_memory.SharedMemory(create=True, size=4096)
+        request.addfinalizer(memory.unlink)
+        memory.close = lambda: None  # the views outlive the test
+        buffer = memory.buf
+    shared = torch.as_tensor(view(buffer))
+    loader = unstall.DataLoader(Apply(4, lambda _: shared[0].item()), num_workers=1)
+    for value in range(1, 5):
+        shared[0] = value
+        assert values(loader) == [value] * 4
+
+
+def test_the_pass_after_an_exception_sees_the_mended_cause(tmp_path):
+    def load(index):
+        dataset.handle = dataset.handle or open(file)  # noqa: SIM115
+        dataset.handle.seek(0)
+        return int(dataset.handle.read())
+
+    file = tmp_path / "value"
+    file.write_text("broken")
+    dataset = Apply(2, load)
+    dataset.handle = None
+    loader = unstall.DataLoader(dataset, num_workers=1)
+    with pytest.raises(ValueError, match="broken"):
+        list(loader)
+    file.unlink()
+    file.write_text("7")
+    assert values(loader) == [7, 7]
+    assert decisions(loader, "workers-started")[-1] == "the last epoch raised an exception"
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda file: int(file.read_text()),
+        lambda file: data.get_worker_info().seed % 1000,
+        lambda file: hash(torch.rand(()).item()) % 1000,
+    ],
+    ids=["a file's contents", "a small number from the seed", "a small number from a draw"],
+)
+def test_what_worker_init_fn_stores_is_made_anew_for_each_epoch(tmp_path, store):
+    def initialise(_worker):
+        data.get_worker_info().dataset.value = store(file)
+
+    def history(make):
+        torch.manual_seed(0)
+        dataset = Apply(1, lambda _: data.get_worker_info().dataset.value)
+        loader = make(dataset, num_workers=1, worker_init_fn=initialise)
+        seen = []
+        for number in range(3):
+            file.write_text(str(number))
+            seen += values(loader)
+        return seen
+
+    file = tmp_path / "value"
+    expected = history(data.DataLoader)
+    assert len(set(expected)) == 3
+    assert history(unstall.DataLoader) == expected
+
+
+def assign(dataset, value):
+    dataset.value = value
+
+
+def assign_item(dataset, value):
+    vars(dataset)["value"] = value
+
+
+def assign_by_name(dataset, value, name="value"):
+    setattr(dataset, name, value)
+
+
+@pytest.mark.parametrize("store", [assign, assign_item, assign_by_name])
+def test_what_worker_init_fn_stores_may_equal_what_was_there(store):
+    number = multiprocessing.Value("i", 0)
+    dataset = Apply(1, lambda _: data.get_worker_info().dataset.value)
+    dataset.value, dataset.number = 0, number
+    loader = unstall.DataLoader(dataset, num_workers=1, worker_init_fn=lambda _: store(dataset, number.value))
+    seen = []
+    for number.value in range(3):
+        seen += values(loader)
+    assert seen == [0, 1, 2]
+
+
+def test_worker_init_fn_is_given_a_plain_integer():
+    def initialise(worker):
+        assert type(worker) is type(data.get_worker_info().id) is int
+
+    assert values(unstall.DataLoader(Apply(2), num_workers=2, worker_init_fn=initialise)) == [0, 1]
+
+
+def test_a_setting_that_only_a_librarys_inner_code_reads():
+    from torchvision import tv_tensors
+
+    dataset = Apply(1, lambda _: isinstance(tv_tensors.Image(torch.zeros(1, 1, 1)) + 1, tv_tensors.Image))
+    loader = unstall.DataLoader(dataset, num_workers=1)
+    assert values(loader) == [False]
+    with tv_tensors.set_return_type("TVTensor"):
+        assert values(loader) == [True]

@@ -1,0 +1,207 @@
+"""Ctrl-C at any line of ``next()``: going on gives every batch, or raises; and a saved state loses nothing."""
+
+import contextlib
+import itertools
+import linecache
+import os
+import sys
+import traceback
+
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+
+from toys import Apply
+
+SOURCE = os.path.dirname(unstall.__file__)
+SIZE = 12
+# What the collector or a fork calls cannot pass an exception on.
+UNRAISABLE = ("__del__", "_before_fork", "_in_parent", "_stop_pool", "_stop_nursery")
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+]
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at one line of the loader's code, by its number among those that run."""
+
+    def __init__(self, number):
+        self.left = number
+        self.pid = os.getpid()
+
+    def __call__(self, frame, event, _):
+        if not frame.f_code.co_filename.startswith(SOURCE) or os.getpid() != self.pid:
+            return None
+        # A signal's handler does not run while a `with` block is being left, where tracing sees a line.
+        is_with = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+        callers = {one.f_code.co_name for one, _ in traceback.walk_stack(frame)}
+        if event == "line" and not is_with and callers.isdisjoint(UNRAISABLE):
+            self.left -= 1
+            if self.left == -1:
+                raise KeyboardInterrupt
+        return self
+
+
+def interrupted_next(batches, number):
+    """Whether the call ran long enough to be interrupted, and the batches that it gave."""
+    interrupter = Interrupter(number)
+    sys.settrace(interrupter)
+    try:
+        return False, [next(batches)]
+    except StopIteration:
+        return False, []
+    except KeyboardInterrupt:
+        return True, []
+    finally:
+        sys.settrace(None)
+
+
+class Counted(data.IterableDataset):
+    place = 0
+
+    def __iter__(self):
+        while self.place < SIZE:
+            self.place += 1
+            yield self.place - 1
+
+    def state_dict(self):
+        return {"place": self.place}
+
+    def load_state_dict(self, state):
+        self.place = state["place"]
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def resumed():
+    loader, earlier = (unstall.DataLoader(Apply(SIZE), 4, sampler=list(range(SIZE))) for _ in range(2))
+    list(itertools.islice(earlier, 3))
+    loader.load_state_dict(earlier.state_dict())
+    return loader
+
+
+# Each has a step between the lines that are tried, which is larger where a try starts workers.
+LOADERS = {
+    "no workers": (lambda: unstall.DataLoader(Apply(SIZE), 4, True, generator=seeded()), 1),
+    "tensor": (lambda: unstall.DataLoader(torch.arange(SIZE), 4, True), 1),
+    "tiny tensor": (lambda: unstall.DataLoader(torch.arange(SIZE), 4, True, num_workers=2), 1),
+    "resumed at the end": (resumed, 3),
+    "steps": (lambda: unstall.DataLoader(Apply(SIZE // 2), 4, steps_per_epoch=4), 2),
+    "threads": (lambda: unstall.DataLoader(Apply(SIZE), 4, threads_per_worker=2), 3),
+    "stream": (lambda: unstall.DataLoader(Counted(), 4), 1),
+    "workers": (lambda: unstall.DataLoader(Apply(SIZE), 2, num_workers=1), 17),
+    "torch's mode": (lambda: unstall.DataLoader(Apply(SIZE), 2, num_workers=1, mode="torch"), 13),
+    "stream with workers": (lambda: unstall.DataLoader(Counted(), 2, num_workers=1), 13),
+}
+
+
+def samples(batches):
+    return sorted(torch.cat(batches).tolist())
+
+
+def assert_resumes(name, loader, state, seen, expected):
+    """Only a stream may fail to, and then with a warning."""
+    try:
+        loader.load_state_dict(state)
+    except UserWarning as warning:
+        assert (name, "restarts its pass" in str(warning)) == ("stream", True)  # noqa: PT017
+    else:
+        assert samples(seen + list(loader)) == expected
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.parametrize("name", LOADERS)
+def test_no_batch_is_lost_in_silence(name, taken):
+    build, step = LOADERS[name]
+    expected, went_on = samples(list(build())), 0
+    for number in itertools.count(0, step):
+        loader = build()
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, taken))
+        was_interrupted, given = interrupted_next(batches, number)
+        seen += given
+        state = loader.state_dict()
+        try:
+            assert samples(seen + list(batches)) == expected, number
+            went_on += 1
+        except RuntimeError as error:
+            assert "Iterate over the loader again" in str(error)  # noqa: PT017
+        if not was_interrupted:
+            break
+        assert_resumes(name, build(), state, seen, expected)
+    assert number > 0
+    assert went_on > (0 if "stream" in name else number / step / 2)
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_from_a_signals_handler_loses_no_batch(name, taken):
+    def handler(frame, event, _):
+        if not frame.f_code.co_filename.startswith(SOURCE) or os.getpid() != pid:
+            return None
+        if event == "call":  # where a handler can run
+            states.append(loader.state_dict())
+        return handler
+
+    build, _ = LOADERS[name]
+    expected, loader, states, pid = samples(list(build())), build(), [], os.getpid()
+    batches = iter(loader)
+    seen = list(itertools.islice(batches, taken))
+    sys.settrace(handler)
+    try:
+        next(batches, None)
+    finally:
+        sys.settrace(None)
+    assert states
+    for state in {state["content"]: state for state in states}.values():
+        assert_resumes(name, build(), state, seen, expected)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("taken", [0, 2])
+def test_prefetch_loses_no_batch(taken, device):
+    for number in itertools.count():
+        with unstall.prefetch(range(SIZE), device=device) as source:
+            batches = iter(source)
+            seen = list(itertools.islice(batches, taken))
+            was_interrupted, given = interrupted_next(batches, number)
+            assert seen + given + list(batches) == list(range(SIZE)), number
+        if not was_interrupted:
+            break
+    assert number > 10
+
+
+def test_a_generator_that_ctrl_c_ended_does_not_pass_for_the_end_of_a_stream():
+    class Interrupted(data.IterableDataset):
+        def __iter__(self):
+            yield 0
+            raise KeyboardInterrupt
+
+    batches = iter(unstall.DataLoader(Interrupted(), None))
+    with pytest.raises(KeyboardInterrupt):
+        list(batches)
+    with pytest.raises(RuntimeError, match="cannot go on"):
+        next(batches)
+
+
+def test_the_epoch_after_an_interrupted_sampler_is_whole():
+    class Once(data.Sampler):
+        raised = False
+
+        def __iter__(self):
+            yield 0
+            if not self.raised:
+                self.raised = True
+                raise KeyboardInterrupt
+            yield 1
+
+    loader = unstall.DataLoader(Apply(2), None, sampler=Once(), steps_per_epoch=4)
+    with contextlib.suppress(KeyboardInterrupt):
+        list(loader)
+    assert list(loader) == [0, 1, 0, 1]

@@ -1,0 +1,156 @@
+"""Whatever the workers answer, the next batch is ready or under way.
+
+The whole loader runs here, on a pool without processes that refuses, dies and answers in any order.
+"""
+
+import pickle
+import random
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import unstall
+from unstall._feeds import snapshot
+from unstall._protocol.board import Activity
+from unstall._protocol.messages import Collate, Cost, Done, Exited, LoadBatches, Retry, Started
+from unstall._schedule.schedule import Schedule
+from unstall._transport.parcel import Parcel
+
+from toys import Apply
+
+
+def parcel(value):
+    return Parcel(pickle.dumps(value), [])
+
+
+class UnrulyLauncher:
+    def __init__(self, seed, trouble, sample_seconds):
+        self.draw = random.Random(seed)
+        self.trouble = trouble
+        self.sample_seconds = sample_seconds
+        self.deaths_left = 4  # more would rightly be an error
+
+    def start(self, brief):
+        return UnrulyPool(self, brief.workers)
+
+    def is_alive(self):
+        return True
+
+
+class UnrulyPool:
+    def __init__(self, launcher, workers):
+        self.launcher, self.draw, self.workers = launcher, launcher.draw, workers
+        self.news = [Started(worker, worker, None) for worker in range(workers)]
+        self.tasks, self.lost = [], []
+        self.has_straggler = self.draw.random() < 0.5
+        self.lines = {}  # by the id of a task: a worker, "urgent", or None for the common queue
+
+    def hire(self, worker):
+        self.news.append(Started(worker, worker, None))
+
+    def activity(self, worker):
+        return Activity(self.lost, [])
+
+    def submit(self, task, worker=None, urgent=False):
+        self.tasks.append(task)
+        self.lines[task.id] = "urgent" if urgent else worker
+
+    def withdraw(self):
+        taken = [task for task in self.tasks if self.lines[task.id] is None and self.draw.random() < 0.5]
+        self.tasks = [task for task in self.tasks if task not in taken]
+        return taken
+
+    def collect(self, timeout):
+        assert self.news or self.tasks or not timeout, "the loop waits, and every worker is idle"
+        replies, self.news = self.news, []
+        for _ in range(self.draw.randint(1 if timeout else 0, 4)):
+            if self.tasks and not (replies and isinstance(replies[-1], Exited)):
+                replies.append(self.answer(self.pick()))
+        return replies
+
+    def close(self):
+        self.tasks = []
+
+    def pick(self):
+        """A slow worker may hold the oldest task until all the others are done."""
+        first = 1 if self.has_straggler and len(self.tasks) > 1 else 0
+        return self.tasks.pop(self.draw.randrange(first, len(self.tasks)))
+
+    def answer(self, task):
+        launcher = self.launcher
+        is_late = self.has_straggler and not self.tasks
+        if self.draw.random() < (0.3 if is_late and launcher.trouble else launcher.trouble):
+            kind = self.draw.choice(["changed", "changed", "unseeded", "unshippable", "death", "untying"])
+            if kind == "untying":
+                pair = 2 * task.id, 2 * task.id + 1
+                return self.done(task)._replace(tie_uses={0: {(pair, (pair[:1],))}})
+            if kind != "death":
+                return Retry(task.id, kind)
+            if launcher.deaths_left:
+                launcher.deaths_left -= 1
+                return self.die(task)
+        return self.done(task)
+
+    def die(self, task):
+        """The task is lost, with whatever waits in the line of the worker that had it."""
+        worker = self.lines[task.id]
+        if worker in (None, "urgent"):
+            worker = self.draw.randrange(self.workers)
+        self.lost = [task.id]
+        self.tasks = [other for other in self.tasks if self.lines[other.id] != worker]
+        return Exited(worker, 0, -9)
+
+    def done(self, task):
+        if isinstance(task, Collate):
+            return Done(task.id, [parcel(task.batch.keys)], Cost(largest=100))
+        whole = isinstance(task, LoadBatches)
+        outcomes = [batch.keys for batch in task.batches] if whole else task.keys
+        count = sum(map(len, outcomes)) if whole else len(outcomes)
+        seconds = count * self.launcher.sample_seconds
+        return Done(task.id, list(map(parcel, outcomes)), Cost(count, seconds, 0.0, seconds, 100))
+
+
+OPTIONS = st.fixed_dictionaries(
+    {
+        "num_workers": st.integers(1, 4),
+        "batch_size": st.sampled_from([1, 4, 16]),
+        "shuffle": st.booleans(),
+        "prefetch_factor": st.sampled_from([None, None, 1, 3]),
+        "persistent_workers": st.sampled_from([None, None, False, True]),
+        "max_buffer_bytes": st.sampled_from([None, None, 1, 500]),
+        "steps_per_epoch": st.sampled_from([None, None, 5]),
+        "collate_fn": st.sampled_from([None, list]),
+        "in_order": st.booleans(),
+    }
+)
+
+
+def history(options):
+    torch.manual_seed(0)
+    loader, batches = unstall.DataLoader(Apply(64), **options), []
+    for number in range(4):
+        batches += [torch.as_tensor(batch).tolist() for batch in loader]
+        torch.rand(number // 2)  # some forecasts miss
+    return batches
+
+
+@settings(max_examples=300)
+@given(OPTIONS, st.integers(0, 1 << 30), st.sampled_from([0.02, 0.1]), st.sampled_from([1e-6, 5e-3]))
+def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, trouble, sample_seconds):
+    options["in_order"] |= options["steps_per_epoch"] is not None
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* It has been replaced")
+        patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
+        expected = history(options | {"in_order": True})
+        patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))
+        batches = history(options)
+    assert batches == expected if options["in_order"] else sorted(batches) == sorted(expected)
+
+
+def test_waiting_for_idle_workers_is_an_error(system, monkeypatch):
+    monkeypatch.setattr(Schedule, "dispatch", lambda _: None)
+    with pytest.raises(RuntimeError, match=r"every worker is idle.*indices \[0, 1\]"):
+        list(unstall.DataLoader(Apply(8), 2, num_workers=2))

@@ -34,6 +34,14 @@ def test_the_trainer_has_the_same_loss_with_fewer_workers(example):
     assert (stock[1], ours) == ("4", (stock[0], "1"))
 
 
+def test_albumentations_trains_and_repeats_no_augmentation(example):
+    stock, ours = re.findall(
+        r"accuracy (\S+), (\d+) different augmentations in 3072", example("albumentations_jpegs.py")
+    )
+    assert float(ours[0]) > 0.9
+    assert int(ours[1]) == 3072 > int(stock[1])
+
+
 @pytest.mark.skipif(
     not pathlib.Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )

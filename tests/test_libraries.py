@@ -1,0 +1,175 @@
+"""Real libraries' datasets, transforms and collators, beside torch's loader."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Mapping
+
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+from unstall._install import shadow_of
+
+import pipelines
+from toys import Apply, plain
+
+EPOCHS = 3
+# Only unstall's own warnings are errors here.
+pytestmark = pytest.mark.filterwarnings("ignore", "error:::unstall", "ignore:This DataLoader will create")
+every_pipeline = pytest.mark.parametrize("build", pipelines.PIPELINES, ids=lambda build: build.__name__)
+
+
+@contextlib.contextmanager
+def installed():
+    unstall.install()
+    try:
+        yield
+    finally:
+        unstall.uninstall()
+
+
+def fields(batch):
+    """A batch as a dictionary of built-in data."""
+    batch = batch.to_dict() if hasattr(batch, "to_dict") else batch
+    return {key: plain(value) for key, value in (batch.items() if isinstance(batch, Mapping) else enumerate(batch))}
+
+
+def history(make, pipeline, workers=2, **options):
+    """The batches of each epoch, and the loader."""
+    torch.manual_seed(0)
+    loader = make(pipeline.dataset, num_workers=workers, timeout=60 * bool(workers), **pipeline.options, **options)
+    # No pipeline has more batches than samples, unless it never ends.
+    epochs = [list(map(fields, itertools.islice(loader, pipelines.SIZE + 1))) for _ in range(EPOCHS)]
+    return epochs, loader
+
+
+def without(keys, epochs):
+    return [[{key: batch[key] for key in batch if key not in keys} for batch in epoch] for epoch in epochs]
+
+
+def rows(key, epochs):
+    return [str(row) for epoch in epochs for batch in epoch for row in batch[key][-1]]
+
+
+@pytest.mark.parametrize("way", ["import", "install"])
+@every_pipeline
+def test_three_epochs_are_torchs_but_for_fresh_augmentations(build, way, tmp_path):
+    expected, _ = history(data.DataLoader, build(tmp_path))
+    pipeline = build(tmp_path)
+    if way == "import":
+        epochs, _ = history(unstall.DataLoader, pipeline)
+    else:
+        with installed():
+            epochs, loader = history(data.DataLoader, pipeline)
+            assert shadow_of(loader) is not None
+    assert all(5 <= len(epoch) <= 8 for epoch in expected)
+    assert without(pipeline.augmented, epochs) == without(pipeline.augmented, expected)
+    for key in pipeline.augmented:
+        assert len(set(rows(key, epochs))) == EPOCHS * pipelines.SIZE
+        assert epochs[0][0][key][:3] == expected[0][0][key][:3]  # the type, the dtype and the shape
+    if pipeline.are_paired:
+        assert rows(pipeline.augmented[0], epochs) == rows(pipeline.augmented[1], epochs)
+
+
+RANDOM = [pipelines.timm_training, pipelines.albumentations_training, pipelines.monai_training]
+
+
+@pytest.mark.parametrize("build", [*RANDOM, pipelines.masking_collator], ids=lambda build: build.__name__)
+def test_augmentations_repeat_for_any_number_of_workers_and_are_torchs_in_its_mode(build, tmp_path):
+    assert history(unstall.DataLoader, build(tmp_path), 1)[0] == history(unstall.DataLoader, build(tmp_path), 3)[0]
+    expected, _ = history(data.DataLoader, build(tmp_path))
+    assert history(unstall.DataLoader, build(tmp_path), mode="torch")[0] == expected
+
+
+@pytest.mark.parametrize("build", [pipelines.litdata_stream, pipelines.webdataset_stream, pipelines.datasets_stream])
+def test_streams_without_workers(build, tmp_path):
+    assert history(unstall.DataLoader, build(tmp_path), 0)[0] == history(data.DataLoader, build(tmp_path), 0)[0]
+
+
+def test_a_padding_collator_never_deadlocks():
+    """Its tokenizer changes at the first batch, so workers refuse tasks while others are ahead."""
+    import transformers
+
+    encoded = [{"input_ids": [5] * (1 + index % 7)} for index in range(128)]
+    for _ in range(10):
+        collator = transformers.DataCollatorWithPadding(pipelines.fast_tokenizer())
+        loader = unstall.DataLoader(encoded, 8, num_workers=2, collate_fn=collator, timeout=60)
+        assert [len(list(loader)) for _ in range(2)] == [16, 16]
+
+
+def test_the_generator_of_monais_classes_is_seeded():
+    from monai.transforms import RandGaussianNoise
+
+    noise = RandGaussianNoise(1.0)
+    assert "R" not in vars(noise)
+    pipeline = pipelines.Pipeline(Apply(pipelines.SIZE, lambda _: [noise(torch.zeros(1, 2))]), pipelines.shuffled())
+    assert len(set(rows(0, history(unstall.DataLoader, pipeline)[0]))) == EPOCHS * pipelines.SIZE
+
+
+# ---- Loaders that the libraries build ----
+
+
+def timms_loader(folder):
+    import timm.data
+
+    dataset = timm.data.ImageDataset(str(pipelines.write_jpegs(folder)))
+    options = {"use_prefetcher": False, "num_workers": 2, "pin_memory": False}
+    return timm.data.create_loader(dataset, 32, 4, is_training=True, no_aug=True, **options)
+
+
+def monais_loader(folder):
+    import monai
+
+    return monai.data.DataLoader(pipelines.monai_evaluation(folder).dataset, batch_size=4, shuffle=True, num_workers=2)
+
+
+def pygs_loader(_folder):
+    from torch_geometric.loader import DataLoader
+
+    return DataLoader(pipelines.graphs(), 4, shuffle=True, num_workers=2)
+
+
+def litdatas_loader(folder):
+    import litdata
+
+    return litdata.StreamingDataLoader(pipelines.litdata_stream(folder).dataset, batch_size=4, num_workers=2)
+
+
+def webdatasets_loader(folder):
+    import webdataset
+
+    return webdataset.WebLoader(pipelines.webdataset_stream(folder).dataset, batch_size=4, num_workers=2)
+
+
+@pytest.mark.parametrize("build", [timms_loader, monais_loader, pygs_loader, litdatas_loader, webdatasets_loader])
+def test_a_librarys_own_loader_gives_the_same_under_install(build, tmp_path):
+    def epochs():
+        torch.manual_seed(0)
+        loader = build(tmp_path)
+        return [list(map(fields, itertools.islice(loader, pipelines.SIZE + 1))) for _ in range(EPOCHS)]
+
+    expected = epochs()
+    with installed():
+        assert epochs() == expected
+
+
+def test_a_transformers_pipeline_ends_under_install():
+    import transformers
+
+    config = transformers.BertConfig(vocab_size=256, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    model = transformers.BertForSequenceClassification(config).eval()
+    classify = transformers.pipeline("text-classification", model, tokenizer=pipelines.fast_tokenizer(), device="cpu")
+
+    def results():
+        texts = (pipelines.sentence(index) for index in range(5))
+        return list(itertools.islice(classify(texts, batch_size=2), 9))
+
+    expected = results()
+    assert len(expected) == 5
+    with installed():
+        assert results() == expected
+        modules = len(sys.modules)
+        assert classify(list(map(pipelines.sentence, range(5))), batch_size=2, num_workers=1) == expected
+    assert len(sys.modules) - modules < 100  # its lazy table of models imports thousands if it is read

@@ -17,7 +17,7 @@ import torch
 import unstall
 from unstall._feeds import team
 
-from toys import Apply, Diary, decisions, draws, epoch, pid, slowly, values
+from toys import Apply, Diary, decisions, draws, epoch, kill_descendant, pid, slowly, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:DataLoader worker .* has been replaced")
 SHAPES = {
@@ -149,7 +149,7 @@ def test_the_loss_of_all_workers_and_their_parent_changes_no_batch():
         for step, (rows, pids) in enumerate(build(slowly(lambda index: (draws(index), os.getpid())), 200)):
             seen.append(rows.tolist())
             if kill and step == 2:
-                psutil.Process(pids[0].item()).parent().kill()
+                kill_descendant(psutil.Process(pids[0].item()).ppid(), os.getpid())
         return seen
 
     with pytest.warns(UserWarning, match="New workers go on"):

@@ -11,7 +11,7 @@ from torch.utils import data
 
 import unstall
 
-from toys import Apply, slowly, values
+from toys import Apply, kill_descendant, slowly, values
 
 WORKERS = [{}, {"num_workers": 2}, {"num_workers": 2, "mode": "torch"}]
 
@@ -165,7 +165,8 @@ def test_a_stream_whose_worker_died_never_ends_as_if_whole(system):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the nursery")
 def test_a_nursery_that_dies_twice_is_an_error():
-    dataset = Apply(100, lambda index: os.kill(os.getppid(), signal.SIGKILL) or time.sleep(60))
+    trainer = os.getpid()
+    dataset = Apply(100, lambda index: kill_descendant(os.getppid(), trainer) or time.sleep(60))
     with pytest.raises(RuntimeError, match="SIGKILL"), pytest.warns(UserWarning, match="New workers go on"):
         list(unstall.DataLoader(dataset, num_workers=1))
 

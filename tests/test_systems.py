@@ -25,7 +25,7 @@ from unstall._transport.arena import Arena
 from unstall._transport.memory import view_of
 
 import seccomp
-from toys import Apply, descendants, pid, slowly, values, wait_until
+from toys import Apply, descendants, kill_descendant, pid, slowly, values, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates them on Linux")
 needs_seccomp = pytest.mark.skipif(not seccomp.IS_AVAILABLE, reason="needs the numbers of this machine's system calls")
@@ -119,7 +119,7 @@ def test_a_killed_nursery_is_noticed_whoever_reaps_it(request, reaper):
     with unstall.DataLoader(dataset, 4, num_workers=2, timeout=30) as loader:
         batches = iter(loader)
         nursery = next(batches)[1][0].item()
-        os.kill(nursery, signal.SIGKILL)
+        kill_descendant(nursery, os.getpid())
         with contextlib.suppress(ChildProcessError):
             os.waitpid(nursery, 0)
         with pytest.warns(UserWarning, match="New workers go on"):

@@ -113,6 +113,13 @@ def starts(loader):
     return len(decisions(loader, "workers-started"))
 
 
+def kill_descendant(target, ancestor):
+    """Fails the test if `target` is any other process, as the parent of an orphaned worker would be."""
+    process = psutil.Process(target)
+    assert ancestor in [parent.pid for parent in process.parents()], f"The test did not start {process}."
+    process.kill()
+
+
 def descendants():
     """Leaves out multiprocessing's own helpers, which stay until the interpreter ends."""
     found = set()

@@ -123,7 +123,7 @@ def test_samples_reach_collate_fn_as_they_were():
         pass
 
     def load(index):
-        return Local(np.full(BIG, index)), Image.new("P", (4, 4), index), (ramp(index).view(200, 200).t(),)
+        return Local(np.full(BIG, index)), Image.new("L", (4, 4), index).convert("P"), (ramp(index).view(200, 200).t(),)
 
     def describe(samples):
         return [(type(a) is Local, a.value.sum(), b.mode, b.getpixel((0, 0)), c[0].stride()) for a, b, c in samples]

@@ -1,17 +1,20 @@
 """Changes between epochs that are not in the dataset's own attributes. Each gives what torch's loader gives."""
 
 import contextlib
+import decimal
 import importlib
 import mmap
 import multiprocessing
 import multiprocessing.shared_memory
 import sys
 import textwrap
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch.utils import data
+from torchvision import transforms, tv_tensors
 
 import unstall
 
@@ -61,6 +64,42 @@ SEEN = {
     "function attribute": """
         def load(_): return load.value
         def change(value): load.value = value
+    """,
+    "attribute of a function that a library decorated": """
+        @torch.no_grad()
+        def load(_): return load.value
+        def change(value): load.value = value
+    """,
+    "attribute of a cached function": """
+        @functools.cache
+        def config(): pass
+        def load(_): return config.value
+        def change(value): config.value = value
+    """,
+    "attribute of a DataFrame": """
+        import pandas
+        table = pandas.DataFrame({"a": [1]})
+        def load(_): return table.factor * table["a"][0]
+        def change(value): table.factor = value
+    """,
+    "attribute of an image": """
+        from PIL import Image
+        image = Image.new("L", (1, 1))
+        def load(_): return image.label + image.getpixel((0, 0))
+        def change(value): image.label = value
+    """,
+    "array beneath an Arrow table": """
+        import pyarrow
+        arrays = [np.zeros(3, int)]
+        table = pyarrow.table({"a": arrays[0]})
+        def load(_): return table["a"][0].as_py()
+        def change(value): arrays[0][0] = value
+    """,
+    "level of a logger": """
+        import logging
+        logger = logging.getLogger("project.rows.inner")
+        def load(_): return logger.getEffectiveLevel()
+        def change(value): logging.getLogger("project.rows").setLevel(value)
     """,
 }
 BY_NAME = {
@@ -122,17 +161,36 @@ def test_a_project_in_site_packages_is_watched(project):
     assert starts(follow(module, module.Rows())) == 3
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)],
-    ids=["no_grad", "inference_mode", "autocast"],
-)
-def test_the_modes_of_the_thread_that_iterates_reach_the_workers(mode):
+@contextlib.contextmanager
+def short_tensors():
+    torch.set_printoptions(precision=1)
+    yield
+    torch.set_printoptions(profile="default")
+
+
+MODES = {
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "decimal": lambda: decimal.localcontext(decimal.Context(prec=3)),
+    "NumPy's print options": lambda: np.printoptions(precision=1),
+    "torch's print options": short_tensors,
+    "a patched function": lambda: mock.patch.object(transforms.functional, "hflip", lambda image: image),
+    "a collator": lambda: mock.patch.dict(data._utils.collate.default_collate_fn_map, {str: lambda *_, **__: ["x"]}),
+}
+
+
+@pytest.mark.parametrize("name", MODES)
+def test_the_modes_of_the_thread_that_iterates_reach_the_workers(name):
     def history(make):
-        weight = torch.ones(2, 2, requires_grad=True)
-        loader = make(Apply(1, lambda _: repr(weight @ weight)), None, num_workers=1)
+        weight, flip = torch.full((2, 2), 0.3, requires_grad=True), transforms.RandomHorizontalFlip(1.0)
+
+        def load(_):
+            return repr((weight @ weight, np.ones(1) / 3, decimal.Decimal(1) / 3, flip(torch.eye(2)).tolist()))
+
+        loader = make(Apply(1, load), num_workers=1)
         seen = []
-        for context in (contextlib.nullcontext, mode, contextlib.nullcontext):
+        for context in (contextlib.nullcontext, MODES[name], contextlib.nullcontext):
             with context():
                 seen += loader
         return seen
@@ -240,8 +298,6 @@ def test_worker_init_fn_is_given_a_plain_integer():
 
 
 def test_a_setting_that_only_a_librarys_inner_code_reads():
-    from torchvision import tv_tensors
-
     dataset = Apply(1, lambda _: isinstance(tv_tensors.Image(torch.zeros(1, 1, 1)) + 1, tv_tensors.Image))
     loader = unstall.DataLoader(dataset, num_workers=1)
     assert values(loader) == [False]

@@ -31,6 +31,15 @@ def is_stock_collation(collate_fn: Any) -> bool:
     return collate_fn is collate.default_collate and _COLLATORS == _STOCK_COLLATORS
 
 
+def added_collators() -> dict[Any, Any]:
+    """What the user has registered with ``default_collate``."""
+    return {kind: how for kind, how in _COLLATORS.items() if how is not _STOCK_COLLATORS.get(kind)}
+
+
+def print_options() -> dict[str, Any]:
+    return dict(vars(torch._tensor_str.PRINT_OPTS))
+
+
 def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
     """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm."""
     if _COLLATORS[torch.Tensor] is collate.collate_tensor_fn:

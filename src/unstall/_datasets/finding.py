@@ -26,7 +26,7 @@ _MOST_PARTS = 10_000
 _BYTES_IN_A_PART = 4
 # Up to a few seconds' worth.
 _MOST_VISITED = 3_000_000
-_DEFINITIONS = (Kind.FUNCTION, Kind.WRAPPER, Kind.CLASS, Kind.MODULE, Kind.TEXT, Kind.CONSTANT)
+_DEFINITIONS = (Kind.FUNCTION, Kind.WRAPPER, Kind.CLASS, Kind.MODULE, Kind.TEXT, Kind.CONSTANT, Kind.LOGGER, Kind.ARROW)
 
 
 class Place(NamedTuple):

@@ -52,6 +52,7 @@ def visit_function(walk: Walk, function: types.FunctionType) -> None:
     space = function.__globals__
     if not walk.is_own(module := space.get("__name__", "__main__")):
         _library_settings(walk, module)
+        walk.entries(function, added_attributes(walk, function))  # it may be the user's, with a library's decorator
         return
     defaults = [("defaults", function.__defaults__), ("keywords", function.__kwdefaults__)]
     walk.entries(function, [*defaults, *vars(function).items()])
@@ -76,6 +77,15 @@ def _contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
+
+
+def added_attributes(walk: Walk, value: Any) -> list[tuple[str, Any]]:
+    """Those of a library's object that the user may have set: the public ones that hold data or the user's objects."""
+    return [
+        (name, member)
+        for name, member in list(kinds.attributes_of(value).items())
+        if not name.startswith("_") and (issubclass(type(member), _DATA) or _is_users(walk, member))
+    ]
 
 
 def _builtin(walk: Walk, name: str) -> None:
@@ -115,22 +125,26 @@ def _follow_module(walk: Walk, module: types.ModuleType, path: tuple[str, ...]) 
     elif _is_module(value := space.get(path[0], _ABSENT)):
         _follow_module(walk, value, path[1:])
     elif value is not _ABSENT and not is_lookup(walk, value) and walk.reads_library_settings:
-        _library_value(walk, value, space.get("__name__"))
+        _library_value(walk, space, path[0])
 
 
-def _library_value(walk: Walk, value: Any, module: Any) -> None:
+def _library_value(walk: Walk, space: Mapping[str, Any], name: str) -> None:
     """A library's global that the user's code names: data counts by its contents, and the rest by its identity."""
+    value, module = space[name], space.get("__name__")
     kind = kinds.kind_of(type(value))
     is_configuration = kind is Kind.ATTRIBUTES and not code.is_foundation(module)
     if is_configuration or kind is Kind.CLASS or issubclass(type(value), _DATA) or _is_users(walk, value):
-        walk.add(value)
+        walk.entries(space, [(name, value)])
     else:
         walk.constant(value)
         _library_settings(walk, module)
 
 
 def _library_settings(walk: Walk, name: Any) -> None:
-    """A library's code is not read. But its module's plain globals count, and those of the siblings that it imports."""
+    """A library's code is not read. But its module's plain globals count, and those of the siblings that it imports.
+
+    Their functions count by identity, since programs replace them.
+    """
     if not walk.reads_library_settings or name in walk.library_modules or code.is_foundation(name):
         return
     walk.library_modules.add(name)
@@ -140,6 +154,9 @@ def _library_settings(walk: Walk, name: Any) -> None:
     for one in (space, *imported):
         if code.package_of(one.get("__name__")) == package:
             walk.tokens.append(_plain_globals(one))
+            functions = [value for value in list(one.values()) if type(value) is types.FunctionType]
+            walk.tokens.append(list(map(id, functions)))
+            walk.found.pinned += functions
 
 
 def _plain_globals(space: Mapping[str, Any]) -> list[Any]:
@@ -164,6 +181,7 @@ def visit_wrapper(walk: Walk, value: Any) -> None:
         walk.add(value.cache_info().currsize)
         for remembered in _remembered_by(value):
             walk.add(remembered)
+        walk.entries(value, added_attributes(walk, value))
     for name in ("__name__", "__func__", "__self__", "__wrapped__", "fget"):
         part = getattr(value, name, None)
         walk.add(None if _is_module(part) else part)  # a compiled function's `__self__` is its module

@@ -26,7 +26,6 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.rand
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _CONSTANT = (
-    logging.Logger,
     logging.Handler,
     random.SystemRandom,
     torch.dtype,
@@ -55,12 +54,14 @@ class Kind(enum.IntEnum):
     LIVE = enum.auto()  # shared between processes: workers see changes as they happen
     OPAQUE = enum.auto()
     GENERATOR = enum.auto()
+    LOGGER = enum.auto()
     TEXT = enum.auto()  # its repr says it all
     SEQUENCE = enum.auto()
     MAPPING = enum.auto()
     TENSOR = enum.auto()
     ARRAY = enum.auto()
     BUFFER = enum.auto()
+    ARROW = enum.auto()
     FUNCTION = enum.auto()
     WRAPPER = enum.auto()  # a method, a property and the like
     CLASS = enum.auto()
@@ -81,6 +82,7 @@ _WRAPPERS = (
 )
 _BY_BASE: tuple[tuple[Any, Kind], ...] = (
     ((Unwatched, *_CONSTANT), Kind.CONSTANT),
+    (logging.Logger, Kind.LOGGER),
     (enum.Enum, Kind.EXTENSIBLE),
     (GENERATORS, Kind.GENERATOR),
     (torch.Tensor, Kind.TENSOR),
@@ -112,6 +114,8 @@ def _kind_of(cls: type) -> Kind:
     if is_multiprocessing(cls):
         return Kind.LIVE
     package = package_of(cls.__module__)
+    if package == "pyarrow" and any(hasattr(cls, name) for name in ("itercolumns", "iterchunks", "buffers")):
+        return Kind.ARROW
     if package in _CONSTANT_PACKAGES and not issubclass(cls, Iterator):
         return Kind.CONSTANT
     if package in _PICKLED_PACKAGES and not any(base.__name__ == "ArrowExtensionArray" for base in cls.__mro__):

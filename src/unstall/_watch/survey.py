@@ -3,14 +3,18 @@
 Digests can be compared only within one process: some objects enter by their identity.
 """
 
+import decimal
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from unstall import _torch
+from unstall._watch.kinds import attributes_of
 from unstall._watch.visits import VISITS
 from unstall._watch.walk import Survey, Walk
 
@@ -34,6 +38,7 @@ def survey_trainer(roots: list[Any], budget: float, hashing: bool = True, forks:
         hash(frozenset(environment.items())),
         folder,
         torch.get_default_dtype(),
+        _torch.added_collators(),
         hash(tuple(map(str, sys.path))),
     ]
     found = Walk(budget, hashing, forks=forks, reads_library_settings=True).run([*roots, *surroundings], VISITS)
@@ -50,6 +55,10 @@ def thread_modes() -> tuple[object, ...]:
         torch.are_deterministic_algorithms_enabled(),
         _torch.has_default_device() and torch.get_default_device(),
         np.geterr(),
+        # A sample may hold text that was made from numbers.
+        np.get_printoptions(),
+        _torch.print_options(),
+        (decimal.getcontext().prec, decimal.getcontext().rounding),
         # Importing a library counts as a change too, which costs one restart.
         [getattr(sys.modules.get(module), getter, tuple)() for module, getter in _LIBRARY_MODES],
     )
@@ -63,6 +72,32 @@ def survey_worker(roots: list[Any], budget: float, hashing: bool, baseline: Surv
 def survey_holdings(roots: list[Any]) -> Survey:
     """A quick look for generators, handles and shared memory. Its digest means nothing."""
     return Walk(0.0, False, in_worker=True, reads_installed_code=False).run(roots, VISITS)
+
+
+def reachable_values(root: Any) -> list[Any]:
+    """The objects that `root` can reach, and the numbers and strings that it can reach by a name or a key.
+
+    A dataset's attributes count, but are not entered: they hold the samples.
+    """
+    walk = _ValueWalk(0.0, False, in_worker=True, reads_library_settings=True)
+    return [*walk.run([root], VISITS).objects.values(), *walk.named]
+
+
+class _ValueWalk(Walk):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.named: list[Any] = []
+
+    def add(self, value: Any) -> None:
+        if Dataset in type(value).__mro__:
+            self.named += attributes_of(value).values()
+            value = type(value)
+        super().add(value)
+
+    def entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> None:
+        entries = list(entries)
+        self.named += [value for _, value in entries]
+        super().entries(owner, entries)
 
 
 def survey_data(roots: list[Any], budget: float, baseline: Survey | None = None) -> Survey:

@@ -39,6 +39,11 @@ def _extensible(walk: Walk, value: Any) -> None:
         _attributes(walk, value)
 
 
+def _logger(walk: Walk, value: Any) -> None:
+    walk.constant(value)
+    walk.tokens.append(int(value.getEffectiveLevel()))
+
+
 def _text(walk: Walk, value: Any) -> None:
     walk.tokens.append(repr(value))
 
@@ -162,6 +167,23 @@ def _buffer(walk: Walk, value: Any) -> None:
                 walk.hash.update(view if view.c_contiguous else view.tobytes())
 
 
+def _arrow(walk: Walk, value: Any) -> None:
+    """Arrow never edits its data. But the data may be a view of a NumPy array, which the user can edit."""
+    walk.constant(value)
+    for column in value.itercolumns() if hasattr(value, "itercolumns") else [value]:
+        for chunk in column.iterchunks() if hasattr(column, "iterchunks") else [column]:
+            walk.left -= PER_OBJECT
+            buffers = [buffer for buffer in chunk.buffers() if buffer is not None and buffer.is_mutable]
+            if not buffers:  # a mapped file, which may have very many chunks
+                break
+            for buffer in buffers:
+                if (extent := (buffer.address, buffer.size)) not in walk.arrow_buffers:  # slices share theirs
+                    walk.arrow_buffers.add(extent)
+                    if not walk.affords(buffer.size):
+                        return
+                    walk.hash.update(buffer)
+
+
 def _is_shared(walk: Walk, value: Any) -> bool:
     """True if its bytes need not be read, since workers see the same ones."""
     sharing = kinds.sharing_of(value)
@@ -178,6 +200,8 @@ def _pickled(walk: Walk, value: Any) -> None:
         return walk.opaque(value) if walk.left >= 0 else walk.too_large()
     if walk.is_own(type(value).__module__):  # its own `__getstate__` may leave out what a fork keeps
         _attributes(walk, value)
+    else:
+        walk.entries(value, definitions.added_attributes(walk, value))
     reducer = copyreg.dispatch_table.get(type(value))
     state = reducer(value) if reducer else value.__reduce_ex__(5)
     walk.add(type(value))
@@ -236,12 +260,14 @@ VISITS: dict[Kind, Callable[[Walk, Any], None]] = {
     Kind.LIVE: Walk.live,
     Kind.OPAQUE: Walk.opaque,
     Kind.GENERATOR: _generator,
+    Kind.LOGGER: _logger,
     Kind.TEXT: _text,
     Kind.SEQUENCE: _sequence,
     Kind.MAPPING: _mapping,
     Kind.TENSOR: _tensor,
     Kind.ARRAY: _array,
     Kind.BUFFER: _buffer,
+    Kind.ARROW: _arrow,
     Kind.FUNCTION: definitions.visit_function,
     Kind.WRAPPER: definitions.visit_wrapper,
     Kind.CLASS: definitions.visit_class,

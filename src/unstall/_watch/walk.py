@@ -57,6 +57,7 @@ class Walk:
         self.forks = forks
         self.reads_library_settings = reads_library_settings
         self.library_modules: set[str] = set()  # whose settings have been read
+        self.arrow_buffers: set[tuple[int, int]] = set()  # the address and size of each that has been read
         self.shared_mappings = SharedMappings()
         self.skips_generators, self._reads_installed_code = skips_generators, reads_installed_code
         self.left, self.hashing, self.in_worker, self.baseline = budget, hashing, in_worker, baseline

@@ -33,6 +33,7 @@ from unstall._transport.memory import Mappings
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_holdings, survey_worker
+from unstall._worker.copies import CopyCheck
 from unstall._worker.gate import Gate
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import initialise
@@ -68,6 +69,7 @@ class Runner:
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
+        self._copy_check = None if self._stock_collation else CopyCheck(job.collate_fn)
         self._stacker, self._fields = Stacker(), FieldWriter(job.collate_fn)
         _torch.replace_tensor_collation(self._stacker.stack)
         batched = brief.batched and not brief.iterable
@@ -252,7 +254,8 @@ class Runner:
             self._stacker.write_to(None)
 
     def _load_samples(self, task: LoadSamples, given: list[Any] | None) -> tuple[Outcomes, Cost]:
-        packer = SamplePacker(Region(self._map(task.block), task.start, task.stop), task.rows, self.survey.objects)
+        region = Region(self._map(task.block), task.start, task.stop)
+        packer = SamplePacker(region, task.rows, self.survey.objects, self._copy_check)
         outcomes, largest, outside_rows, shipping = Outcomes(), 0, 0, float("inf")
         wanted, loader = Wanted(0, task.offset, task.keys), self._loader
         loader.visit(0, COLLATING, name_indices, task.keys)

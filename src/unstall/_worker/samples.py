@@ -1,31 +1,15 @@
 """Writes single samples for another worker to collate."""
 
 import ctypes
-import enum
-import sys
-import types
 from collections.abc import Container
 from typing import Any
 
 import numpy as np
-import torch
 
 from unstall._protocol.messages import Rows
 from unstall._transport.parcel import Packer, Parcel, Region, Span
+from unstall._worker.copies import CopyCheck, has_identity
 from unstall._worker.stacking import SMALLEST_ROW
-
-_SAME_AS_A_COPY = (
-    torch.Tensor,
-    torch.TypedStorage,
-    torch.UntypedStorage,
-    np.ndarray,
-    np.generic,
-    np.dtype,
-    tuple,
-    enum.Enum,
-    type,
-    types.FunctionType,
-)
 
 
 class UnshippableError(Exception):
@@ -35,9 +19,10 @@ class UnshippableError(Exception):
 class SamplePacker(Packer):
     """Puts a sample's large tensors in their rows of the batch, where they have the expected size."""
 
-    def __init__(self, region: Region, rows: Rows, held_by_dataset: Container[int]) -> None:
+    def __init__(self, region: Region, rows: Rows, held_by_dataset: Container[int], check: CopyCheck | None) -> None:
+        """`check` is None for the default collation."""
         super().__init__(region)
-        self._rows, self._held_by_dataset = rows, held_by_dataset
+        self._rows, self._held_by_dataset, self._check = rows, held_by_dataset, check
         self._row = 0
         self.row_sizes: list[int] = []  # of the latest sample
         self.bytes_in_rows = 0
@@ -45,11 +30,15 @@ class SamplePacker(Packer):
     def pack_sample(self, sample: Any, place: int) -> Parcel:
         self._row, self.row_sizes, self.bytes_in_rows = self._rows.first + place, [], 0
         try:
-            return self.pack(sample)
+            parcel = self.pack(sample)
+            would_differ = self._check is not None and self._check.would_differ(sample)
         except MemoryError:
             raise
         except Exception as error:
             raise UnshippableError from error
+        if would_differ:
+            raise UnshippableError
+        return parcel
 
     def store(self, address: int, size: int) -> Span:
         if size >= SMALLEST_ROW:
@@ -64,16 +53,14 @@ class SamplePacker(Packer):
         return super().store(address, size)
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, _SAME_AS_A_COPY) and _has_identity(value, self._held_by_dataset):
+        if has_identity(value, self._held_by_dataset):
             raise UnshippableError
+        if self._check is not None and type(value) is np.ndarray and not value.flags.forc:
+            return _in_memory_order(value)
         return super().reducer_override(value)
 
 
-def _has_identity(value: Any, held_by_dataset: Container[int]) -> bool:
-    kind = type(value)
-    if isinstance(value, getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())):  # a copy has no file name
-        return True
-    if kind.__eq__ is not object.__eq__ or isinstance(value, torch.dtype | torch.layout):  # type: ignore[comparison-overlap]
-        return False
-    is_marker = kind is object or getattr(value, "__dict__", None) == {}
-    return is_marker or id(value) in held_by_dataset
+def _in_memory_order(array: Any) -> Any:
+    """``np.stack`` keeps the order of a transposed array, and the order decides which kernels a model runs."""
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return np.transpose, (np.ascontiguousarray(array.transpose(axes)), np.argsort(axes).tolist())

@@ -1,0 +1,105 @@
+"""Decides whether ``collate_fn`` could tell a pickled copy of a sample from the sample."""
+
+import enum
+import functools
+import pickle
+import sys
+import types
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+import torch
+
+from unstall._transport.pickling import dumps
+from unstall._watch.kinds import PRIMITIVES, attributes_of
+from unstall._watch.survey import reachable_values
+
+_PICKLED_BY_NAME = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.layout)
+_VALUES = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage, np.ndarray, np.generic, np.dtype, tuple)
+
+
+def has_identity(value: Any, held_by_dataset: Container[int]) -> bool:
+    """Whether a copy of this object would not equal it, in a way that any collation could notice."""
+    if isinstance(value, _VALUES + _PICKLED_BY_NAME):
+        return False
+    if isinstance(value, getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())):  # a copy has no file name
+        return True
+    kind = type(value)
+    if kind.__eq__ is not object.__eq__:  # type: ignore[comparison-overlap]
+        return False
+    is_marker = kind is object or getattr(value, "__dict__", None) == {}
+    return is_marker or id(value) in held_by_dataset
+
+
+class CopyCheck:
+    """Looks for what the user's own ``collate_fn`` could notice, and the default one cannot."""
+
+    def __init__(self, collate_fn: Any) -> None:
+        self._collate_fn = collate_fn
+        self._complete_copies: set[tuple[Any, ...]] = set()  # each is a class, with its attributes' names and types
+
+    @functools.cached_property
+    def _markers(self) -> dict[int, Any]:
+        """The values that ``collate_fn`` could test for with ``is``, such as ``np.nan``, by their ids."""
+        return {id(value): value for value in reachable_values(self._collate_fn) if not _is_own_copy(value)}
+
+    def would_differ(self, sample: Any) -> bool:
+        seen: set[int] = set()
+        allocations: set[int] = set()
+        groups: list[Any] = [[sample]]
+        while groups:
+            group = groups.pop()
+            if not self._markers.keys().isdisjoint(map(id, group)):
+                return True
+            if PRIMITIVES.issuperset(map(type, group)):
+                continue
+            for value in group:
+                if type(value) in PRIMITIVES or id(value) in seen or isinstance(value, _PICKLED_BY_NAME):
+                    continue
+                seen.add(id(value))
+                if allocation := _allocation_of(value):
+                    if allocation in allocations:  # an edit to one copy would not show in the other
+                        return True
+                    allocations.add(allocation)
+                if attributes := attributes_of(value):
+                    if self._loses_attributes(value, attributes):
+                        return True
+                    groups.append(attributes.values())
+                if isinstance(value, dict):
+                    groups.append(dict.values(value))
+                elif isinstance(value, list | tuple | set | frozenset):
+                    groups.append(value)
+        return False
+
+    def _loses_attributes(self, value: Any, attributes: dict[str, Any]) -> bool:
+        if isinstance(value, np.ndarray):  # NumPy gives the copy default attributes, which may look right at first
+            return True
+        fields = _names_and_types(attributes)
+        if (type(value), fields) not in self._complete_copies:
+            if not fields <= _names_and_types(attributes_of(pickle.loads(dumps(value)))):
+                return True
+            self._complete_copies.add((type(value), fields))
+        return False
+
+
+def _is_own_copy(value: Any) -> bool:
+    """Python keeps one None, and one of each small integer, single letter and empty tuple."""
+    if type(value) in PRIMITIVES or (type(value) is tuple and not value):
+        return pickle.loads(pickle.dumps(value)) is value
+    return isinstance(value, _PICKLED_BY_NAME)
+
+
+def _names_and_types(attributes: dict[str, Any]) -> frozenset[tuple[str, type]]:
+    return frozenset((name, type(value)) for name, value in attributes.items())
+
+
+def _allocation_of(value: Any) -> int:
+    """Where the memory starts that a tensor or an array is a view of. 0 for anything else."""
+    while isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray | torch.Tensor):
+        value = value.base
+    if isinstance(value, np.ndarray):
+        return int(value.ctypes.data) if value.size else 0
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided and value.numel():
+        return int(value.untyped_storage().data_ptr())
+    return 0

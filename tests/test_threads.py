@@ -1,8 +1,10 @@
 """``threads_per_worker``."""
 
+import concurrent.futures
 import contextlib
 import http.server
 import itertools
+import multiprocessing
 import threading
 import time
 import urllib.request
@@ -173,3 +175,47 @@ def test_what_cannot_work_says_why(options, words):
     dataset = data.ChainDataset([]) if options.get("stream") else Apply(4)
     with pytest.raises(ValueError, match=words):
         unstall.DataLoader(dataset, **{name: value for name, value in options.items() if name != "stream"})
+
+
+def fill_together(barrier):
+    """The tensor is large enough for torch to ask for its thread pool."""
+    barrier.wait(10)
+    return torch.ones(60_000).sum().item()
+
+
+def test_a_datasets_own_threads_may_all_use_torch_first():
+    def load(_):
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            return sum(pool.map(fill_together, [threading.Barrier(8)] * 8))
+
+    for _ in range(15):
+        assert values(unstall.DataLoader(Apply(1, load), num_workers=1)) == [8 * 60_000]
+
+
+def load_on_threads(workers):
+    barrier = threading.Barrier(8)
+    loader = unstall.DataLoader(
+        Apply(8, lambda _: fill_together(barrier)), 8, num_workers=workers, threads_per_worker=8
+    )
+    assert values(loader) == [60_000] * 8
+
+
+def test_a_workers_threads_may_all_use_torch_first():
+    for _ in range(15):
+        load_on_threads(1)
+
+
+def test_the_threads_of_a_forked_trainer_may_all_use_torch_first():
+    def train():
+        torch.set_num_threads(1)
+        for _ in range(15):
+            process = fork.Process(target=load_on_threads, args=(0,))
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+
+    fork = multiprocessing.get_context("fork")
+    parent = fork.Process(target=train)
+    parent.start()
+    parent.join()
+    assert parent.exitcode == 0

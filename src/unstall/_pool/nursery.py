@@ -256,6 +256,8 @@ def _run_worker(
     with contextlib.suppress(BrokenPipeError, ConnectionResetError), reporting_limits(worker_id, send):
         if foreign is None:
             process.limit_threads()
+        else:
+            process.renew_torch_pool()
         link = _Link(wiring)
         faulthandler.register(STACK_SIGNAL, wiring.line.fileno(), all_threads=True)
         board = Board.open(brief, worker_id, wiring.arena.fileno())

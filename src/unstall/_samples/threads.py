@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from unstall._device import cuda
 from unstall._protocol.board import AT_ONCE, BATCH, IDLE, PLACE, TASK
 from unstall._samples import fetch
@@ -40,8 +42,9 @@ class Threads:
         """`hungry` is called whenever a thread has taken the last call that was waiting."""
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.close = weakref.finalize(self, _stop, self._calls, len(lanes))
+        starting = threading.Lock()
         for lane in lanes:
-            arguments = dataset, self._calls, lane, hungry
+            arguments = dataset, self._calls, lane, hungry, starting
             threading.Thread(target=_work, args=arguments, name="unstall-loader", daemon=True).start()
 
     def submit(self, preload: Preload) -> None:
@@ -63,7 +66,11 @@ def _stop(calls: "queue.SimpleQueue[Any]", threads: int) -> None:
             calls.put(None)
 
 
-def _work(dataset: Any, calls: "queue.SimpleQueue[Any]", lane: Any, hungry: Callable[[], object]) -> None:
+def _work(
+    dataset: Any, calls: "queue.SimpleQueue[Any]", lane: Any, hungry: Callable[[], object], starting: threading.Lock
+) -> None:
+    with starting:  # in a forked process, torch fails if several threads make their first call at once
+        torch.get_num_threads()
     while (call := calls.get()) is not None:
         if calls.empty():
             hungry()

@@ -61,6 +61,11 @@ def is_running(process: psutil.Process) -> bool:
         return True
 
 
+def renew_torch_pool() -> None:
+    """After a fork, torch replaces its thread pool at the next use. That fails if several threads get there at once."""
+    torch.set_num_threads(1)
+
+
 def limit_threads() -> None:
     """One thread for each numerical library, loaded or not, unless the user chose a number for it."""
     if _OPENMP_VARIABLE not in os.environ:
@@ -73,7 +78,7 @@ def limit_threads() -> None:
         for name in _BLAS_VARIABLES:
             os.environ.setdefault(name, "1")
         threadpoolctl.threadpool_limits(limits)
-    torch.set_num_threads(1)  # always, as in torch: its own pool does not survive a fork
+    renew_torch_pool()  # with one thread whatever the user chose, as in torch
     if _OPENCV_VARIABLE not in os.environ:
         os.environ[_OPENCV_VARIABLE] = "1"
         cv2 = sys.modules.get("cv2")

@@ -1,6 +1,9 @@
 """In a shared batch, collate_fn gets copies of the samples. It must give what it gives in torch's loader."""
 
+import collections
+import dataclasses
 import math
+import pathlib
 import types
 
 import numpy as np
@@ -16,6 +19,12 @@ from toys import Apply, decisions, epoch, slowly
 UNREADABLE = "could not be read"
 NO_BOXES = torch.zeros(0, 4)
 NO_PAIR = (None, None)
+MISSING = [np.nan]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: object
 
 
 class Tagged(np.ndarray):
@@ -69,6 +78,10 @@ DIFFERENT = {
         lambda i: types.SimpleNamespace(text=UNREADABLE),
         lambda samples: [sample.text is UNREADABLE for sample in samples],
     ),
+    "a slot": (lambda i: Slotted(np.nan), lambda samples: [sample.value is np.nan for sample in samples]),
+    "a deque": (lambda i: collections.deque([np.nan]), lambda samples: [one[0] is np.nan for one in samples]),
+    "an object array": (lambda i: np.array([np.nan], object), lambda samples: [one[0] is np.nan for one in samples]),
+    "a global list of markers": (lambda i: np.nan, lambda samples: [sample in MISSING for sample in samples]),
     "a large integer": without(-100),
     "a tensor": without(NO_BOXES),
     "a tuple": without(NO_PAIR),
@@ -83,6 +96,8 @@ DIFFERENT = {
 ALIKE = {
     "a key that collate_fn names": (lambda i: {"value": i, "flag": None, "text": f"n{i}"}, Field()),
     "one tensor twice": (lambda i: dict.fromkeys(["inputs", "labels"], torch.arange(5)), mask_inputs),
+    "plain slots": (Slotted, lambda samples: [sample.value for sample in samples]),
+    "a path": (lambda i: pathlib.Path(f"a/{i}.jpg"), list),
     "empty tensors": (lambda i: (torch.zeros(0), torch.zeros(0), np.zeros(0), ()), list),
     "a tensor's attribute": (lambda i: tagged(torch.zeros(3), i), tags),
     "a transposed array": (

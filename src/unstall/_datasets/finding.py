@@ -123,8 +123,7 @@ def _members(holder: Any, with_attributes: bool) -> Iterator[tuple[bool, Any, An
         entries = enumerate(holder)
     yield from ((False, key, value) for key, value in entries if type(value) not in PRIMITIVES)
     if with_attributes:
-        slots = [slot for base in type(holder).__mro__ if "__slots__" in vars(base) for slot in slots_of(base, holder)]
-        for key, value in [*kinds.attributes_of(holder).items(), *slots]:
+        for key, value in [*kinds.attributes_of(holder).items(), *slots_of(holder)]:
             if type(value) not in PRIMITIVES:
                 yield True, key, value
 

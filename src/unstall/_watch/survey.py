@@ -18,6 +18,7 @@ from unstall._watch.kinds import attributes_of
 from unstall._watch.visits import VISITS
 from unstall._watch.walk import Survey, Walk
 
+_LONGEST_MARKER_LIST = 256  # a longer list is data, not special values to test for
 # Each is a module and its function that gives a setting, which only the library's inner code reads.
 _LIBRARY_MODES = (
     ("monai.data.meta_obj", "get_track_meta"),
@@ -75,12 +76,14 @@ def survey_holdings(roots: list[Any]) -> Survey:
 
 
 def reachable_values(root: Any) -> list[Any]:
-    """The objects that `root` can reach, and the numbers and strings that it can reach by a name or a key.
+    """The objects that `root` can reach, and the numbers and strings in its names, dicts and short lists.
 
     A dataset's attributes count, but are not entered: they hold the samples.
     """
     walk = _ValueWalk(0.0, False, in_worker=True, reads_library_settings=True)
-    return [*walk.run([root], VISITS).objects.values(), *walk.named]
+    objects = walk.run([root], VISITS).objects.values()
+    lists = [one for one in objects if type(one) in (list, tuple, set, frozenset) and len(one) <= _LONGEST_MARKER_LIST]
+    return [*objects, *walk.named, *(item for one in lists for item in one)]
 
 
 class _ValueWalk(Walk):

@@ -59,10 +59,7 @@ def _attributes(walk: Walk, value: Any) -> None:
     entries = list(kinds.attributes_of(value).items())
     if code.package_of(cls.__module__) == "pandas":
         entries = list(_without_cache(dict(entries)).items())
-    for base in cls.__mro__:
-        if "__slots__" in vars(base):
-            entries += slots_of(base, value)
-    return walk.entries(value, entries)
+    return walk.entries(value, entries + slots_of(value))
 
 
 def _sequence(walk: Walk, value: Any) -> None:
@@ -243,7 +240,12 @@ def _has_bytes(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() != 0 or tensor.numel() == 0
 
 
-def slots_of(cls: type, value: Any) -> list[tuple[str, Any]]:
+def slots_of(value: Any) -> list[tuple[str, Any]]:
+    """The name and value of each slot that is set."""
+    return [slot for base in type(value).__mro__ if "__slots__" in vars(base) for slot in _slots_from(base, value)]
+
+
+def _slots_from(cls: type, value: Any) -> list[tuple[str, Any]]:
     entries = []
     for name, member in vars(cls).items():
         if isinstance(member, types.MemberDescriptorType):

@@ -1,5 +1,6 @@
 """Decides whether ``collate_fn`` could tell a pickled copy of a sample from the sample."""
 
+import collections
 import enum
 import functools
 import pickle
@@ -14,6 +15,7 @@ import torch
 from unstall._transport.pickling import dumps
 from unstall._watch.kinds import PRIMITIVES, attributes_of
 from unstall._watch.survey import reachable_values
+from unstall._watch.visits import slots_of
 
 _PICKLED_BY_NAME = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.layout)
 _VALUES = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage, np.ndarray, np.generic, np.dtype, tuple)
@@ -42,10 +44,11 @@ class CopyCheck:
     @functools.cached_property
     def _markers(self) -> dict[int, Any]:
         """The values that ``collate_fn`` could test for with ``is``, such as ``np.nan``, by their ids."""
-        return {id(value): value for value in reachable_values(self._collate_fn) if not _is_own_copy(value)}
+        return {id(value): value for value in reachable_values(self._collate_fn) if not _unpickles_as_itself(value)}
 
     def would_differ(self, sample: Any) -> bool:
-        seen: set[int] = set()
+        """Whether ``collate_fn`` could give another result for a copy of this sample."""
+        seen: dict[int, Any] = {}  # the values are kept, so that their ids are not used again
         allocations: set[int] = set()
         groups: list[Any] = [[sample]]
         while groups:
@@ -57,19 +60,15 @@ class CopyCheck:
             for value in group:
                 if type(value) in PRIMITIVES or id(value) in seen or isinstance(value, _PICKLED_BY_NAME):
                     continue
-                seen.add(id(value))
+                seen[id(value)] = value
                 if allocation := _allocation_of(value):
                     if allocation in allocations:  # an edit to one copy would not show in the other
                         return True
                     allocations.add(allocation)
-                if attributes := attributes_of(value):
-                    if self._loses_attributes(value, attributes):
-                        return True
-                    groups.append(attributes.values())
-                if isinstance(value, dict):
-                    groups.append(dict.values(value))
-                elif isinstance(value, list | tuple | set | frozenset):
-                    groups.append(value)
+                attributes = _attributes_and_slots(value)
+                if attributes and self._loses_attributes(value, attributes):
+                    return True
+                groups += filter(None, (attributes.values(), _items_of(value)))
         return False
 
     def _loses_attributes(self, value: Any, attributes: dict[str, Any]) -> bool:
@@ -77,17 +76,29 @@ class CopyCheck:
             return True
         fields = _names_and_types(attributes)
         if (type(value), fields) not in self._complete_copies:
-            if not fields <= _names_and_types(attributes_of(pickle.loads(dumps(value)))):
+            if not fields <= _names_and_types(_attributes_and_slots(pickle.loads(dumps(value)))):
                 return True
             self._complete_copies.add((type(value), fields))
         return False
 
 
-def _is_own_copy(value: Any) -> bool:
+def _unpickles_as_itself(value: Any) -> bool:
     """Python keeps one None, and one of each small integer, single letter and empty tuple."""
     if type(value) in PRIMITIVES or (type(value) is tuple and not value):
         return pickle.loads(pickle.dumps(value)) is value
     return isinstance(value, _PICKLED_BY_NAME)
+
+
+def _attributes_and_slots(value: Any) -> dict[str, Any]:
+    return {**attributes_of(value), **dict(slots_of(value))}
+
+
+def _items_of(value: Any) -> Any:
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return value.ravel().tolist()
+    return value if isinstance(value, list | tuple | set | frozenset | collections.deque) else ()
 
 
 def _names_and_types(attributes: dict[str, Any]) -> frozenset[tuple[str, type]]:

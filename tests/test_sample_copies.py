@@ -20,6 +20,7 @@ UNREADABLE = "could not be read"
 NO_BOXES = torch.zeros(0, 4)
 NO_PAIR = (None, None)
 MISSING = [np.nan]
+DOCUMENTS = [torch.zeros(2), torch.ones(2), {"text": "a"}]
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,6 +66,17 @@ def mask_inputs(samples):
     return [sample["labels"].tolist() for sample in samples]
 
 
+def count_distinct(samples):
+    return len(set(map(id, samples)))
+
+
+def thinned_set(index):
+    """Its table is larger than that of a copy."""
+    members = set(range(index, index + 640, 10))
+    members -= set(range(index + 30, index + 640, 10))
+    return members
+
+
 def without(marker):
     return (lambda i: marker if i % 2 else i), (lambda samples: [sample is marker for sample in samples])
 
@@ -82,6 +94,9 @@ DIFFERENT = {
     "a deque": (lambda i: collections.deque([np.nan]), lambda samples: [one[0] is np.nan for one in samples]),
     "an object array": (lambda i: np.array([np.nan], object), lambda samples: [one[0] is np.nan for one in samples]),
     "a global list of markers": (lambda i: np.nan, lambda samples: [sample in MISSING for sample in samples]),
+    "one tensor in several samples": (lambda i: DOCUMENTS[i % 2], count_distinct),
+    "one dict in several samples": (lambda i: DOCUMENTS[2], count_distinct),
+    "a set's order": (thinned_set, lambda samples: list(map(list, samples))),
     "a large integer": without(-100),
     "a tensor": without(NO_BOXES),
     "a tuple": without(NO_PAIR),
@@ -97,6 +112,7 @@ ALIKE = {
     "a key that collate_fn names": (lambda i: {"value": i, "flag": None, "text": f"n{i}"}, Field()),
     "one tensor twice": (lambda i: dict.fromkeys(["inputs", "labels"], torch.arange(5)), mask_inputs),
     "plain slots": (Slotted, lambda samples: [sample.value for sample in samples]),
+    "a plain set": (lambda i: {i}, lambda samples: list(map(list, samples))),
     "a path": (lambda i: pathlib.Path(f"a/{i}.jpg"), list),
     "empty tensors": (lambda i: (torch.zeros(0), torch.zeros(0), np.zeros(0), ()), list),
     "a tensor's attribute": (lambda i: tagged(torch.zeros(3), i), tags),

@@ -6,12 +6,13 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
+from unstall._samples.loading import Raised
 from unstall._transport.pickling import dumps
 from unstall._watch.kinds import PRIMITIVES, attributes_of
 from unstall._watch.survey import reachable_values
@@ -19,6 +20,13 @@ from unstall._watch.visits import slots_of
 
 _PICKLED_BY_NAME = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.layout)
 _VALUES = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage, np.ndarray, np.generic, np.dtype, tuple)
+
+# A sample, and the numbers of the dataset's objects that are in it. Every worker numbers those objects alike.
+Wrapped = tuple[Any, list[int]]
+
+
+class UnshippableError(Exception):
+    """``collate_fn`` could tell copies of the samples from the samples."""
 
 
 def has_identity(value: Any, held_by_dataset: Container[int]) -> bool:
@@ -37,8 +45,9 @@ def has_identity(value: Any, held_by_dataset: Container[int]) -> bool:
 class CopyCheck:
     """Looks for what the user's own ``collate_fn`` could notice, and the default one cannot."""
 
-    def __init__(self, collate_fn: Any) -> None:
+    def __init__(self, collate_fn: Any, held_by_dataset: Iterable[int]) -> None:
         self._collate_fn = collate_fn
+        self._held_by_dataset = held_by_dataset
         self._complete_copies: set[tuple[Any, ...]] = set()  # each is a class, with its attributes' names and types
 
     @functools.cached_property
@@ -46,9 +55,29 @@ class CopyCheck:
         """The values that ``collate_fn`` could test for with ``is``, such as ``np.nan``, by their ids."""
         return {id(value): value for value in reachable_values(self._collate_fn) if not _unpickles_as_itself(value)}
 
-    def would_differ(self, sample: Any) -> bool:
-        """Whether ``collate_fn`` could give another result for a copy of this sample."""
-        seen: dict[int, Any] = {}  # the values are kept, so that their ids are not used again
+    @functools.cached_property
+    def _numbers(self) -> dict[int, int]:
+        """A number for the id of each object that the dataset holds."""
+        return {held: number for number, held in enumerate(self._held_by_dataset)}
+
+    def wrap(self, sample: Any) -> Wrapped:
+        """What to send to the worker that collates. Raises `UnshippableError` if a copy will not do."""
+        parts: dict[int, Any] = {}  # the values are kept, so that their ids are not used again
+        if self._would_differ(sample, parts):
+            raise UnshippableError
+        held = parts.keys() & self._numbers.keys()
+        return sample, [self._numbers[key] for key in held if type(parts[key]) is not tuple]
+
+    @staticmethod
+    def unwrap(received: list[Wrapped | Raised]) -> list[Any]:
+        """The samples of a batch. Raises `UnshippableError` if two of them have copies of one object."""
+        numbers = [number for one in received if not isinstance(one, Raised) for number in one[1]]
+        if len(set(numbers)) < len(numbers):
+            raise UnshippableError
+        return [one if isinstance(one, Raised) else one[0] for one in received]
+
+    def _would_differ(self, sample: Any, seen: dict[int, Any]) -> bool:
+        """Whether ``collate_fn`` could give another result for a copy. It adds the sample's objects to `seen`."""
         allocations: set[int] = set()
         groups: list[Any] = [[sample]]
         while groups:
@@ -61,6 +90,8 @@ class CopyCheck:
                 if type(value) in PRIMITIVES or id(value) in seen or isinstance(value, _PICKLED_BY_NAME):
                     continue
                 seen[id(value)] = value
+                if isinstance(value, set | frozenset) and _changes_order(value):
+                    return True
                 if allocation := _allocation_of(value):
                     if allocation in allocations:  # an edit to one copy would not show in the other
                         return True
@@ -87,6 +118,11 @@ def _unpickles_as_itself(value: Any) -> bool:
     if type(value) in PRIMITIVES or (type(value) is tuple and not value):
         return pickle.loads(pickle.dumps(value)) is value
     return isinstance(value, _PICKLED_BY_NAME)
+
+
+def _changes_order(members: Iterable[Any]) -> bool:
+    """A set's order depends on how it was built, and pickle builds it anew."""
+    return list(map(id, set(iter(members)))) != list(map(id, members))
 
 
 def _attributes_and_slots(value: Any) -> dict[str, Any]:

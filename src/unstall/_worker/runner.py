@@ -33,14 +33,14 @@ from unstall._transport.memory import Mappings
 from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
 from unstall._watch.survey import survey_holdings, survey_worker
-from unstall._worker.copies import CopyCheck
+from unstall._worker.copies import CopyCheck, UnshippableError
 from unstall._worker.gate import Gate
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import initialise
 from unstall._worker.normalising import shorten_transforms
 from unstall._worker.profiler import Profiler
 from unstall._worker.pulling import Puller
-from unstall._worker.samples import SamplePacker, UnshippableError
+from unstall._worker.samples import SamplePacker
 from unstall._worker.seeding import Seeder, seed_as_torch
 from unstall._worker.small_fields import FieldWriter
 from unstall._worker.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
@@ -69,7 +69,6 @@ class Runner:
 
         self._gatherer = Gatherer.of(dataset, job.collate_fn) if brief.batched else None
         self._stock_collation = _torch.is_stock_collation(job.collate_fn)
-        self._copy_check = None if self._stock_collation else CopyCheck(job.collate_fn)
         self._stacker, self._fields = Stacker(), FieldWriter(job.collate_fn)
         _torch.replace_tensor_collation(self._stacker.stack)
         batched = brief.batched and not brief.iterable
@@ -93,6 +92,7 @@ class Runner:
             if resumed is not None:
                 self._bookmarker.restore_generators(resumed)
             self._puller = Puller(job, brief, self._bookmarker, resumed, self._profiler)
+        self._copy_check = None if self._stock_collation else CopyCheck(job.collate_fn, self.survey.objects)
         self.gate = Gate(roots, brief, self.survey, effects.may_differ)
         self._cpu = process_time()
 
@@ -293,6 +293,8 @@ class Runner:
             ]
         except Exception as error:
             raise UnshippableError from error
+        if self._copy_check is not None:
+            samples = self._copy_check.unwrap(samples)
         region = Region(mappings[task.block], task.start, task.block.size)
         packer = Packer(region)
         return [self._batch(task.batch, 0, samples, packer, region, shipped=True)], Cost(largest=packer.packed_bytes)

@@ -8,12 +8,8 @@ import numpy as np
 
 from unstall._protocol.messages import Rows
 from unstall._transport.parcel import Packer, Parcel, Region, Span
-from unstall._worker.copies import CopyCheck, has_identity
+from unstall._worker.copies import CopyCheck, UnshippableError, has_identity
 from unstall._worker.stacking import SMALLEST_ROW
-
-
-class UnshippableError(Exception):
-    """``collate_fn`` could tell a copy of this sample from the sample."""
 
 
 class SamplePacker(Packer):
@@ -30,15 +26,11 @@ class SamplePacker(Packer):
     def pack_sample(self, sample: Any, place: int) -> Parcel:
         self._row, self.row_sizes, self.bytes_in_rows = self._rows.first + place, [], 0
         try:
-            parcel = self.pack(sample)
-            would_differ = self._check is not None and self._check.would_differ(sample)
+            return self.pack(sample if self._check is None else self._check.wrap(sample))
         except MemoryError:
             raise
         except Exception as error:
             raise UnshippableError from error
-        if would_differ:
-            raise UnshippableError
-        return parcel
 
     def store(self, address: int, size: int) -> Span:
         if size >= SMALLEST_ROW:

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils import data
 from torchvision import transforms, tv_tensors
 
@@ -95,6 +96,24 @@ SEEN = {
         def load(_): return table["a"][0].as_py()
         def change(value): arrays[0][0] = value
     """,
+    "private mapping of a file": """
+        tensor = torch.from_file(__file__, shared=False, size=8, dtype=torch.uint8)
+        def load(_): return tensor[0].item()
+        def change(value): tensor[0] = value
+    """,
+    "array over a private mapping": """
+        array = torch.from_file(__file__, shared=False, size=8, dtype=torch.uint8).numpy()
+        def load(_): return int(array[0])
+        def change(value): array[0] = value
+    """,
+    "compiled property that pickling leaves out": """
+        import tokenizers
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+        def load(_): return 2 if tokenizer.encode_special_tokens else settings.ODD
+        def change(value):
+            tokenizer.encode_special_tokens = value == 2
+            settings.ODD = getattr(settings, "ODD", 1) if value == 2 else value
+    """,
     "level of a logger": """
         import logging
         logger = logging.getLogger("project.rows.inner")
@@ -168,7 +187,16 @@ def short_tensors():
     torch.set_printoptions(profile="default")
 
 
+@contextlib.contextmanager
+def coarse_products():
+    torch.set_float32_matmul_precision("medium")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
 MODES = {
+    "a hook on all modules": lambda: torch.nn.modules.module.register_module_forward_hook(lambda _, __, out: out + 1),
+    "the precision of products": coarse_products,
     "no_grad": torch.no_grad,
     "inference_mode": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
@@ -186,7 +214,8 @@ def test_the_modes_of_the_thread_that_iterates_reach_the_workers(name):
         weight, flip = torch.full((2, 2), 0.3, requires_grad=True), transforms.RandomHorizontalFlip(1.0)
 
         def load(_):
-            return repr((weight @ weight, np.ones(1) / 3, decimal.Decimal(1) / 3, flip(torch.eye(2)).tolist()))
+            numbers = weight @ weight, np.ones(1) / 3, decimal.Decimal(1) / 3, flip(torch.eye(2)).tolist()
+            return repr((numbers, torch.get_float32_matmul_precision()))
 
         loader = make(Apply(1, load), num_workers=1)
         seen = []
@@ -198,6 +227,22 @@ def test_the_modes_of_the_thread_that_iterates_reach_the_workers(name):
     expected = history(data.DataLoader)
     assert expected[0] != expected[1]
     assert history(unstall.DataLoader) == expected
+
+
+def test_allowing_truncated_images_reaches_the_workers(tmp_path, monkeypatch):
+    path = tmp_path / "cut.jpg"
+    Image.effect_noise((64, 64), 50).save(path)
+    path.write_bytes(path.read_bytes()[:-500])
+
+    def load(_):
+        with contextlib.suppress(OSError), Image.open(path) as image:
+            return image.convert("RGB").width
+        return 0
+
+    loader = unstall.DataLoader(Apply(1, load), num_workers=1)
+    assert values(loader) == [0]
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+    assert values(loader) == [64]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which memory is shared")

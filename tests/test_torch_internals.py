@@ -39,6 +39,13 @@ def test_numpy_seed():
     assert np.random.RandomState(_torch.numpy_worker_seed(seed, 0)).random() == drawn
 
 
+def test_global_forward_hooks():
+    everywhere = torch.nn.modules.module
+    with everywhere.register_module_forward_pre_hook(print), everywhere.register_module_forward_hook(print):
+        assert len(_torch.global_forward_hooks()) == 2
+    assert _torch.global_forward_hooks() == []
+
+
 def test_a_registered_collator_is_noticed_and_used(monkeypatch):
     assert _torch.is_stock_collation(data.default_collate)
     monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, lambda batch, **_: len(batch))

@@ -40,6 +40,12 @@ def print_options() -> dict[str, Any]:
     return dict(vars(torch._tensor_str.PRINT_OPTS))
 
 
+def global_forward_hooks() -> list[int]:
+    """The number of each hook that runs around every module's ``forward``."""
+    everywhere = torch.nn.modules.module
+    return [*everywhere._global_forward_pre_hooks, *everywhere._global_forward_hooks]
+
+
 def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
     """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm."""
     if _COLLATORS[torch.Tensor] is collate.collate_tensor_fn:

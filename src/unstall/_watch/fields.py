@@ -82,7 +82,7 @@ class _FieldWalk(Walk):
 
     def is_live(self, tensor: torch.Tensor) -> bool:
         """Starting torch's spawned workers moves every tensor to shared memory, which is no change."""
-        if tensor.is_shared() and id(tensor) not in self._were_private:
+        if super().is_live(tensor) and id(tensor) not in self._were_private:
             return True
         self.private_tensors.add(id(tensor))
         return False

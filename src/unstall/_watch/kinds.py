@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._watch.code import is_own, package_of
+from unstall._watch.code import is_foundation, is_own, package_of
+from unstall._watch.mappings import is_shared
 
 PRIMITIVES = frozenset({type(None), bool, int, float, complex, str, bytes})
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator, torch.Generator)
@@ -139,6 +140,14 @@ def _is_native(cls: Any) -> bool:
     return compiled_new or not cls.__flags__ & _HEAP_TYPE or bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
+def compiled_properties(cls: type) -> list[str]:
+    """The names of the public properties that a library's class defines in compiled code."""
+    if is_foundation(cls.__module__) or package_of(cls.__module__) in _PICKLED_PACKAGES:
+        return []
+    members = [item for base in cls.__mro__ for item in vars(base).items()]
+    return [name for name, member in members if type(member) is types.GetSetDescriptorType and name[0] != "_"]
+
+
 def attributes_of(value: Any) -> Any:
     """Its ``__dict__``, or an empty one, without calling any of its code."""
     try:
@@ -183,7 +192,7 @@ def sharing_of(value: Any) -> Kind | None:
                 return Kind.CONSTANT
             return None if "ACCESS_COPY" in repr(value) else Kind.LIVE
         if isinstance(value, torch.Tensor):
-            return Kind.LIVE if value.is_shared() else None
+            return Kind.LIVE if is_shared(value) else None
         if isinstance(value, np.ndarray):
             value = value.base
         elif isinstance(value, memoryview):

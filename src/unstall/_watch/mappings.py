@@ -1,4 +1,4 @@
-"""Finds shared memory beneath arrays and tensors that do not show who owns their bytes. It asks Linux."""
+"""Finds out whether memory is shared, for arrays and tensors that do not show it. It asks Linux."""
 
 import contextlib
 import functools
@@ -11,6 +11,19 @@ import numpy as np
 import torch
 
 _storages: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]" = weakref.WeakKeyDictionary()
+_private_files: "weakref.WeakKeyDictionary[torch.UntypedStorage, bool]" = weakref.WeakKeyDictionary()
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """As ``Tensor.is_shared``, which is also true of the private memory from ``torch.from_file(shared=False)``."""
+    if not tensor.is_shared():
+        return False
+    storage = tensor.untyped_storage()
+    if storage.resizable() or storage.filename is not None:
+        return True
+    if storage not in _private_files:
+        _private_files[storage] = any(storage.data_ptr() in addresses for addresses in _mapped_with(b"rw-p"))
+    return not _private_files[storage]
 
 
 class SharedMappings:
@@ -37,11 +50,16 @@ class SharedMappings:
 
     @functools.cached_property
     def _ranges(self) -> list[range]:
-        ranges = []
-        with contextlib.suppress(OSError):
-            for line in Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else ():
-                span, permissions, _ = line.split(b" ", 2)
-                if permissions == b"rw-s":
-                    start, stop = span.split(b"-")
-                    ranges.append(range(int(start, 16), int(stop, 16)))
-        return ranges
+        return _mapped_with(b"rw-s")
+
+
+def _mapped_with(wanted_permissions: bytes) -> list[range]:
+    """The addresses of each such mapping in this process."""
+    ranges = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_bytes().splitlines() if sys.platform == "linux" else ():
+            span, permissions, _ = line.split(b" ", 2)
+            if permissions == wanted_permissions:
+                start, stop = span.split(b"-")
+                ranges.append(range(int(start, 16), int(stop, 16)))
+    return ranges

@@ -55,14 +55,24 @@ def thread_modes() -> tuple[object, ...]:
         torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch.are_deterministic_algorithms_enabled(),
         _torch.has_default_device() and torch.get_default_device(),
+        _torch.global_forward_hooks(),
+        torch.backends.mkldnn.enabled,
+        _matmul_precision(),
         np.geterr(),
         # A sample may hold text that was made from numbers.
         np.get_printoptions(),
         _torch.print_options(),
         (decimal.getcontext().prec, decimal.getcontext().rounding),
+        getattr(sys.modules.get("PIL.ImageFile"), "LOAD_TRUNCATED_IMAGES", False),
         # Importing a library counts as a change too, which costs one restart.
         [getattr(sys.modules.get(module), getter, tuple)() for module, getter in _LIBRARY_MODES],
     )
+
+
+def _matmul_precision() -> str:
+    """The CPU's. Since torch 2.9 each backend has its own, and the older function raises if they differ."""
+    backend = getattr(torch.backends.mkldnn, "matmul", None)
+    return torch.get_float32_matmul_precision() if backend is None else str(backend.fp32_precision)
 
 
 def survey_worker(roots: list[Any], budget: float, hashing: bool, baseline: Survey | None = None) -> Survey:

@@ -1,5 +1,6 @@
 """How each kind of object enters the digest, and what it leads on to."""
 
+import contextlib
 import copyreg
 import itertools
 import pickle
@@ -202,11 +203,23 @@ def _pickled(walk: Walk, value: Any) -> None:
     reducer = copyreg.dispatch_table.get(type(value))
     state = reducer(value) if reducer else value.__reduce_ex__(5)
     walk.add(type(value))
+    walk.tokens.append(_compiled_settings(walk, value))
     if isinstance(state, str):
         return walk.add(state)
     for place, part in enumerate(state[1:5]):  # arguments, state, list items, dictionary items
         walk.add(list(part) if place >= 2 and part is not None else _without_cache(part))
     return None
+
+
+def _compiled_settings(walk: Walk, value: Any) -> list[Any]:
+    """The numbers and strings in the public properties of a library's compiled object. Its pickle may omit some."""
+    settings = []
+    for name in kinds.compiled_properties(type(value)):
+        walk.left -= PER_OBJECT
+        with contextlib.suppress(Exception):
+            if type(setting := getattr(value, name)) in kinds.PRIMITIVES:
+                settings.append(setting)
+    return settings
 
 
 class _ContainerPickler(pickle.Pickler):

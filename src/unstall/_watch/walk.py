@@ -11,7 +11,7 @@ import xxhash
 
 from unstall._watch import code, installs, kinds
 from unstall._watch.kinds import PRIMITIVES, Kind
-from unstall._watch.mappings import SharedMappings
+from unstall._watch.mappings import SharedMappings, is_shared
 
 # What each step is charged, in seconds. Fixed prices make the verdict the same on every run and machine.
 PER_OBJECT = 3e-6
@@ -145,7 +145,7 @@ class Walk:
             self._reads_installed_code = False
 
     def is_live(self, tensor: torch.Tensor) -> bool:
-        return bool(tensor.is_shared())
+        return is_shared(tensor)
 
     def place_of(self, tensor: torch.Tensor) -> int:
         """What tells a tensor from another, if it is too large to read."""

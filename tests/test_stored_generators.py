@@ -192,6 +192,38 @@ def test_two_loaders_that_may_fall_out_of_step_warn():
         list(zip(images, masks, strict=True))
 
 
+def loader_in_one_order(seed, order_seed=0, **options):
+    generator = random.Random(seed)
+    sampler = data.DistributedSampler(range(32), 1, 0, seed=order_seed)
+    return unstall.DataLoader(Apply(32, lambda _: generator.random()), 4, sampler=sampler, num_workers=1, **options)
+
+
+def test_two_loaders_with_one_order_and_other_base_seeds_warn_once():
+    images, masks = loader_in_one_order(7), loader_in_one_order(7)
+    with pytest.warns(UserWarning, match="mode='torch' to both") as caught:
+        [list(zip(images, masks, strict=True)) for _ in range(2)]
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_cure_that_the_warning_names_keeps_them_in_step():
+    images, masks = loader_in_one_order(7, mode="torch"), loader_in_one_order(7, mode="torch")
+    assert all(torch.equal(image, mask) for image, mask in zip(images, masks, strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("seed", "order_seed"), [(8, 0), (7, 1)])
+def test_loaders_with_another_seed_or_order_are_no_pair(seed, order_seed):
+    pairs = zip(loader_in_one_order(7), loader_in_one_order(seed, order_seed), strict=True)
+    assert not any(torch.equal(one, other) for one, other in pairs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_loaders_that_run_one_after_the_other_are_no_pair():
+    first, second = loader_in_one_order(7), loader_in_one_order(7)
+    assert set(torch.cat(list(first)).tolist()).isdisjoint(torch.cat(list(second)).tolist())
+
+
 def test_a_dropped_loader_causes_no_such_warning():
     colour, for_image, for_mask = (random.Random(7) for _ in range(3))
     cycle = [loader_of(lambda _: for_mask.random())]

@@ -6,6 +6,7 @@ from unstall import _system, _torch
 from unstall._errors import Failure
 from unstall._feeds.snapshot import Snapshot
 from unstall._feeds.team import Team, Wait
+from unstall._plan import partners
 from unstall._plan.forecast import Forecast, Origin
 from unstall._plan.order import Order
 from unstall._plan.reader import Request
@@ -58,12 +59,13 @@ class Crew:
         """Serve this order from now on."""
         schedule, forecast, lap = self.schedule, self._forecast, origin.lap
         self.order, self._origin = order, origin
-        if order.stored_seeds.begin(lap.seed, is_repeat=not origin.fresh):
+        if order.stored_seeds.begin(is_repeat=not origin.fresh):
             self._rehire("a generator of the dataset was seeded or drawn from")
             schedule.reload(lambda _: True)
             schedule.groups = order.stored_seeds.groups
         if not order.window:
             order.advance()
+        partners.note_start(order, lap.seed)
         self._set_horizon()
         schedule.abandon(lap)
         hit = forecast is not None and bool(order.window) and schedule.is_guessed(order.window[0], lap)
@@ -263,7 +265,7 @@ class Crew:
         self.schedule.groups = stored.groups
         if not stored.is_stale(batch.tie_uses):
             return True
-        stored.warn_of_partner()
+        partners.note_untying(stored)
         self.snapshot.events.decide("reloaded", "generators that start alike do not stay in step")
         self.schedule.reload(lambda one: stored.is_stale(one.tie_uses))
         self._reload()

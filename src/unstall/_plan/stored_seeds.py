@@ -1,9 +1,6 @@
 """What the seeds of the dataset's stored generators depend on, beside the lap and the sample."""
 
-import gc
 import operator
-import warnings
-import weakref
 from collections.abc import Iterable, Sequence
 
 from unstall._protocol.seeds import Groups, TieUse, group_at
@@ -24,7 +21,6 @@ class StoredSeeds:
         self._first: Digests | None = None  # in this run, since `own_seeds` were set
         self._latest: Digests = ()
         self._generators: Sequence[object] = ()
-        self._lap_seed: int | None = None
 
     def restore(self, own_seeds: Digests, groups: Groups) -> None:
         self.own_seeds = own_seeds
@@ -54,11 +50,8 @@ class StoredSeeds:
         self.own_seeds = self._first = self._latest
         self.groups = ()
 
-    def begin(self, lap_seed: int, is_repeat: bool) -> bool:
+    def begin(self, is_repeat: bool) -> bool:
         """Returns True if the own seeds have changed. A lap repeats an earlier one's draws only from equal states."""
-        self._lap_seed = lap_seed
-        if self.own_seeds:
-            _in_use.add(self)
         if not is_repeat or self._first in (None, self._latest):
             return False
         self._take_anew()
@@ -77,26 +70,3 @@ class StoredSeeds:
             for position in part:
                 groups[position] = numbers.setdefault(groups[position], unused + len(numbers))
             self.groups = tuple(groups)
-
-    def warn_of_partner(self) -> None:
-        """Call it when untying has changed the seeds. Another loader cannot know which generator is still its pair."""
-        if self._has_partner():
-            gc.collect()  # the other loader may have been dropped, and be held only by a reference cycle
-        if self._has_partner():
-            warnings.warn(
-                "Several generators of this dataset have one seed, which a generator of another loader has too. "
-                "If the two loaders must draw alike, as for images and their masks, they may now fall out of step. "
-                "Give the generators that are not paired other seeds, or pass mode='torch' to both loaders.",
-                stacklevel=2,
-            )
-
-    def _has_partner(self) -> bool:
-        return any(
-            other._lap_seed == self._lap_seed
-            and other.own_seeds != self.own_seeds
-            and not set(other.own_seeds).isdisjoint(self.own_seeds)
-            for other in list(_in_use)
-        )
-
-
-_in_use: weakref.WeakSet[StoredSeeds] = weakref.WeakSet()

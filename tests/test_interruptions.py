@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import linecache
 import os
+import random
 import sys
 import traceback
 
@@ -161,6 +162,47 @@ def test_a_state_from_a_signals_handler_loses_no_batch(name, taken):
     assert states
     for state in {state["content"]: state for state in states}.values():
         assert_resumes(name, build(), state, seen, expected)
+
+
+def noisy(**options):
+    stored = random.Random(0)
+    dataset = Apply(SIZE // 2, lambda index: torch.tensor([index, stored.random(), torch.rand(())]))
+    return unstall.DataLoader(dataset, 2, generator=seeded(), **options)
+
+
+# Each has the number of batches before the interrupted call, and the step between the lines that are tried.
+RANDOM_LOADERS = {
+    "a new shuffle in mid-epoch": (
+        lambda: unstall.DataLoader(Apply(6), 2, True, generator=seeded(), steps_per_epoch=5),
+        3,
+        1,
+    ),
+    "the same with workers": (lambda: noisy(shuffle=True, num_workers=1, steps_per_epoch=5), 3, 211),
+    "torch's mode": (lambda: noisy(num_workers=2, mode="torch"), 1, 23),
+    "fixed noise": (lambda: noisy(num_workers=1), 2, 23),
+    "persistent, in mid-epoch": (lambda: noisy(num_workers=2, mode="torch", persistent_workers=True), 1, 23),
+    "persistent, at the end": (lambda: noisy(num_workers=2, mode="torch", persistent_workers=True), 3, 11),
+}
+
+
+@pytest.mark.parametrize("name", RANDOM_LOADERS)
+def test_going_on_gives_the_order_and_the_draws_of_an_unbroken_run(name):
+    build, taken, step = RANDOM_LOADERS[name]
+    unbroken, went_on = build(), 0
+    expected = [batch.tolist() for _ in range(2) for batch in unbroken]
+    for number in itertools.count(0, step):
+        loader = build()
+        batches = iter(loader)
+        seen = list(itertools.islice(batches, taken))
+        was_interrupted, given = interrupted_next(batches, number)
+        if not was_interrupted:
+            break
+        try:
+            assert [batch.tolist() for batch in (*seen, *given, *batches, *loader)] == expected, number
+            went_on += 1
+        except RuntimeError as error:
+            assert "Iterate over the loader again" in str(error)  # noqa: PT017
+    assert went_on > number / step / 2
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -97,6 +97,7 @@ class Pass:
         self.holds_stateful_workers = False
         self._lost_at: int | None = None
         self._origin: Origin | None = None
+        self._interrupted: Bookmarks | None = None  # where the workers stood, until new ones have taken their place
         self._feed: Feed | None = self._new_feed(bookmarks)
         self.order.start()
         self._begin(self._feed)
@@ -139,6 +140,8 @@ class Pass:
             self._origin.settled = False
         if self._feed is not None:
             self._feed.abort()
+        if isinstance(self._feed, RoundRobinFeed) and self.order.bookmarks is not None:
+            self._interrupted = self.order.bookmarks(delivered)
 
     def cursor_at(self, delivered: int) -> Order:
         return self.order.copy_at(delivered)
@@ -157,6 +160,8 @@ class Pass:
     def begin_epoch(self, settings: Settings, mover: Mover | None, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
         self.order.steps_left = steps
+        if settings.workers != self._settings.workers:
+            self._interrupted = None
         if not settings.iterable:
             self._settings, self._mover = settings, mover
         if self._feed is not None and not self._feed.closed:
@@ -173,9 +178,10 @@ class Pass:
         if self.order.finished:
             self._feed = None
             raise StopIteration
-        feed = self._new_feed()
+        feed = self._new_feed(self._interrupted if self._generation == self._engine.generation else None)
         self._begin(feed)
         self._feed = feed
+        self._interrupted = None
         return feed
 
     def _new_feed(self, bookmarks: Bookmarks | None = None) -> Feed:

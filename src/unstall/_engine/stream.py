@@ -2,15 +2,28 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from unstall._device.movers import Mover
 from unstall._engine.passes import Engine, Pass
 from unstall._plan import samplers
+from unstall._plan.laps import Past
 from unstall._plan.position import Bookmarks, Position
 from unstall._resume.fit import length_of
 from unstall._resume.format import Saved
 from unstall._settings import Settings
+from unstall._state.generators import States, get_states, set_states
+
+
+class _BeforeWrap(NamedTuple):
+    """What beginning a wrap changes."""
+
+    wrap: int
+    past: Past
+    generators: dict[str, Any]
+    states: States
 
 
 class Stream:
@@ -21,6 +34,7 @@ class Stream:
         self._pass: Pass | None = None
         self.wrap = -1
         self._length: int | None = None
+        self._before_wrap: _BeforeWrap | None = None  # while `take` begins one
 
     def resume(self, settings: Settings, mover: Mover | None, steps: int, saved: Saved) -> "Cut":
         self._settings, self._mover, self.wrap = settings, mover, saved.wrap
@@ -49,7 +63,7 @@ class Stream:
 
     def take(self, cut: "Cut") -> Any:
         while True:
-            current = self._pass or self._begin_wrap(cut.left)
+            current = self._pass or self._begin_wrap_undoably(cut.left)
             current.order.steps_left = cut.left
             try:
                 return current.take()
@@ -70,6 +84,11 @@ class Stream:
         earlier, delivered = place
         if self._pass is not None:
             self._pass.rewind(delivered if earlier is self._pass else 0)
+        elif (before := self._before_wrap) is not None:
+            self.wrap = before.wrap
+            self._engine.laps.restore(before.past, self._settings)
+            set_states(before.generators, before.states)
+        self._before_wrap = None
 
     def copy_at(self, place: tuple[Pass | None, int]) -> "Stream":
         """What `rewind` would leave, to take a position from."""
@@ -78,6 +97,21 @@ class Stream:
         if self._pass is not None:
             earlier.order = self._pass.cursor_at(delivered if wrap is self._pass else 0)
         return earlier
+
+    def _begin_wrap_undoably(self, steps: int) -> Pass:
+        """If Ctrl-C interrupts it, `rewind` takes back its draws, so that the next call begins the same wrap."""
+        settings = self._settings
+        generators = {"base seed": settings.generator or torch.default_generator}
+        if not settings.iterable:
+            generators |= samplers.generators_of(settings)
+        self._before_wrap = _BeforeWrap(self.wrap, self._engine.laps.past(), generators, get_states(generators))
+        try:
+            wrap = self._begin_wrap(steps)
+        except Exception:
+            self._before_wrap = None
+            raise
+        self._before_wrap = None
+        return wrap
 
     def _begin_wrap(self, steps: int, bookmarks: Bookmarks | None = None) -> Pass:
         samplers.set_epoch(self._settings.epoch_holder, self.wrap + 1)

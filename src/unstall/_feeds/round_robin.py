@@ -77,7 +77,8 @@ class RoundRobinFeed:
     ) -> None:
         self._settings, self._order, self._staff = settings, order, staff
         self._snapshot, self._delivery = snapshot, delivery
-        if saved is not None and order.resumed is None and not snapshot.keeps:
+        is_new_lap = order.resumed is None and order.bookmarks is None
+        if is_new_lap and not snapshot.keeps:
             saved = None
         # Workers that start in mid-lap must not repeat the draws of those that began it.
         seed = mix(order.base_seed, order.delivered) >> 2 if order.delivered else order.base_seed

@@ -72,8 +72,11 @@ class Staff:
         return Crew(snapshot, self.pace, self.headcount, order, reason)
 
     def team(self, snapshot: Snapshot, order: Order, base_seed: int, marks: tuple[Bookmark | None, ...] = ()) -> Team:
-        team = self._team
-        if team is None or snapshot is not self._snapshot or team.closed:
+        team = self._team if snapshot is self._snapshot else None
+        if team is not None and team.closed and not marks and not order.settings.iterable:
+            # Those that replace persistent workers go on with their draws, and do not repeat them.
+            base_seed, marks = team.base_seed, tuple(mark and mark.carried_over() for mark in team.marks)
+        if team is None or team.closed:
             team = snapshot.hire(base_seed, order.pipe_seed, self._take_reason(), marks)
             if snapshot is self._snapshot:
                 self._team = team

@@ -1,10 +1,12 @@
 """Generators that a dataset stores: whose draws stay equal, whose differ, and what seeding them costs."""
 
 import copy
+import functools
 import gc
 import itertools
 import pickle
 import random
+import types
 
 import numpy as np
 import pytest
@@ -165,6 +167,41 @@ def test_many_that_part_one_by_one_do_so_for_any_number_of_workers(make, seconds
     drawn = run(1)
     assert len(set(drawn[-1])) == len(drawn[-1])
     assert run(3) == drawn
+
+
+class Records(data.Dataset):
+    """It has more objects than a survey can visit, and a pair of generators at two depths."""
+
+    def __init__(self, records):
+        self.records = records
+        self.for_image = np.random.default_rng(5)
+        self.for_mask = types.SimpleNamespace(steps=[{"flip": functools.partial(draw, np.random.default_rng(5))}])
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return draw(self.for_image), self.for_mask.steps[0]["flip"]()
+
+
+class Record:
+    def __init__(self):
+        self.boxes = np.zeros(4)
+        self.masks = [np.zeros(4)]
+
+
+def test_many_records_do_not_hide_a_deeper_generator():
+    records = [Record() for _ in range(100_000)]
+
+    def run(workers):
+        order = torch.Generator().manual_seed(0)
+        loader = unstall.DataLoader(Records(records), 4, True, num_workers=workers, generator=order, collate_fn=list)
+        return samples(loader, 1)
+
+    drawn = run(1)
+    assert all(image == mask for image, mask in drawn)
+    assert len(set(drawn)) == 32
+    assert run(2) == drawn
 
 
 def test_a_bad_sample_does_not_part_a_pair():

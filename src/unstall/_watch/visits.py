@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import functools
 import itertools
 import pickle
 import types
@@ -21,6 +22,7 @@ from unstall._watch.walk import PER_ENTRY, PER_OBJECT, OverBudgetError, Walk
 
 _SKIMMED_ENTRIES = 32
 _NUMBERS = frozenset({bool, int, float})
+_CHEAP_TO_REDUCE = (functools.partial, types.SimpleNamespace)  # and they often hold a transform
 _LONG = 256  # longer containers are left to pickle, which walks them in C
 
 
@@ -194,8 +196,10 @@ def _is_shared(walk: Walk, value: Any) -> bool:
 def _pickled(walk: Walk, value: Any) -> None:
     if walk.in_worker and kinds.is_known_handle(value):
         return walk.constant(value)
-    if walk.left < 0 or kinds.is_undecoded_image(value):  # pickling would decode it, and so change it
-        return walk.opaque(value) if walk.left >= 0 else walk.too_large()
+    if walk.left < 0 and not (walk.has_budget and isinstance(value, _CHEAP_TO_REDUCE)):
+        return walk.too_large()
+    if kinds.is_undecoded_image(value):  # pickling would decode it, and so change it
+        return walk.opaque(value)
     if walk.is_own(type(value).__module__):  # its own `__getstate__` may leave out what a fork keeps
         _attributes(walk, value)
     else:

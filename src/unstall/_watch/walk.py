@@ -1,6 +1,7 @@
 """The bookkeeping of a walk over objects: what is queued, what it has cost, and the digest so far."""
 
 import dataclasses
+import heapq
 import marshal
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,8 @@ PER_PICKLED_BYTE = 8e-9
 PER_HASHED_BYTE = 1e-10
 # Past its budget the walk skims on for this long, to find generators and shared memory.
 _SKIM_SECONDS = 0.1
+# What is left then is searched for generators, until so many objects in a row have held none.
+_MOST_FRUITLESS_VISITS = 5000
 # Reading so much of a library's code takes a few tenths of a second, once in a process.
 _MOST_INSTALLED_INSTRUCTIONS = 60_000
 
@@ -35,6 +38,9 @@ class Survey:
     objects: dict[int, Any] = dataclasses.field(default_factory=dict)
     blanks: set[tuple[int, Any]] = dataclasses.field(default_factory=set)  # owner and key of each None
     pinned: list[Any] = dataclasses.field(default_factory=list)  # kept, so that their ids are not used again
+
+
+Visits = Mapping[Kind, Callable[["Walk", Any], None]]
 
 
 class OverBudgetError(Exception):
@@ -55,6 +61,7 @@ class Walk:
     ) -> None:
         """Without `forks`, workers get copies of arrays, even of those that lie in shared memory."""
         self.forks = forks
+        self.has_budget = budget > 0
         self.reads_library_settings = reads_library_settings
         self.library_modules: set[str] = set()  # whose settings have been read
         self.arrow_buffers: set[tuple[int, int]] = set()  # the address and size of each that has been read
@@ -69,22 +76,52 @@ class Walk:
         self.own_packages: set[str] = set()
         self._installed_instructions = 0
 
-    def run(self, roots: list[Any], visits: Mapping[Kind, Callable[["Walk", Any], None]]) -> Survey:
+    def run(self, roots: list[Any], visits: Visits) -> Survey:
         for root in roots:
             self.add(root)
+        fan_outs = [len(self._queue)]  # how many objects the roots, and then each visit, have queued
         while self._queue and self.left > -_SKIM_SECONDS:  # breadth first, so that the nearest are never cut off
-            value = self._queue.popleft()
-            self.left -= PER_OBJECT
-            self.begin(value)
-            try:
-                self.tokens.append(type(value).__name__)
-                visits[kinds.kind_of(type(value))](self, value)
-            except Exception:
-                self.opaque(value)
+            fan_outs.append(self._visit(self._queue.popleft(), visits))
+        if self._queue and self.has_budget:
+            self._search_the_rest(fan_outs, visits)
         if self.left < 0:
             self.too_large()
         self.finish()
         return self.found
+
+    def _visit(self, value: Any, visits: Visits) -> int:
+        """Returns how many objects it has queued."""
+        queued = len(self._queue)
+        self.left -= PER_OBJECT
+        self.begin(value)
+        try:
+            self.tokens.append(type(value).__name__)
+            visits[kinds.kind_of(type(value))](self, value)
+        except Exception:
+            self.opaque(value)
+        return len(self._queue) - queued
+
+    def _search_the_rest(self, fan_outs: list[int], visits: Visits) -> None:
+        """A long list of records fills the queue, and would hide the generators of a transform that lies deeper.
+
+        So the narrowest objects now come first. An object's width is the largest fan-out on the path to it.
+        """
+        widths = [1] * fan_outs[0]  # by ordinal
+        for parent, fan_out in enumerate(fan_outs[1:]):
+            widths += [max(widths[parent], fan_out)] * fan_out
+        ordinals = range(len(fan_outs) - 1, len(widths))
+        pending = [(widths[ordinal], ordinal, value) for ordinal, value in zip(ordinals, self._queue, strict=True)]
+        heapq.heapify(pending)
+        self._queue.clear()
+        fruitless = 0
+        while pending and fruitless < _MOST_FRUITLESS_VISITS:
+            width, _, value = heapq.heappop(pending)
+            generators = len(self.found.generators)
+            width = max(width, self._visit(value, visits))
+            while self._queue:
+                child = self._queue.popleft()
+                heapq.heappush(pending, (width, self._ordinals[id(child)], child))
+            fruitless = fruitless + 1 if len(self.found.generators) == generators else 0
 
     def begin(self, value: Any) -> None:
         """Called before each visit."""

@@ -6,6 +6,7 @@ import linecache
 import os
 import random
 import sys
+import threading
 import traceback
 
 import pytest
@@ -217,6 +218,27 @@ def test_prefetch_loses_no_batch(taken, device):
         if not was_interrupted:
             break
     assert number > 10
+
+
+def test_ctrl_c_as_prefetch_begins_to_wait_is_a_keyboard_interrupt():
+    def interrupt(frame, event, _):
+        if frame.f_code is not threading.Condition.wait.__code__:
+            return None
+        if event == "line" and "saved_state" in frame.f_locals:  # it has just released the lock
+            raise KeyboardInterrupt
+        return interrupt
+
+    may_load = threading.Event()
+    with unstall.prefetch(may_load.wait(10) for _ in range(2)) as source:
+        batches = iter(source)
+        sys.settrace(interrupt)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                next(batches)
+        finally:
+            sys.settrace(None)
+        may_load.set()
+        assert list(batches) == [True, True]
 
 
 def test_a_generator_that_ctrl_c_ended_does_not_pass_for_the_end_of_a_stream():

@@ -57,6 +57,8 @@ class Buffer:
         except CancelledError:
             self._slots.popleft()
             return False
+        except RuntimeError as error:  # Python's Condition raises it in place of a Ctrl-C that came as it began to wait
+            raise error.__context__ or error from None
         return True
 
     def place(self) -> Place:

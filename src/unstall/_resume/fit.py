@@ -48,6 +48,7 @@ def fit(saved: Saved, settings: Settings) -> Saved:
             raise ValueError(
                 f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
                 f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
+                + (" If the ranks' loaders differ, each must load its own state." if _torch.world()[1] > 1 else "")
             )
         return without_position(saved)._replace(bookmarks=None)
     if bookmarks is not None and (bookmarks.rank, bookmarks.workers) != (_torch.world()[0], settings.workers):

@@ -56,11 +56,14 @@ class Block(NamedTuple):
 class Mapping:
     """One process's view of a block, which ends with this object. Pages take memory only once they are written."""
 
+    # Defaults of the class, since Ctrl-C may interrupt the constructor.
+    after_unmap: Callable[[], object] | None = None
+    _unmap: Callable[[], object] | None = None
+
     def __init__(self, address: int, size: int, unmap: Callable[[], object]) -> None:
         self.address = address
         self.size = size
-        self.after_unmap: Callable[[], object] | None = None
-        self._unmap: Callable[[], object] | None = unmap
+        self._unmap = unmap
         self._entered = 0
 
     def __del__(self, suppress: type[contextlib.suppress] = contextlib.suppress) -> None:

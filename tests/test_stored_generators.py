@@ -169,6 +169,15 @@ def test_many_that_part_one_by_one_do_so_for_any_number_of_workers(make, seconds
     assert run(3) == drawn
 
 
+def test_untying_that_goes_on_for_long_is_explained():
+    pairs = [(random.Random(7), random.Random(7)) for _ in range(96)]
+    loader = loader_of(lambda index: (draw(pairs[index][0]), draw(pairs[index][0]), draw(pairs[index][1])), 96)
+    with pytest.warns(UserWarning, match="give them different seeds") as caught:
+        drawn = samples(loader, 1)
+    assert len(caught) == 1
+    assert len(set(itertools.chain(*drawn))) == 3 * 96
+
+
 class Records(data.Dataset):
     """It has more objects than a survey can visit, and a pair of generators at two depths."""
 

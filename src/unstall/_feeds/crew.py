@@ -266,6 +266,7 @@ class Crew:
         if not stored.is_stale(batch.tie_uses):
             return True
         partners.note_untying(stored)
+        stored.count_reload()
         self.snapshot.events.decide("reloaded", "generators that start alike do not stay in step")
         self.schedule.reload(lambda one: stored.is_stale(one.tie_uses))
         self._reload()
@@ -273,7 +274,9 @@ class Crew:
         return False
 
     def _reload(self) -> None:
-        if self.snapshot.keeps:  # such workers check their copy before they load a sample again
+        snapshot = self.snapshot
+        # Workers that stay check their copy before they load a sample again. That is in vain once a check has failed.
+        if snapshot.keeps and (snapshot.keeps_state or not snapshot.spoils):
             self.schedule.reload()
         else:
             self._rehire("some samples must be loaded again, from a dataset that loading may have changed")

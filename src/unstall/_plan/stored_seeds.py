@@ -1,11 +1,14 @@
 """What the seeds of the dataset's stored generators depend on, beside the lap and the sample."""
 
 import operator
+import warnings
 from collections.abc import Iterable, Sequence
 
 from unstall._protocol.seeds import Groups, TieUse, group_at
 
 Digests = tuple[int, ...]  # of the generators' states in the trainer, in the order in which a survey finds them
+
+_RELOADS_BEFORE_WARNING = 16
 
 
 class StoredSeeds:
@@ -21,6 +24,7 @@ class StoredSeeds:
         self._first: Digests | None = None  # in this run, since `own_seeds` were set
         self._latest: Digests = ()
         self._generators: Sequence[object] = ()
+        self._reloads = 0
 
     def restore(self, own_seeds: Digests, groups: Groups) -> None:
         self.own_seeds = own_seeds
@@ -70,3 +74,14 @@ class StoredSeeds:
             for position in part:
                 groups[position] = numbers.setdefault(groups[position], unused + len(numbers))
             self.groups = tuple(groups)
+
+    def count_reload(self) -> None:
+        """Call it when untying has made batches load again. With many tied generators, that goes on for long."""
+        self._reloads += 1
+        if self._reloads == _RELOADS_BEFORE_WARNING:
+            warnings.warn(
+                "Loading is slow for now, because many of the dataset's generators have one seed. A batch is loaded "
+                "again whenever it shows that some of them are not a pair. To avoid this, give them different seeds, "
+                "such as one for each part of a ConcatDataset.",
+                stacklevel=2,
+            )

@@ -143,6 +143,7 @@ def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, tr
     options["in_order"] |= options["steps_per_epoch"] is not None
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* It has been replaced")
+        warnings.filterwarnings("ignore", ".* generators have one seed")
         patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
         expected = history(options | {"in_order": True})
         patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))

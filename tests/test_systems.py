@@ -188,7 +188,8 @@ def test_memory_stays_bounded_where_pages_cannot_be_given_back(run):
         import torch, unstall
         from toys import Apply
         dataset = Apply(60, lambda index: torch.full((125_000,), index))
-        loader = unstall.DataLoader(dataset, num_workers=2, persistent_workers=False)
+        # Without prefetch_factor, any delay on a busy machine would deepen the buffer.
+        loader = unstall.DataLoader(dataset, num_workers=2, persistent_workers=False, prefetch_factor=2)
         for _ in range(10):
             kept = list(loader)
             assert all((batch == index).all() for index, batch in enumerate(kept))

@@ -8,6 +8,7 @@ import random
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -268,4 +269,16 @@ def test_the_epoch_after_an_interrupted_sampler_is_whole():
     loader = unstall.DataLoader(Apply(2), None, sampler=Once(), steps_per_epoch=4)
     with contextlib.suppress(KeyboardInterrupt):
         list(loader)
-    assert list(loader) == [0, 1, 0, 1]
+    with pytest.warns(UserWarning, match="the rest of its pass is left out"):
+        assert list(loader) == [0, 1, 0, 1]
+
+
+def test_ctrl_c_does_not_hide_the_exception_that_it_interrupts(monkeypatch):
+    batches = iter(unstall.DataLoader(Apply(2, lambda index: 1 // index), None))
+    with monkeypatch.context() as patch:
+        patch.setattr("unstall._engine.epochs._is_left_behind", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert list(batches) == [1]

@@ -53,21 +53,23 @@ class Epoch(Iterator[Any], Unwatched):
         """A signal's handler can raise at any instant. So nothing stands between the `try` and the return."""
         before: list[Any] = []
         try:
-            if not _torch.is_profiling():
-                return self._next(before)
-            with torch.profiler.record_function("enumerate(DataLoader)#unstall.__next__"):
-                return self._next(before)
-        except StopIteration:
-            self._progress.call = None
-            raise
-        except Exception:
-            self._progress.call = None
-            self._engine.staff.note_error()
-            if _is_left_behind():
-                raise SystemExit from None
-            raise
-        except BaseException:
-            if before:
+            try:
+                if not _torch.is_profiling():
+                    return self._next(before)
+                with torch.profiler.record_function("enumerate(DataLoader)#unstall.__next__"):
+                    return self._next(before)
+            except StopIteration:
+                self._progress.call = None
+                raise
+            except Exception:  # if Ctrl-C takes its place here, the next call must raise it again
+                self._progress.call = None
+                self._engine.staff.note_error()
+                if _is_left_behind():
+                    before.clear()
+                    raise SystemExit from None
+                raise
+        except BaseException as error:
+            if before and not isinstance(error, Exception):
                 self._rewind(before[0])
             raise
 

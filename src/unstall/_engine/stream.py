@@ -1,6 +1,7 @@
 """``steps_per_epoch``: an endless stream of passes, cut into epochs."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class Stream:
 
     def cut(self, settings: Settings, mover: Mover | None, steps: int) -> "Cut":
         self._settings, self._mover = settings, mover
+        if self._pass is not None and self._pass.order.reader.is_lost:
+            warnings.warn(
+                "Ctrl-C interrupted the sampler, so the rest of its pass is left out. This epoch begins a new pass.",
+                stacklevel=2,
+            )
         if self._pass is None or self._pass.is_over() or self._length != _length_of(settings):
             self._begin_wrap(steps)
         else:

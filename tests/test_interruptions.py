@@ -282,3 +282,22 @@ def test_ctrl_c_does_not_hide_the_exception_that_it_interrupts(monkeypatch):
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert list(batches) == [1]
+
+
+def test_the_epoch_after_an_interrupted_stream_warns_that_it_begins_again():
+    class Once(data.IterableDataset):
+        raised = False
+
+        def __iter__(self):
+            yield 0
+            if not self.raised:
+                self.raised = True
+                raise KeyboardInterrupt
+            yield from range(1, 8)
+
+    loader = unstall.DataLoader(Once(), None, steps_per_epoch=3)
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    with pytest.warns(UserWarning, match="the rest of its pass is left out"):
+        assert list(loader) == [0, 1, 2]
+    assert list(loader) == [3, 4, 5]

@@ -96,3 +96,11 @@ def test_a_failed_batch_counts_as_a_step():
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert (values(batches), values(loader)) == ([2], [3, 4, 5])
+
+
+def test_a_stream_whose_workers_were_stopped_warns_that_it_begins_again():
+    loader = unstall.DataLoader(Shards(20), 2, num_workers=1, steps_per_epoch=2)
+    first = [plain(items) for items, _ in loader]
+    loader.close()
+    with pytest.warns(UserWarning, match="the rest of its pass is left out"):
+        assert [plain(items) for items, _ in loader] == first

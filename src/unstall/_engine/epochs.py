@@ -65,7 +65,7 @@ class Epoch(Iterator[Any], Unwatched):
                 self._progress.call = None
                 self._engine.staff.note_error()
                 if _is_left_behind():
-                    before.clear()
+                    before.clear()  # this exit is no interruption, so nothing is rewound
                     raise SystemExit from None
                 raise
         except BaseException as error:

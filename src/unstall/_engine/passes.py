@@ -152,10 +152,14 @@ class Pass:
             self._feed.close()
 
     def is_over(self) -> bool:
-        """True if no batch can come: all were delivered, or the place in the sampler or in a stream is lost."""
-        if self._feed is None or self.order.finished or self.order.reader.is_lost:
+        """True if no batch can come: all were delivered, or the pass has lost its place."""
+        return self._feed is None or self.order.finished or self.has_lost_its_place()
+
+    def has_lost_its_place(self) -> bool:
+        """True if the sampler or the IterableDataset was stopped partway and cannot give the rest of this pass."""
+        if self.order.reader.is_lost:
             return True
-        return self._settings.iterable and self._feed.closed
+        return self._settings.iterable and self._feed is not None and self._feed.closed and not self.order.finished
 
     def begin_epoch(self, settings: Settings, mover: Mover | None, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""

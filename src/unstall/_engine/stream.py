@@ -49,9 +49,10 @@ class Stream:
 
     def cut(self, settings: Settings, mover: Mover | None, steps: int) -> "Cut":
         self._settings, self._mover = settings, mover
-        if self._pass is not None and self._pass.order.reader.is_lost:
+        if self._pass is not None and self._pass.has_lost_its_place():
             warnings.warn(
-                "Ctrl-C interrupted the sampler, so the rest of its pass is left out. This epoch begins a new pass.",
+                "The sampler or IterableDataset was interrupted, or its workers have stopped, so the rest of its pass "
+                "is left out. This epoch begins a new pass.",
                 stacklevel=2,
             )
         if self._pass is None or self._pass.is_over() or self._length != _length_of(settings):

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from unstall._device import cuda
+from unstall._transport.device import cuda
 
 POISON = 0xEE
 _to, _empty = torch.Tensor.to, torch.empty

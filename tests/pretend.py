@@ -1,9 +1,9 @@
 """Records of runs that never happened: torch's loader on a made-up clock, with no process and no sleep."""
 
+from unstall._doctor.recording.records import LONG_SECONDS, Birth, Notes, Setup, Spot, Trace
+from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED
 from unstall._doctor.report import report_on
-from unstall._recording.journal import Journal
-from unstall._recording.records import LONG_SECONDS, Birth, Notes, Setup, Spot, Trace
-from unstall._recording.steps import DELIVERED, ENDED, STARTED
 
 SIZE = 8
 LOADING, COLLATING = Spot(False, "data.py:7 in __getitem__", "Decode"), Spot(True, "data.py:30 in pad", None)

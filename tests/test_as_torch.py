@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import unstall
-from unstall._plan.shuffle import open_sampler
+from unstall._sampling.shuffle import open_sampler
 
 from toys import Apply, Shards, draws, epoch, plain, slowly
 

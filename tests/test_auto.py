@@ -10,8 +10,8 @@ from torch.utils import data
 
 import unstall
 from unstall import _system
-from unstall._protocol.messages import Cost
-from unstall._schedule.headcount import Headcount, Room
+from unstall._executor.scheduling.autoscaler import Headcount, Room
+from unstall._transport.messages import Cost
 
 from toys import Apply, draws, epoch, slowly, starts
 

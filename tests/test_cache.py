@@ -66,7 +66,7 @@ def test_workers_stay_and_load_ahead_as_the_cache_fills():
     with unstall.DataLoader(unstall.cache(Apply(8)), 4, num_workers=2) as loader:
         assert [values(loader) for _ in range(3)] == [list(range(8))] * 3
         assert starts(loader) == 1
-    found = unstall._watch.survey.survey_trainer([loader.dataset], 0.1)
+    found = unstall._inspect.fingerprint.survey_trainer([loader.dataset], 0.1)
     assert (found.live, found.doubt) == (False, None)
 
 

@@ -23,7 +23,7 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 import unstall
-from unstall._watch.survey import survey_trainer
+from unstall._inspect.fingerprint import survey_trainer
 
 import toys
 from toys import Apply, decisions, slowly, starts, values

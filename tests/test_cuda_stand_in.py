@@ -75,7 +75,7 @@ def test_workers_use_the_gpu_though_importing_the_script_starts_the_driver(print
 def test_a_nursery_may_fork_until_the_driver_has_started(printed):
     source = """
         import torch, unstall
-        from unstall._pool.fork_safety import is_safe_to_fork
+        from unstall._pool.linux.fork_safety import is_safe_to_fork
 
         unstall.DataLoader([0], device="cuda")
         list(unstall.prefetch([torch.ones(1)]))

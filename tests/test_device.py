@@ -16,8 +16,8 @@ from torch.nn.utils import rnn
 
 import unstall
 from unstall import _torch
-from unstall._device.movers import Movers
-from unstall._device.nested import map_contents, tensors_in
+from unstall._transport.device.nested import map_contents, tensors_in
+from unstall._transport.device.transfer import Movers
 
 import gpu_simulator
 from toys import Apply, plain

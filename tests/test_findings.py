@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unstall._recording.durations import Durations
-from unstall._recording.journal import Pass
-from unstall._recording.records import Decision, Holding
+from unstall._doctor.recording.durations import Durations
+from unstall._doctor.recording.records import Decision
+from unstall._doctor.recording.stats import Pass
+from unstall._inspect.python_objects import Holding
 
 from pretend import Run
 

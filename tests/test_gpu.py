@@ -15,7 +15,7 @@ from torch.nn.utils import rnn
 from torch.utils import data
 
 import unstall
-from unstall._device import cuda
+from unstall._transport.device import cuda
 
 from toys import Apply, slowly
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._install import shadow_of
+from unstall.integrations._install import shadow_of
 
 from toys import Apply, Diary, Shards, descendants, draws, epoch, pid, values, wait_until
 

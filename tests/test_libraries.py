@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._install import shadow_of
+from unstall.integrations._install import shadow_of
 
 import pipelines
 from toys import Apply, plain

@@ -10,7 +10,7 @@ import threading
 import pytest
 
 import unstall
-from unstall._pool import nursery
+from unstall._pool.linux import fork_server
 from unstall._system import cgroups
 
 import seccomp
@@ -230,7 +230,7 @@ def test_a_cgroups_limit_on_processes_is_named(monkeypatch, tmp_path, refused):
     if refused == "the trainer's fork":
         monkeypatch.setattr(os, "fork", no_fork)
     elif refused == "the nursery's fork":
-        monkeypatch.setattr(nursery, "start_process", no_fork)
+        monkeypatch.setattr(fork_server, "start_process", no_fork)
     else:
         monkeypatch.setattr(threading.Thread, "start", no_thread)
     with pytest.raises((OSError, RuntimeError), match=r"limited to 300 \(.*pids\.max\)") as caught:

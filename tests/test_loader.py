@@ -31,8 +31,15 @@ def test_public_names():
     }
 
 
-def test_the_docstring_is_true():
-    assert doctest.testmod(unstall._loader) == (0, 2)
+@pytest.mark.parametrize("name", ["DataLoader", "PackedList", "cache"])
+def test_the_docstrings_are_true(name):
+    public = getattr(unstall, name)
+    examples = doctest.DocTestParser().get_doctest(public.__doc__, {name: public}, name, None, None)
+    assert doctest.DocTestRunner().run(examples) == (0, 2)
+
+
+def test_public_objects_name_no_private_module():
+    assert {getattr(unstall, name).__module__ for name in unstall.__all__} == {"unstall"}
 
 
 def test_torchs_arguments_keep_their_order_and_defaults():

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._samples.fetch import can_split
+from unstall._worker.fetching.fetch import can_split
 
 from toys import Apply, Diary, decisions, pid, slowly, starts, values
 

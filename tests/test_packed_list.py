@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unstall
-from unstall._watch.survey import survey_trainer
+from unstall._inspect.fingerprint import survey_trainer
 
 from toys import plain, starts, values
 

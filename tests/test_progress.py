@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import unstall
-from unstall._feeds import snapshot
-from unstall._protocol.board import Activity
-from unstall._protocol.messages import Collate, Cost, Done, Exited, LoadBatches, Retry, Started
-from unstall._schedule.schedule import Schedule
-from unstall._transport.parcel import Parcel
+from unstall._executor import worker_factory
+from unstall._executor.scheduling.scheduler import Schedule
+from unstall._transport.encoding import Parcel
+from unstall._transport.messages import Collate, Cost, Done, Exited, LoadBatches, Retry, Started
+from unstall._transport.status import Activity
 
 from toys import Apply
 
@@ -144,9 +144,9 @@ def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, tr
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* It has been replaced")
         warnings.filterwarnings("ignore", ".* generators have one seed")
-        patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
+        patch.setattr(worker_factory, "_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
         expected = history(options | {"in_order": True})
-        patch.setattr(snapshot, "_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))
+        patch.setattr(worker_factory, "_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))
         batches = history(options)
     assert batches == expected if options["in_order"] else sorted(batches) == sorted(expected)
 

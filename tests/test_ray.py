@@ -23,7 +23,8 @@ import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import unstall
-from unstall._pool.ray import carried, courier, pool
+from unstall._inspect import module_globals
+from unstall._pool.ray import actor_manager, pool
 
 from toys import Apply, Diary, decisions, draws, epoch, slowly, values, wait_until
 
@@ -233,9 +234,9 @@ def test_a_module_that_the_node_lacks_is_named_and_can_be_sent_whole(monkeypatch
 
 
 def test_a_node_with_another_release_is_refused(monkeypatch):
-    if not courier.VERSION:
+    if not actor_manager.VERSION:
         pytest.skip("unstall is not installed, and so has no version")
-    monkeypatch.setattr(courier, "VERSION", "0.0.1")
+    monkeypatch.setattr(actor_manager, "VERSION", "0.0.1")
     with pytest.raises(ImportError, match=r"cannot start on Ray node.*the trainer has 0\.0\.1"):
         list(remote(Apply(2)))
 
@@ -244,9 +245,9 @@ def test_paths_that_a_module_makes_from_its_own_file_stay_the_nodes(monkeypatch)
     module = types.ModuleType("config")
     vars(module).update(__file__="/node/config.py", ROOT="/node/data", SCRATCH="/scratch")
     monkeypatch.setitem(sys.modules, "config", module)
-    entries = [carried.Carried("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
+    entries = [module_globals.Carried("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
     trainers = {"config.ROOT": "/trainer/data", "config.SCRATCH": "/fast"}
-    carried.restore(carried.Manifest(entries, []), trainers, hash)
+    module_globals.restore(module_globals.Manifest(entries, []), trainers, hash)
     assert (module.ROOT, module.SCRATCH) == ("/node/data", "/fast")
 
 

@@ -16,11 +16,11 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._doctor.holdings import heaviest
-from unstall._events import Events
-from unstall._protocol.messages import Cost
-from unstall._recording.digests import digest_of
-from unstall._recording.records import Trace
+from unstall._doctor.recording.digests import digest_of
+from unstall._doctor.recording.events import Events
+from unstall._doctor.recording.records import Trace
+from unstall._inspect.python_objects import heaviest
+from unstall._transport.messages import Cost
 from unstall._worker.profiler import Profiler
 
 from toys import Apply, Shards, slowly, wait_until

@@ -3,10 +3,12 @@ import itertools
 import json
 import pathlib
 
-from unstall._doctor import outputs, page, text
-from unstall._doctor.spool import Record
-from unstall._doctor.trace import chrome_trace
-from unstall._recording.records import Decision, Holding
+from unstall._doctor import page, text
+from unstall._doctor.command import outputs
+from unstall._doctor.command.spool import Record
+from unstall._doctor.command.trace import chrome_trace
+from unstall._doctor.recording.records import Decision
+from unstall._inspect.python_objects import Holding
 
 from pretend import Run
 

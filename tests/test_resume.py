@@ -17,7 +17,7 @@ from torch.distributed import checkpoint
 from torch.utils import data
 
 import unstall
-from unstall._state import text as _text
+from unstall._util import typed_json as _text
 
 from toys import Apply, Diary, draws, plain, slowly
 
@@ -256,7 +256,7 @@ def test_ctrl_c_after_a_batch_was_counted_loses_none(monkeypatch, mode):
     loader = unstall.DataLoader(Apply(40), 4, num_workers=2, mode=mode)
     epoch = iter(loader)
     seen = [next(epoch)]
-    monkeypatch.setattr("unstall._feeds.delivery.Delivery.open", interrupt)
+    monkeypatch.setattr("unstall._executor.delivery.Delivery.open", interrupt)
     with pytest.raises(KeyboardInterrupt):
         next(epoch)
     resumed = loaded(unstall.DataLoader(Apply(40), 4, num_workers=2, mode=mode), loader.state_dict())

@@ -7,12 +7,12 @@ import types
 
 import pytest
 
-from unstall._plan.reader import Request
-from unstall._protocol.messages import Collate, Cost, Done, LoadBatches, LoadSamples
-from unstall._protocol.seeds import Lap
-from unstall._schedule.pace import Pace
-from unstall._schedule.schedule import Limits, Schedule
-from unstall._transport.parcel import Parcel
+from unstall._executor.scheduling.cost_model import Pace
+from unstall._executor.scheduling.scheduler import Limits, Schedule
+from unstall._rng.seeds import Lap
+from unstall._sampling.reader import Request
+from unstall._transport.encoding import Parcel
+from unstall._transport.messages import Collate, Cost, Done, LoadBatches, LoadSamples
 
 LAP = Lap(0, 0, False, 0)
 SIZE = 32

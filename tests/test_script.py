@@ -105,7 +105,9 @@ def test_the_setup_waits_for_torch_in_each_process_and_harms_none(tmp_path):
     (tmp_path / "site").mkdir()
     for name, source in files.items():
         (tmp_path / name).write_text(textwrap.dedent(source))
-    source = "from unstall._script import run_script; raise SystemExit(run_script('parent.py', setup='probe:setup'))"
+    source = (
+        "from unstall._startup.script import run_script; raise SystemExit(run_script('parent.py', setup='probe:setup'))"
+    )
     done = python("-c", source, folder=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == ["setup child", *["imported SourceFileLoader"] * 2, "setup parent"]
@@ -114,7 +116,7 @@ def test_the_setup_waits_for_torch_in_each_process_and_harms_none(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_a_forked_child_does_not_return_to_the_caller(tmp_path):
     (tmp_path / "forks.py").write_text("import os\nif os.fork(): os.wait()")
-    assert launch(tmp_path, "from unstall._script import run_script; print(run_script('forks.py'))") == "0\n"
+    assert launch(tmp_path, "from unstall._startup.script import run_script; print(run_script('forks.py'))") == "0\n"
 
 
 def test_a_script_may_itself_use_unstall_before_it_imports_torch(tmp_path):

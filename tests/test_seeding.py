@@ -6,7 +6,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._protocol.seeds import Series
+from unstall._rng.seeds import Series
 
 from toys import Apply, decisions, draws, epoch, slowly, values
 

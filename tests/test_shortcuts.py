@@ -11,7 +11,7 @@ from torchvision import transforms
 
 import unstall
 from unstall import _torch
-from unstall._worker import normalising
+from unstall._worker.fetching import normalising
 
 from toys import Apply, epoch
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._worker import sources
+from unstall._worker.seeding import sources
 
 from toys import Apply, Diary, decisions, slowly, starts
 

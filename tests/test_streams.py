@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import unstall
-from unstall._device import cuda, staging, uploads
-from unstall._device.movers import Movers
+from unstall._transport.device import cuda, staging, uploads
+from unstall._transport.device.transfer import Movers
 
 import gpu_simulator
 from toys import Apply, wait_until

@@ -18,8 +18,8 @@ import pytest
 import torch
 
 import unstall
-from unstall._pool import linux
-from unstall._pool.watching import Boards
+from unstall._pool.linux import pool
+from unstall._pool.monitoring import Boards
 from unstall._system import kernel, limits
 from unstall._transport.arena import Arena
 from unstall._transport.memory import view_of
@@ -222,8 +222,8 @@ def test_boards_in_a_used_block_begin_empty(arena_without_holes):
 @pytest.mark.parametrize("have_ended", [True, False])
 def test_the_boards_block_serves_again_only_if_all_workers_have_ended(monkeypatch, have_ended):
     monkeypatch.setattr(kernel, "MADV_REMOVE", -1)
-    wait = linux._wait_for_hang_up
-    monkeypatch.setattr(linux, "_wait_for_hang_up", lambda *arguments: wait(*arguments) and have_ended)
+    wait = pool._wait_for_hang_up
+    monkeypatch.setattr(pool, "_wait_for_hang_up", lambda *arguments: wait(*arguments) and have_ended)
     with unstall.DataLoader(Apply(4), num_workers=1) as loader:
         list(loader)
         staff = loader._epochs().engine.staff

@@ -3,8 +3,8 @@
 import pytest
 from test_schedule import SIZE, Simulation
 
-from unstall._protocol.messages import Collate, LoadBatches, LoadSamples
-from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
+from unstall._pool.round_trips import MOST_SPARE_TASKS, Trips
+from unstall._transport.messages import Collate, LoadBatches, LoadSamples
 
 
 class Remote(Simulation):

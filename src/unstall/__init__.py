@@ -3,18 +3,22 @@
 import importlib as _importlib
 import typing as _typing
 
+from unstall import _old_paths
+
+_old_paths.register()
+
 # Each name is imported when it is first used, so that a program pays only for what it needs.
 _HOMES = {
-    "BadSample": "_engine.tally",
+    "BadSample": "_iterator.bad_samples",
     "DataLoader": "_loader",
     "Finding": "_doctor.report",
     "PackedList": "_datasets.packed_list",
     "Report": "_doctor.report",
     "cache": "_datasets.caching",
-    "install": "_install",
+    "install": "integrations._install",
     "pack": "_datasets.packing",
     "prefetch": "_prefetch.wrapper",
-    "uninstall": "_install",
+    "uninstall": "integrations._install",
 }
 
 __all__ = [
@@ -35,10 +39,10 @@ if _typing.TYPE_CHECKING:
     from unstall._datasets.packed_list import PackedList
     from unstall._datasets.packing import pack
     from unstall._doctor.report import Finding, Report
-    from unstall._engine.tally import BadSample
-    from unstall._install import install, uninstall
+    from unstall._iterator.bad_samples import BadSample
     from unstall._loader import DataLoader
     from unstall._prefetch.wrapper import prefetch
+    from unstall.integrations._install import install, uninstall
 else:
 
     def __getattr__(name):

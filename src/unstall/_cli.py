@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
-from unstall._script import INTERRUPTED, add_script_arguments, run_script
+from unstall._startup.script import INTERRUPTED, add_script_arguments, run_script
 
 _DEMO_INTERRUPTED = 130
 
@@ -41,10 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     doctor = add_command("doctor", "run a script, and report how long it waits for data, and why")
     if "doctor" in arguments[:1]:  # a script under `run` should start as soon as under Python
-        from unstall._doctor import command
+        from unstall._doctor.command import cli
 
-        command.add_arguments(doctor)
-        doctor.set_defaults(perform=command.main)
+        cli.add_arguments(doctor)
+        doctor.set_defaults(perform=cli.main)
 
     options = parser.parse_args(arguments)
     status: int = options.perform(options)
@@ -66,7 +66,7 @@ def _demo(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    return run_script(options.script, options.arguments, setup="unstall._install:install")
+    return run_script(options.script, options.arguments, setup="unstall:install")
 
 
 def _end_as_interrupted() -> NoReturn:

@@ -11,8 +11,7 @@ import torch
 from torch.utils import data
 
 from unstall import _torch
-from unstall._accelerate_hook import survives_accelerate
-from unstall._arguments import (
+from unstall._config.arguments import (
     AutoWorkers,
     PrefetchFactor,
     check_additions,
@@ -21,11 +20,13 @@ from unstall._arguments import (
     read_settings,
     read_workers,
 )
-from unstall._engine.epochs import Epochs
-from unstall._engine.progress import Mark
-from unstall._engine.tally import BadSample
-from unstall._lightning import survives_lightning
-from unstall._settings import OnError, Settings
+from unstall._config.settings import OnError, Settings
+from unstall._iterator.bad_samples import BadSample
+from unstall._iterator.checkpointing import Mark
+from unstall._iterator.iterator import Epochs
+from unstall._util.package import public
+from unstall.integrations._hooks.accelerate import survives_accelerate
+from unstall.integrations._hooks.lightning import survives_lightning
 
 if TYPE_CHECKING:
     from unstall._doctor.report import Report
@@ -35,6 +36,7 @@ _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _STATE = "_unstall_epochs"
 
 
+@public
 @survives_accelerate
 @survives_lightning
 class DataLoader(data.DataLoader[_T_co]):
@@ -184,7 +186,7 @@ class DataLoader(data.DataLoader[_T_co]):
         """How much of its time training has waited for this loader, and why."""
         from unstall._doctor.loaders import report_for
 
-        return report_for(self, self._epochs().engine.events)
+        return report_for(self, self._epochs().engine.events, is_ours=True)
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iterating again restarts the loader."""

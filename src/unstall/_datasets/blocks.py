@@ -11,11 +11,11 @@ from typing import Any, SupportsIndex
 
 import xxhash
 
+from unstall._inspect.kinds import Unwatched
 from unstall._system import kernel, use_linux_features
 from unstall._system.causes import limit_behind
 from unstall._transport.files import HoldsFiles, SharedFile
-from unstall._transport.meeting import meet
-from unstall._watch.kinds import Unwatched
+from unstall._transport.rendezvous import meet
 
 _LOG = logging.getLogger("unstall")
 _LABEL = "unstall-packed-list"

@@ -8,9 +8,11 @@ from typing import Any
 import xxhash
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
-from unstall._datasets.keeper import Keeper, length_of
+from unstall._datasets.keeper import Keeper
 from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.store import Store
+from unstall._util.lengths import length_or_zero
+from unstall._util.package import public
 
 _OWN = ("dataset", "transform", "_keeper")
 
@@ -53,6 +55,7 @@ class CachedDataset(Dataset[Any]):
         return f"cache({self.dataset!r}, transform={self.transform!r})"
 
 
+@public
 def cache(
     dataset: Any,
     transform: Callable[[Any], Any] | None = None,
@@ -89,7 +92,7 @@ def cache(
         raise TypeError(f"key must be a string, but is a {type(key).__name__}.")
     if deterministic not in (True, False):
         raise TypeError(f"deterministic must be True or False, but is {deterministic!r}.")
-    disk, length = None, length_of(dataset)
+    disk, length = None, length_or_zero(dataset)
     if directory is not None:
         if not key:
             raise ValueError(

@@ -9,8 +9,8 @@ import weakref
 from time import monotonic
 from typing import Any
 
-from unstall._watch.fields import survey_fields
-from unstall._watch.survey import survey_worker
+from unstall._inspect.fields import survey_fields
+from unstall._inspect.fingerprint import survey_worker
 
 # In the watch's fixed prices: about 2 GB of arrays, 60,000 objects or 25 MB of plain lists.
 _BUDGET_SECONDS = 0.2

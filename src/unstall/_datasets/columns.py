@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from unstall._datasets.blocks import Block, BlockWriter
 from unstall._datasets.encoding import Encoder, decode, has_name
-from unstall._watch.kinds import Unwatched
+from unstall._inspect.kinds import Unwatched
 
 _NUMBER_CODES = {int: "q", float: "d"}
 _PICKLE = pickle.PROTO[0]

@@ -18,16 +18,10 @@ from unstall._datasets.changes import Changes
 from unstall._datasets.samples import name_of
 from unstall._datasets.store import Store
 from unstall._errors import name_index
-from unstall._watch.kinds import Unwatched
+from unstall._inspect.kinds import Unwatched
+from unstall._util.lengths import length_or_zero
 
 _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
-
-
-def length_of(dataset: Any) -> int:
-    try:
-        return len(dataset)
-    except (TypeError, NotImplementedError):
-        return 0
 
 
 class Keeper(Unwatched):
@@ -96,11 +90,11 @@ class Keeper(Unwatched):
 
     def successor(self, dataset: Any) -> "Keeper":
         """An empty one, for another dataset."""
-        return Keeper(dataset, self._store.successor(length_of(dataset)))
+        return Keeper(dataset, self._store.successor(length_or_zero(dataset)))
 
     def _drop(self, field: str) -> None:
         old = self._store
-        self._store = old.successor(length_of(self.dataset))
+        self._store = old.successor(length_or_zero(self.dataset))
         text = f"unstall.cache has dropped its samples, since {field} has changed."
         if old.uses_disk:
             text += " It no longer uses its directory, whose key names the dataset as it was."

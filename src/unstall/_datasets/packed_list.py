@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn, SupportsIndex, TypeVar, overload
 
 from unstall._datasets.columns import Column, write_column
+from unstall._util.package import public
 
 T = TypeVar("T", covariant=True)
 
@@ -12,6 +13,7 @@ _FORMAT = 1
 _READ_ONLY = "A PackedList is read-only. Edit list(packed), and make a new PackedList of that."
 
 
+@public
 class PackedList(Sequence[T]):
     """A read-only sequence of any picklable items, in one block of memory that all workers share.
 

@@ -9,20 +9,22 @@ import numpy as np
 import torch
 
 from unstall._datasets.columns import write_column
-from unstall._datasets.edits import edited_attributes
 from unstall._datasets.encoding import Encoder
-from unstall._datasets.finding import SHORTEST, Found, find_lists
 from unstall._datasets.keeper import harmless_changes
 from unstall._datasets.packed_list import PackedList, wrap
 from unstall._datasets.trial import agree, try_out
-from unstall._watch import kinds
-from unstall._watch.kinds import Kind
+from unstall._inspect import kinds
+from unstall._inspect.edits import edited_attributes
+from unstall._inspect.kinds import Kind
+from unstall._inspect.long_lists import SHORTEST, Found, find_lists
+from unstall._util.package import public
 
 _log = logging.getLogger("unstall")
 
 _Swap = tuple[Found, PackedList[Any]]
 
 
+@public
 def pack(dataset: Any) -> dict[str, PackedList[Any]]:
     """Replace the dataset's lists of 1,000 items or more, at any depth, with ``PackedList``s. Returns them by path.
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from unstall._datasets.draws import Generators
 from unstall._datasets.in_memory import LABEL, InMemory
 from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.samples import Codec, Name
 from unstall._errors import UsageError, name_index
+from unstall._inspect.draws import Generators
+from unstall._inspect.kinds import Unwatched
 from unstall._system import free_bytes, local_ranks
 from unstall._transport.files import HoldsFiles, SharedFile
-from unstall._transport.meeting import meet
-from unstall._watch.kinds import Unwatched
+from unstall._transport.rendezvous import meet
 
 # Of the free memory, by default: a training and a validation cache then leave half of it.
 _SHARE = 1 / 4

@@ -18,10 +18,11 @@ from torch.utils.data import IterableDataset
 
 from unstall import _torch
 from unstall._datasets.encoding import Encoder
-from unstall._datasets.keeper import bypass_caches, length_of
-from unstall._watch.survey import survey_worker
+from unstall._datasets.keeper import bypass_caches
+from unstall._inspect.fingerprint import survey_worker
+from unstall._util.lengths import length_or_zero
 from unstall._worker.handles import unshare_file_offsets
-from unstall._worker.seeding import seed_as_torch
+from unstall._worker.seeding.seeder import seed_as_torch
 
 _SAMPLES = 8
 # Slower datasets are judged on the samples that they gave in this time.
@@ -90,7 +91,7 @@ def _serve(dataset: Any, prepare: Callable[[], None], writer: int) -> None:
         bypass_caches()
         prepare()
         seed_as_torch(0, 0)
-        for index in _indices(length_of(dataset)):
+        for index in _indices(length_or_zero(dataset)):
             os.write(writer, _digest(dataset, index))
     except Exception:
         traceback.print_exc()

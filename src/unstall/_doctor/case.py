@@ -6,8 +6,8 @@ from typing import NamedTuple
 from unstall._doctor.findings import diagnose
 from unstall._doctor.findings.base import Finding
 from unstall._doctor.measures import Measures
-from unstall._recording.journal import Journal
-from unstall._recording.records import Setup
+from unstall._doctor.recording.records import Setup
+from unstall._doctor.recording.stats import Journal
 
 
 class Case(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.steps import DELIVERED, STARTED
 from unstall._doctor.words import duration, size
-from unstall._recording.journal import Journal
-from unstall._recording.steps import DELIVERED, STARTED
 
 _LEFT, _PLOT, _RIGHT = 74, 860, 14
 _TOP, _BOTTOM = 8, 22

@@ -6,27 +6,26 @@ from typing import Any
 from torch.utils import data
 
 from unstall import _system, _torch
-from unstall._arguments import given_factor
+from unstall._config.arguments import given_factor
 from unstall._datasets.caching import CachedDataset
-from unstall._doctor.holdings import heaviest
+from unstall._doctor.recording import probes
+from unstall._doctor.recording.events import Events
+from unstall._doctor.recording.records import Setup
 from unstall._doctor.report import Report, report_on
-from unstall._events import Events
-from unstall._loader import DataLoader
-from unstall._plan import samplers
-from unstall._recording import probes
-from unstall._recording.records import Setup
-from unstall._samples import fetch
+from unstall._inspect.python_objects import heaviest
+from unstall._sampling import samplers
+from unstall._worker.fetching import fetch
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
 
 
-def report_for(loader: Any, events: Events) -> Report:
-    return report_on(describe(loader, events.made_at), events.snapshot())
+def report_for(loader: Any, events: Events, is_ours: bool) -> Report:
+    return report_on(describe(loader, events.made_at, is_ours), events.snapshot())
 
 
-def describe(loader: Any, made_at: str | None) -> Setup:
-    """`loader` is a ``DataLoader`` of either kind, or what ``prefetch`` returns."""
-    is_remote = isinstance(loader, DataLoader) and loader.backend != "local"
+def describe(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
+    """`loader` is a ``DataLoader``, or what ``prefetch`` returns. `is_ours` says it is an ``unstall.DataLoader``."""
+    is_remote = is_ours and loader.backend != "local"
     common: dict[str, Any] = {
         "made_at": made_at,
         "rank": _rank(),
@@ -35,7 +34,8 @@ def describe(loader: Any, made_at: str | None) -> Setup:
     }
     if not isinstance(loader, data.DataLoader):
         return Setup("prefetch", _name_of(probes.source_of(loader)), iterable=True, by_sample=False, **common)
-    dataset, iterable, is_ours = loader.dataset, probes.is_stream(loader), isinstance(loader, DataLoader)
+    ours: Any = loader
+    dataset, iterable = loader.dataset, probes.is_stream(loader)
     *_, sampler = layers = list(samplers.layers(probes.index_sampler_of(loader)))
     sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
     inner = dataset.dataset if type(dataset) is data.Subset else dataset
@@ -45,13 +45,13 @@ def describe(loader: Any, made_at: str | None) -> Setup:
         dataset=_name_of(inner.dataset if isinstance(inner, CachedDataset) else inner),
         workers=int(loader.num_workers),
         remote=is_remote,
-        threads=loader.threads_per_worker if isinstance(loader, DataLoader) else 1,
+        threads=ours.threads_per_worker if is_ours else 1,
         batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
         batches=probes.certain_length(loader),
         iterable=iterable,
         by_sample=not iterable and not (loader.batch_sampler is not None and fetch.takes_batches(dataset)),
         cached=isinstance(inner, CachedDataset),
-        torch_mode=isinstance(loader, DataLoader) and loader.mode == "torch",
+        torch_mode=is_ours and ours.mode == "torch",
         persistent=loader.persistent_workers,
         capped=is_ours and given_factor(loader) is not None,
         sampler=_name_of(sampler),

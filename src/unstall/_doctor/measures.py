@@ -4,9 +4,9 @@ import itertools
 import statistics
 from dataclasses import dataclass
 
-from unstall._recording.journal import Journal
-from unstall._recording.records import Setup, Work
-from unstall._recording.steps import DELIVERED, Steps
+from unstall._doctor.recording.records import Setup, Work
+from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.steps import DELIVERED, Steps
 
 # A gap between steps is a pause (validation, a checkpoint, compiling) if it is this long, and this rare.
 _PAUSE_FACTOR, _PAUSE_RARITY = 10, 0.05

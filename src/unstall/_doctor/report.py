@@ -6,12 +6,14 @@ from typing import Any
 from unstall._doctor import page, text
 from unstall._doctor.case import Case, examine
 from unstall._doctor.findings.base import Finding
-from unstall._recording.journal import Journal
-from unstall._recording.records import Setup
+from unstall._doctor.recording.records import Setup
+from unstall._doctor.recording.stats import Journal
+from unstall._util.package import public
 
 __all__ = ["Finding", "Report", "report_on"]
 
 
+@public
 class Report:
     """How long training has waited for a loader, and why. Print it, or show it in a notebook.
 

@@ -1,1 +1,1 @@
-"""Where work runs: starting, supervising and stopping workers. Knows nothing of samplers."""
+"""Step 4 of a batch: starting, supervising and stopping workers. It knows nothing of samplers."""

@@ -2,9 +2,9 @@
 
 from typing import Protocol
 
-from unstall._protocol.board import Activity
-from unstall._protocol.messages import Brief, Reply, Task
 from unstall._system.causes import suspected_limits
+from unstall._transport.messages import Brief, Reply, Task
+from unstall._transport.status import Activity
 
 # How long a worker may go on with its sample, once told to stop, before it is killed.
 GRACE_SECONDS = 1.0

@@ -3,9 +3,9 @@
 import errno
 import io
 
-from unstall._pool.cargo import Cargo
-from unstall._protocol.messages import Job
+from unstall._pool.pickled_dataset import Cargo
 from unstall._system.limits import CheckedFile
+from unstall._transport.messages import Job
 
 
 def write_dataset(job: Job, descriptor: int) -> Cargo:

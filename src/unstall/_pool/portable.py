@@ -16,21 +16,21 @@ from typing import Any
 
 import psutil
 
-from unstall._pool import cargo
+from unstall._pool import pickled_dataset
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS
 from unstall._pool.children import Child, start_process
 from unstall._pool.dataset_file import write_dataset
+from unstall._pool.monitoring import Boards, own_stacks, users_frames
 from unstall._pool.queues import Queues
-from unstall._pool.watching import Boards, own_stacks, users_frames
-from unstall._protocol.board import Activity, Board
-from unstall._protocol.messages import Brief, Exited, Job, Reply, Task
-from unstall._protocol.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._transport.arena import Arena
 from unstall._transport.file_store import FileStore
+from unstall._transport.messages import Brief, Exited, Job, Reply, Task
+from unstall._transport.status import Activity, Board
+from unstall._transport.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.handles import remember_offsets
 from unstall._worker.heap import limit_thread_heaps
-from unstall._worker.serve import encode_failure, reporting_limits, serve
+from unstall._worker.loop import encode_failure, reporting_limits, serve
 
 
 class PortableLauncher:
@@ -205,7 +205,7 @@ def _run_worker(
         loaded = job
         if isinstance(loaded, str):
             with open(loaded, "rb") as file:
-                loaded = cargo.unload(file.fileno(), inherited)
+                loaded = pickled_dataset.unload(file.fileno(), inherited)
         process.limit_threads()
         return loaded
 

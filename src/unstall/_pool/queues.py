@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall._pool.base import PATROL_SECONDS
-from unstall._protocol.messages import Done, Reply, Retry
+from unstall._transport.messages import Done, Reply, Retry
 
 _Waiting = deque[tuple[int, Any]]  # the id of each task, and the task in the form in which it travels
 

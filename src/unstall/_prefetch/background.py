@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from unstall._device import cuda
+from unstall._transport.device import cuda
 
 _T = TypeVar("_T")
 

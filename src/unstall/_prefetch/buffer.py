@@ -8,10 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple
 
-from unstall._device.movers import MOVED_AHEAD, Mover
 from unstall._prefetch.background import Background
 from unstall._prefetch.source import Loaded, Source
 from unstall._prefetch.trail import Lap
+from unstall._transport.device.transfer import MOVED_AHEAD, Mover
 
 
 class _Slot:

@@ -13,14 +13,14 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
-from unstall._device.movers import Mover, Movers
-from unstall._events import Events
-from unstall._plan.samplers import layers
+from unstall._doctor.recording.events import Events
+from unstall._inspect.kinds import Unwatched
 from unstall._prefetch.background import GRACE_SECONDS, Background, Setting
 from unstall._prefetch.buffer import Buffer, Place
 from unstall._prefetch.source import Source
 from unstall._prefetch.trail import Lap
-from unstall._watch.kinds import Unwatched
+from unstall._sampling.samplers import layers
+from unstall._transport.device.transfer import Mover, Movers
 
 # Dropping a wrapper waits only as long as an idle thread needs to end. A busy one ends when its call returns.
 _DROP_SECONDS = 0.05

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from unstall._datasets.encoding import copy_image, is_image
-from unstall._device import openmp
-from unstall._device.cuda import Handover
-from unstall._device.nested import map_contents
-from unstall._events import Events
+from unstall._doctor.recording.events import Events
 from unstall._prefetch.trail import Lap, trail_of
-from unstall._protocol.messages import Cost
+from unstall._transport.device import openmp
+from unstall._transport.device.cuda import Handover
+from unstall._transport.device.nested import map_contents
+from unstall._transport.messages import Cost
 from unstall._transport.pickling import is_plain
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 import torch
 from torch.utils import data
 
-from unstall._device.movers import check_device
+from unstall._config.devices import check_device
 from unstall._loader import DataLoader
+from unstall._prefetch.conversion import on_engine
 from unstall._prefetch.passes import Reader
-from unstall._prefetch.stock import on_engine
+from unstall._util.package import public
 
 if TYPE_CHECKING:
     from unstall._doctor.report import Report
@@ -43,7 +44,7 @@ class Prefetcher(Generic[_T]):
         """How much of its time training has waited for this source."""
         from unstall._doctor.loaders import report_for
 
-        return report_for(self, self._reader().events)
+        return report_for(self, self._reader().events, is_ours=False)
 
     def close(self) -> None:
         """End the thread. Batches stay valid, the source stays open, and iterating again restarts the wrapper."""
@@ -93,6 +94,7 @@ class SizedPrefetcher(Prefetcher[_T]):
 def prefetch(iterable: DataLoader[_T], depth: int = 2, device: _Device = None, copy: bool = True) -> DataLoader[_T]: ...
 @overload
 def prefetch(iterable: Iterable[_T], depth: int = 2, device: _Device = None, copy: bool = True) -> Prefetcher[_T]: ...
+@public
 def prefetch(iterable: Iterable[Any], depth: int = 2, device: _Device = None, copy: bool = True) -> Iterable[Any]:
     """Read any iterable of batches on a background thread, with no epoch empty or short by accident.
 

@@ -1,16 +1,17 @@
 """Have a setup function called in this process and in each Python process that it launches.
 
-This folder goes on ``PYTHONPATH``, for the sake of its ``sitecustomize``, so it should hold no other module.
+The folder ``site`` goes on ``PYTHONPATH``, for the sake of its ``sitecustomize``, so it should hold no other module.
 """
 
 import functools
 import importlib
 import os
 
-from unstall._imports import when_imported
+from unstall._startup.imports import when_imported
+from unstall._util import package
 
 _SETUPS = "UNSTALL_SETUP"
-_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_FOLDER = os.path.join(package.FOLDER, "_startup", "site")
 _armed: set[str] = set()
 
 

@@ -1,1 +1,1 @@
-"""Recycled shared memory, and the encoding of nested batches in it. Knows nothing of datasets."""
+"""Step 6 of a batch: messages, shared memory, the encoding of batches, and their way to a device."""

@@ -1,1 +1,1 @@
-"""What runs inside a worker: tasks in, replies out. Knows nothing of how they travel."""
+"""Step 5 of a batch: a worker takes tasks and gives replies. It knows nothing of how they travel."""

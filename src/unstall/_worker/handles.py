@@ -9,9 +9,9 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from unstall._protocol.messages import Brief
+from unstall._inspect.walk import Survey
 from unstall._system import kernel
-from unstall._watch.walk import Survey
+from unstall._transport.messages import Brief
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # Of each open file, as the fork found it. The trainer may read on, but a buffered file remembers where it was.

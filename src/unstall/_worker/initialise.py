@@ -7,12 +7,12 @@ to be the same next time: generators, which are seeded for each sample; and hand
 import re
 from typing import Any, NamedTuple
 
-from unstall._protocol.messages import Brief, Job
-from unstall._state.generators import digest_of
-from unstall._watch import kinds
-from unstall._watch.survey import survey_data, survey_worker
-from unstall._watch.walk import Survey
-from unstall._worker.call_trace import CallTrace
+from unstall._inspect import kinds
+from unstall._inspect.call_trace import CallTrace
+from unstall._inspect.fingerprint import survey_data, survey_worker
+from unstall._inspect.walk import Survey
+from unstall._rng.generators import digest_of, global_generators
+from unstall._transport.messages import Brief, Job
 
 # Chance that leaves the global generators as they were. These names only ever cost a restart.
 _CHANCE = re.compile("seed|rand|rng|uuid|^time|^now$|getpid")
@@ -48,7 +48,7 @@ def initialise(job: Job, brief: Brief, worker_id: int) -> Effects:
 
 
 def _global_states() -> list[int]:
-    return list(map(digest_of, kinds.global_generators()))
+    return list(map(digest_of, global_generators()))
 
 
 def _assigned_data(trace: CallTrace, before: Survey, after: Survey) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
-from unstall._recording import vitals
-from unstall._recording.digests import digest_of
-from unstall._recording.lookout import Lookout
-from unstall._recording.records import LONG_SECONDS, Birth, Notes, Stream
+from unstall._doctor.recording import vitals
+from unstall._doctor.recording.digests import digest_of
+from unstall._doctor.recording.records import LONG_SECONDS, Birth, Notes, Stream
+from unstall._doctor.recording.stack_sampler import Lookout
 
 _T = TypeVar("_T")
 _DIGESTED_SAMPLES = 256  # of a worker's first pass: enough to cover a small stream that each worker shuffles

@@ -7,9 +7,15 @@ from time import perf_counter, process_time
 from typing import Any
 
 from unstall import _torch
-from unstall._errors import Failure, ShippedError, UserCodeError, name_indices
-from unstall._protocol.board import AT_ONCE, BATCH, COLLATING, IDLE, PLACE, TASK
-from unstall._protocol.messages import (
+from unstall._errors import Raised, UserCodeError, name_indices
+from unstall._inspect.copies import CopyCheck, UnshippableError
+from unstall._inspect.fingerprint import survey_holdings, survey_worker
+from unstall._inspect.unpicklable import path_to_unpicklable
+from unstall._transport.encoding import Packer, Parcel, Region
+from unstall._transport.failure import Failure, ShippedError
+from unstall._transport.memory import Mappings
+from unstall._transport.messages import (
+    Bookmark,
     Brief,
     Collate,
     Cost,
@@ -23,27 +29,23 @@ from unstall._protocol.messages import (
     Task,
     Wanted,
 )
-from unstall._samples import fetch
-from unstall._samples.gather import Gatherer
-from unstall._samples.loading import Bad, Loader, Purpose, Raised
-from unstall._samples.threads import Preload
-from unstall._state.bookmarks import Bookmark, Bookmarker
-from unstall._transport.blame import path_to_unpicklable
-from unstall._transport.memory import Mappings
-from unstall._transport.parcel import Packer, Parcel, Region
 from unstall._transport.pickling import Source, dumps
-from unstall._watch.survey import survey_holdings, survey_worker
-from unstall._worker.copies import CopyCheck, UnshippableError
-from unstall._worker.gate import Gate
+from unstall._transport.status import AT_ONCE, BATCH, COLLATING, IDLE, PLACE, TASK
+from unstall._worker.change_check import Gate
+from unstall._worker.collation.sample_writer import SamplePacker
+from unstall._worker.collation.small_fields import FieldWriter
+from unstall._worker.collation.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
+from unstall._worker.fetching import fetch
+from unstall._worker.fetching.fetcher import Bad, Loader, Purpose
+from unstall._worker.fetching.gather import Gatherer
+from unstall._worker.fetching.normalising import shorten_transforms
+from unstall._worker.fetching.threads import Preload
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import initialise
-from unstall._worker.normalising import shorten_transforms
 from unstall._worker.profiler import Profiler
-from unstall._worker.pulling import Puller
-from unstall._worker.samples import SamplePacker
-from unstall._worker.seeding import Seeder, seed_as_torch
-from unstall._worker.small_fields import FieldWriter
-from unstall._worker.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
+from unstall._worker.saved_state import Bookmarker
+from unstall._worker.seeding.seeder import Seeder, seed_as_torch
+from unstall._worker.streams import Puller
 
 _PAUSE_EVERY_SECONDS = 1e-3
 

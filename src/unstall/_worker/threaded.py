@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unstall._protocol.board import Board
-from unstall._protocol.messages import Done, Pull, Retry, Task
-from unstall._protocol.wire import decode_task, encode_reply
-from unstall._samples.threads import Preload, Threads
+from unstall._transport.messages import Done, Pull, Retry, Task
+from unstall._transport.status import Board
+from unstall._transport.wire import decode_task, encode_reply
+from unstall._worker.fetching.threads import Preload, Threads
 from unstall._worker.runner import Runner
 
 

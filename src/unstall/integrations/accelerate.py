@@ -5,8 +5,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils import data
 
-from unstall import _accelerate
-from unstall._prefetch.stock import on_engine
+from unstall._prefetch.conversion import on_engine
+from unstall.integrations._hooks import accelerate_wrappers
 
 __all__ = ["prepare"]
 
@@ -22,6 +22,6 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> Any:
             f"prepare takes an accelerator and one DataLoader, but the loader is a {type(loader).__name__}. "
             "Give models, optimizers and schedulers to accelerator.prepare."
         )
-    _accelerate.enable()
+    accelerate_wrappers.enable()
     is_prepared = not issubclass(type(loader), data.DataLoader)  # Accelerate's wrappers only pass for loaders
     return accelerator.prepare(loader if is_prepared else on_engine(loader, None))

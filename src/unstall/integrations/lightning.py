@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from unstall._lightning import EPOCH_ACTION, FETCH_ACTION
-from unstall._recording import probes
+from unstall._doctor.recording import probes
+from unstall.integrations._hooks.lightning import EPOCH_ACTION, FETCH_ACTION
 
 __all__ = ["StallMonitor"]
 

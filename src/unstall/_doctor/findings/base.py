@@ -5,6 +5,7 @@ from typing import Literal
 
 from unstall._doctor import words
 from unstall._doctor.measures import Measures
+from unstall._util.package import public
 
 Kind = Literal[
     "epoch-start",
@@ -26,6 +27,7 @@ _LEAST_SECONDS = 0.15  # a busy machine loses this much at any moment
 _WORTH_NAMING = 1.05
 
 
+@public
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong with a loader.

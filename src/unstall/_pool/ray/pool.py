@@ -9,15 +9,17 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from unstall._config.settings import Settings
 from unstall._pool.base import PATROL_SECONDS, STACK_SECONDS
-from unstall._pool.ray import advice, shell
+from unstall._pool.monitoring import users_frames
+from unstall._pool.ray import actor_class, errors
+from unstall._pool.ray.actor_manager import Courier, Letter, Post
 from unstall._pool.ray.cluster import Connection, Needs
-from unstall._pool.ray.courier import Courier, Letter, Post
-from unstall._pool.ray.freight import Dock
-from unstall._pool.ray.shipment import Shipment
-from unstall._pool.watching import users_frames
-from unstall._protocol.board import Activity
-from unstall._protocol.messages import (
+from unstall._pool.ray.remote_dataset import Shipment
+from unstall._pool.ray.remote_result import Dock
+from unstall._pool.round_trips import MOST_SPARE_TASKS, Trips
+from unstall._transport.arena import Arena
+from unstall._transport.messages import (
     Brief,
     Collate,
     Done,
@@ -30,11 +32,9 @@ from unstall._protocol.messages import (
     Started,
     Task,
 )
-from unstall._protocol.wire import encode_task
-from unstall._samples import fetch
-from unstall._schedule.trips import MOST_SPARE_TASKS, Trips
-from unstall._settings import Settings
-from unstall._transport.arena import Arena
+from unstall._transport.status import Activity
+from unstall._transport.wire import encode_task
+from unstall._worker.fetching import fetch
 
 # Ray places an actor within seconds if it has room. With no `timeout`, waiting this long for it is an error.
 PLACING_SECONDS = 30.0
@@ -52,7 +52,7 @@ class RayLauncher:
         calls = settings.threads + MOST_SPARE_TASKS + _OTHER_CALLS
         ours = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": calls}
         try:
-            self.actors = shell.actor_class().options(**self.needs.options, **ours)
+            self.actors = actor_class.actor_class().options(**self.needs.options, **ours)
         except (TypeError, ValueError) as error:
             raise ValueError(f"Ray does not accept ray_options={settings.ray!r}: {error}") from error
         self._connection, self.shipment = Connection(), Shipment(job)
@@ -63,7 +63,7 @@ class RayLauncher:
         if not self.waits and (capacity := self.needs.capacity()) < (1 if self.auto else brief.workers):
             raise RuntimeError(
                 f"The Ray cluster can hold {capacity:g} of the DataLoader's {brief.workers} workers. "
-                f"{self.needs.describe()}{advice.SHORTAGE}"
+                f"{self.needs.describe()}{errors.SHORTAGE}"
             )
         return RayPool(self, brief)
 
@@ -178,7 +178,7 @@ class RayPool:
             if now - since > PLACING_SECONDS and not self._waits:
                 raise RuntimeError(
                     f"Ray has found no room for {len(waiting)} of the DataLoader's {len(posts)} workers in "
-                    f"{PLACING_SECONDS:g} seconds. {self._needs.describe()}{advice.SHORTAGE}"
+                    f"{PLACING_SECONDS:g} seconds. {self._needs.describe()}{errors.SHORTAGE}"
                 )
             return []
         absent = [post for post in waiting if now - post.since > ABSENCE_SECONDS and post not in self._excused]

@@ -1,0 +1,1 @@
+"""The loader's arguments: their checks, and their values for one epoch."""

@@ -1,1 +1,0 @@
-"""What ``iter(loader)`` runs: epochs, the passes that they are made of, and the choice of feed."""

@@ -1,0 +1,103 @@
+"""Whether a saved pass can go on in this loader."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from unstall import _torch
+from unstall._config.settings import Settings
+from unstall._iterator.state_format import Saved, Shape
+from unstall._rng.generators import untouched
+from unstall._sampling import samplers
+from unstall._util.lengths import length_of
+
+
+def shape_of(settings: Settings) -> Shape:
+    sampler, world_size = settings.index_sampler, _torch.world()[1]
+    if settings.iterable:
+        return Shape(True, None, None, settings.batch_size, world_size, "", ())
+    core = samplers.known_core(sampler, settings.batched)
+    replicas = (count for layer in samplers.layers(sampler) if type(count := getattr(layer, "num_replicas", 0)) is int)
+    batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
+    # A sampler of the user's own may shuffle to count its batches.
+    with untouched(samplers.generators_of(settings) if core is None else {}):
+        batches = length_of(sampler)
+    return Shape(
+        iterable=False,
+        dataset_length=length_of(settings.dataset),
+        batches=batches,
+        batch_size=batch_size if type(batch_size) is int else None,
+        world_size=max(world_size, *replicas, 1),
+        sampler="another sampler" if core is None else type(core).__name__,
+        generators=() if core is None else tuple(samplers.generators_of(settings)),
+    )
+
+
+def fit(saved: Saved, settings: Settings) -> Saved:
+    """As much of the state as applies. Raises if it is in mid-pass, and the pass would be another one here."""
+    position, bookmarks, shape = saved.position, saved.bookmarks, shape_of(settings)
+    if position is not None and shape != saved.shape:
+        if 0 < position.delivered != saved.shape.batches:
+            raise ValueError(
+                f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
+                f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
+                + (" If the ranks' loaders differ, each must load its own state." if _torch.world()[1] > 1 else "")
+            )
+        return without_position(saved)._replace(bookmarks=None)
+    if bookmarks is not None and (bookmarks.rank, bookmarks.workers) != (_torch.world()[0], settings.workers):
+        saved = saved._replace(bookmarks=None)
+        if position is not None and not settings.iterable and 0 != bookmarks.workers != settings.workers:
+            warnings.warn(
+                f"This state was saved in torch's mode with num_workers={bookmarks.workers}. With {settings.workers}, "
+                "the order goes on exactly, but the dataset's random draws differ from those of the unbroken run.",
+                stacklevel=4,
+            )
+    if position is not None and settings.iterable and (trouble := _why_stream_restarts(saved, bookmarks)):
+        if position.delivered:
+            warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {trouble}.", stacklevel=4)
+        return without_position(saved)
+    return saved
+
+
+def saver_of(settings: Settings) -> tuple[int, int] | None:
+    """This rank and its sampler's seed, if there are other ranks and the order comes from a generator."""
+    rank, ranks = _torch.world()
+    core = None if ranks == 1 or settings.iterable else samplers.known_core(settings.index_sampler, settings.batched)
+    if type(core) not in samplers.DRAWING:
+        return None
+    generator = getattr(core, "generator", None) or torch.default_generator
+    return rank, generator.initial_seed()
+
+
+def warn_if_seeded_otherwise(saved: Saved, settings: Settings) -> None:
+    own, other = saver_of(settings), saved.saver
+    if own is None or other is None or (saved.position is None and not saved.generators):
+        return
+    if own[0] != other[0] and own[1] != other[1]:
+        warnings.warn(
+            f"Rank {own[0]} has loaded the DataLoader state of rank {other[0]}, whose shuffle has another seed. "
+            f"It will now take its samples in the order of rank {other[0]}. Save a state for each rank. "
+            'With torch.distributed.checkpoint, give each its own key, such as f"loader-{rank}".',
+            stacklevel=4,
+        )
+
+
+def without_position(saved: Saved) -> Saved:
+    return saved._replace(position=None, bookmarks=saved.bookmarks and saved.bookmarks.carried_over())
+
+
+def _differences(saved: Shape, now: Shape) -> str:
+    return "; ".join(
+        f"{name.replace('_', ' ')} was {before} and is {after}"
+        for name, before, after in zip(Shape._fields, saved, now, strict=True)
+        if before != after
+    )
+
+
+def _why_stream_restarts(saved: Saved, bookmarks: Any) -> str | None:
+    if bookmarks is None:
+        return "its place was not saved"
+    if saved.bookmarks is None:
+        return f"its state was saved on rank {bookmarks.rank}, with num_workers={bookmarks.workers}"
+    return next((mark.trouble for mark in bookmarks.marks if mark and mark.stage == "going" and mark.trouble), None)

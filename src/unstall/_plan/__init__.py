@@ -1,1 +1,0 @@
-"""Which samples, in which order, with which seeds. Knows nothing of processes or time."""

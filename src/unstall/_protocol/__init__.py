@@ -1,1 +1,0 @@
-"""What the trainer and its workers tell and show each other."""

@@ -1,1 +1,0 @@
-"""What ``state_dict`` holds, and what may be resumed from it."""

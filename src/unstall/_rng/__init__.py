@@ -1,0 +1,1 @@
+"""Random generators: their states, and the seeds that they are given."""

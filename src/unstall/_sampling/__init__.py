@@ -1,0 +1,1 @@
+"""Step 2 of a batch: which samples, in which order, with which seeds. It knows nothing of processes or time."""

@@ -1,0 +1,38 @@
+"""Where a lap stands, in a form from which another process can go on."""
+
+from typing import NamedTuple
+
+from unstall._rng.generators import States
+from unstall._transport.messages import Bookmark
+
+
+class Position(NamedTuple):
+    """The fields are part of the saved format."""
+
+    number: int
+    delivered: int
+    base_seed: int = 0
+    drawn_seed: int | None = None
+    pipe_seed: int | None = None
+    epochs: tuple[int, ...] = ()
+    # The sampler is replayed from these:
+    at_iter: States | None = None  # its generators before ``iter()``
+    at_first: States | None = None  # and before the first ``next()``
+    shuffle_seed: int | None = None  # or just the seed that a default shuffle drew
+    read: int = 0
+    ended: bool = False
+    waiting: tuple[int, ...] = ()  # the numbers of the batches that were read and not delivered
+    proof: tuple[int, int] | None = None  # a rank, and a digest of what the sampler gave there
+
+
+class Bookmarks(NamedTuple):
+    """Of each worker in torch's mode, or of the trainer's own dataset. The fields are part of the saved format."""
+
+    rank: int
+    workers: int
+    base_seed: int
+    turn: int  # the worker whose batch comes next
+    marks: tuple[Bookmark | None, ...]
+
+    def carried_over(self) -> "Bookmarks":
+        return self._replace(turn=0, marks=tuple(mark and mark.carried_over() for mark in self.marks))

@@ -1,1 +1,0 @@
-"""What to hand out next, how finely and how far ahead. Pure logic: no I/O and no clock."""

@@ -1,0 +1,1 @@
+"""This folder goes on ``PYTHONPATH`` for the sake of ``sitecustomize``, so it must hold no other module."""

@@ -1,0 +1,1 @@
+"""Writing samples and batches straight into shared memory."""

@@ -1,0 +1,1 @@
+"""Seeding the random generators for each call of the user's code."""

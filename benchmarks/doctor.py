@@ -193,7 +193,7 @@ def recording_cost():
     """Two loaders take turns. One has its events and its workers' profilers taken out."""
     dataset, options = Counts(SAMPLE_SECONDS), {"batch_size": 64, "num_workers": 2, "multiprocessing_context": "fork"}
     with unstall.DataLoader(dataset, **options) as on, unstall.DataLoader(dataset, **options) as off:
-        events = off._epochs().engine.events
+        events = off._iterators().state.events
         events.started = events.delivered = events.worked = lambda *event: None
         with mock.patch.object(runner, "Profiler", NoProfiler):
             next(without := iter(off))

@@ -1,12 +1,15 @@
 """Records of runs that never happened: torch's loader on a made-up clock, with no process and no sleep."""
 
-from unstall._doctor.recording.records import LONG_SECONDS, Birth, Notes, Setup, Spot, Trace
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation, Notes, Setup, Trace, WorkerStart
+from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED
 from unstall._doctor.report import report_on
 
 SIZE = 8
-LOADING, COLLATING = Spot(False, "data.py:7 in __getitem__", "Decode"), Spot(True, "data.py:30 in pad", None)
+LOADING, COLLATING = (
+    CodeLocation(False, "data.py:7 in __getitem__", "Decode"),
+    CodeLocation(True, "data.py:30 in pad", None),
+)
 
 
 class Run:
@@ -15,12 +18,12 @@ class Run:
     def __init__(self, workers=2, cores=8, **setup):
         defaults = {"dataset": "Rows", "made_at": "train.py:3", "sampler": "Shuffler", "batch_size": SIZE}
         self.setup = Setup(workers=workers, cores=cores, **{**defaults, **setup})
-        self.journal, self.now, self.sampled = Journal(), 100.0, 0.0
-        self.journal.tasks.workers = workers
+        self.stats, self.now, self.sampled = Stats(), 100.0, 0.0
+        self.stats.tasks.workers = workers
 
     def call(self, kind, until):
         asked, self.now = self.now, max(self.now, until)
-        self.journal.steps.add([(kind, asked, self.now, self.sampled)])
+        self.stats.steps.add([(kind, asked, self.now, self.sampled)])
 
     def epochs(self, count, between=0.0, **options):
         for _ in range(count):
@@ -30,9 +33,9 @@ class Run:
 
     def epoch(self, batches=100, step=0.01, start=0.02, imports=0.0, stop=0.01, ends=True, pause=None, **costs):
         workers, sampler, handover = self.setup.workers, costs.pop("sampler", 0.0), costs.pop("handover", 1e-5)
-        self.journal.passes += 1
+        self.stats.passes += 1
         if workers and start:
-            self.journal.steps.births.append(Birth(self.now + start + imports, imports))
+            self.stats.steps.births.append(WorkerStart(self.now + start + imports, imports))
         self.call(STARTED, self.now + (start if workers else 0.0))
         free, ready, ahead = [self.now + imports] * workers, [], 2 * workers
         for number in range(batches):
@@ -55,18 +58,18 @@ class Run:
             long = [(key, each + (slow or {}).get(key, 0.0)) for key in range(number * SIZE, (number + 1) * SIZE)]
         notes = Notes([(LOADING, 1), (COLLATING, int(collate > 0))], long, None, None, None)
         trace = Trace(worker, 0.0, seconds, queued, number >= max(1, self.setup.workers), notes, None)
-        self.journal.tasks.add(trace, SIZE, cpu + collate, collate, began + seconds)
+        self.stats.tasks.add(trace, SIZE, cpu + collate, collate, began + seconds)
         return began + seconds
 
     def memory(self, *sizes):
         for worker in range(self.setup.workers):
             for second, size in enumerate(sizes):
                 trace = Trace(worker, 0.0, 0.0, 0.0, True, Notes([], [], int(size), 1, None), None)
-                self.journal.tasks.add(trace, 0, 0.0, 0.0, 100.0 + second / 10)
+                self.stats.tasks.add(trace, 0, 0.0, 0.0, 100.0 + second / 10)
         return self
 
     def report(self):
-        return report_on(self.setup, self.journal)
+        return report_on(self.setup, self.stats)
 
     def kinds(self):
         return [finding.kind for finding in self.report().findings]

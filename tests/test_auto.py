@@ -10,7 +10,7 @@ from torch.utils import data
 
 import unstall
 from unstall import _system
-from unstall._executor.scheduling.autoscaler import Headcount, Room
+from unstall._executor.scheduling.autoscaler import Autoscaler, Capacity
 from unstall._transport.messages import Cost
 
 from toys import Apply, draws, epoch, slowly, starts
@@ -18,7 +18,7 @@ from toys import Apply, draws, epoch, slowly, starts
 
 def simulate(waiting, computing, step, cores, storage_rate=1e9, fit=1000, headcount=None):
     """The number of workers that it settles on, when a batch takes so many seconds of each kind."""
-    headcount, now = headcount or Headcount(2, 32), 0.0
+    headcount, now = headcount or Autoscaler(2, 32), 0.0
     for _ in range(3000):
         workers = headcount.workers
         supply = min(workers / (waiting + computing), cores / (computing or 1e-9), storage_rate)
@@ -26,7 +26,7 @@ def simulate(waiting, computing, step, cores, storage_rate=1e9, fit=1000, headco
         now += interval
         headcount.observe_wait(interval - step)
         headcount.observe_work(Cost(total=workers / supply, cpu=computing), 1)
-        headcount.observe_delivery(now, False, lambda workers=workers: Room(cores, fit - workers))
+        headcount.observe_delivery(now, False, lambda workers=workers: Capacity(cores, fit - workers))
     return headcount.workers
 
 
@@ -50,7 +50,7 @@ def test_workers_are_added_while_they_help(load, least, most):
 
 
 def test_it_grows_again_when_the_data_slows_down():
-    headcount = Headcount(2, 32)
+    headcount = Autoscaler(2, 32)
     before = simulate(0.16, 0, 0.001, 2, storage_rate=25, headcount=headcount)
     headcount.observe_delivery(0.0, True, None)
     assert simulate(1.0, 0, 0.001, 2, storage_rate=25, headcount=headcount) > before
@@ -72,7 +72,7 @@ def test_real_workers_are_added_and_no_batch_changes(system):
     for copy in (pickle.loads(pickle.dumps(vars(loader)["num_workers"])), vars(loader)["num_workers"]):
         rebuilt = unstall.DataLoader(Apply(4), num_workers=copy)
         iter(rebuilt)
-        assert rebuilt._epochs().settings.auto
+        assert rebuilt._iterators().settings.auto
 
 
 @pytest.fixture

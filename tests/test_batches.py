@@ -222,7 +222,7 @@ def test_a_batch_larger_than_its_slot_still_arrives(system):
 
 
 def shared_megabytes(loader):
-    return os.fstat(loader._epochs().engine.staff._arena.store.memfd).st_blocks * 512 / 1e6
+    return os.fstat(loader._iterators().state.worker_manager._arena.store.memfd).st_blocks * 512 / 1e6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")

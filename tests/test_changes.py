@@ -23,7 +23,7 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 import unstall
-from unstall._inspect.fingerprint import survey_trainer
+from unstall._inspect.fingerprint import fingerprint_main
 
 import toys
 from toys import Apply, decisions, slowly, starts, values
@@ -86,10 +86,10 @@ def test_the_digest_is_stable_until_something_changes(name):
     make, change = HOLDINGS[name]
     dataset = Apply(1)
     dataset.held = make()
-    first, second = survey_trainer([dataset], 1), survey_trainer([dataset], 1)
+    first, second = fingerprint_main([dataset], 1), fingerprint_main([dataset], 1)
     assert (first.digest, first.doubt, first.live) == (second.digest, None, False)
     change(dataset.held)
-    assert survey_trainer([dataset], 1).digest != first.digest
+    assert fingerprint_main([dataset], 1).digest != first.digest
 
 
 def test_harmless_holdings_keep_the_workers():
@@ -210,7 +210,7 @@ def test_what_cannot_be_verified_gets_new_workers(held, reason):
 def test_generators_and_shared_memory_are_found_behind_something_too_large():
     dataset = Apply(1)
     dataset.a, dataset.b = [0] * 5_000_000, [[np.random.default_rng(), torch.zeros(1).share_memory_()]]
-    survey = survey_trainer([dataset], 0.1)
+    survey = fingerprint_main([dataset], 0.1)
     assert (len(survey.generators), survey.live) == (1, True)
 
 

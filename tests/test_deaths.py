@@ -87,7 +87,9 @@ def test_kills_at_any_instant_lose_nothing(system, shape, size):
     for step, batch in enumerate(loader):
         assert (batch == batch[:, :1]).all()
         seen += batch[:, 0].tolist()
-        if step % 7 == 3 and (pids := list(loader._epochs().engine.staff._crew.team.pids.values())):
+        if step % 7 == 3 and (
+            pids := list(loader._iterators().state.worker_manager._dispatcher.supervisor.pids.values())
+        ):
             time.sleep(draw.random() / 500)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(draw.choice(pids), signal.SIGKILL)

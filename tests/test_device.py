@@ -17,7 +17,7 @@ from torch.nn.utils import rnn
 import unstall
 from unstall import _torch
 from unstall._transport.device.nested import map_contents, tensors_in
-from unstall._transport.device.transfer import Movers
+from unstall._transport.device.transfer import Transfers
 
 import gpu_simulator
 from toys import Apply, plain
@@ -163,7 +163,7 @@ def device(request):
 
 def moved(batch, device):
     """The second time, by when the mover knows what an object's own `to` does."""
-    mover = Movers().get(device, False, "")
+    mover = Transfers().get(device, False, "")
     mover.move(batch)
     return mover.start(batch)()
 
@@ -181,7 +181,7 @@ def test_a_container_arrives_as_its_own_type_and_the_original_stays(device, name
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_container_goes_by_the_side_stream(gpu, name):
     wrap, unwrap = CONTAINERS[name]
-    mover = Movers().get("cuda", False, "")
+    mover = Transfers().get("cuda", False, "")
     mover.move(wrap(torch.zeros(3)))
     gpu.blocking_copies = 0
     assert gpu.value(unwrap(mover.move(wrap(torch.arange(3))))) == [0, 1, 2]
@@ -234,7 +234,7 @@ def test_a_to_that_edits_its_tensors_gets_what_it_would_get_alone(gpu):
             self.y[:1] *= 2
             self.y = self.y.to(device)
 
-    mover = Movers().get("cuda", False, "")
+    mover = Transfers().get("cuda", False, "")
     for _ in range(2):
         arrived = mover.move(Edits())
         assert gpu.value(arrived.y) == [2]

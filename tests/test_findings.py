@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from unstall._doctor.recording.durations import Durations
 from unstall._doctor.recording.records import Decision
-from unstall._doctor.recording.stats import Pass
-from unstall._inspect.python_objects import Holding
+from unstall._doctor.recording.stats import WrongLengthEpoch
+from unstall._inspect.python_objects import PythonObjects
 
 from pretend import Run
 
@@ -91,7 +91,7 @@ def test_a_boundary_is_split_into_its_parts():
 
 def test_a_restart_of_unstalls_workers_comes_with_its_reason():
     run = Run(kind="unstall", persistent=None).epochs(30, batches=2)
-    run.journal.decisions[Decision("workers-started", "the dataset changed")] = 29
+    run.stats.decisions[Decision("workers-started", "the dataset changed")] = 29
     assert "the dataset changed" in run.first().advice
     assert run.report().to_dict()["decisions"] == [
         {"kind": "workers-started", "reason": "the dataset changed", "count": 29}
@@ -169,10 +169,10 @@ def test_stragglers_are_named_slowest_first():
 
 
 def test_memory_needs_both_a_measurement_and_a_cause():
-    heavy = Holding("dataset.boxes", 3_000_000, 300_000_000)
+    heavy = PythonObjects("dataset.boxes", 3_000_000, 300_000_000)
     assert "dataset.boxes" in Run(holding=heavy).epoch().memory(20e6, 200e6).first().evidence
     assert Run(holding=heavy).epoch().memory(20e6, 25e6).kinds() == []
-    assert Run(holding=Holding("dataset.paths", 5000, 400_000)).epoch().memory(200e6, 200e6).kinds() == []
+    assert Run(holding=PythonObjects("dataset.paths", 5000, 400_000)).epoch().memory(200e6, 200e6).kinds() == []
     assert Run().epoch().memory(*[100e6, 900e6] * 8).kinds() == []
     assert "unstall.cache" in Run().epoch().memory(*range(10**8, 10**9, 10**8)).first().advice
 
@@ -190,23 +190,23 @@ def test_memory_needs_both_a_measurement_and_a_cause():
 )
 def test_streams_are_duplicates_only_if_their_samples_show_it(one, other, is_duplicate):
     run = Run(iterable=True).epoch()
-    run.journal.tasks.digests = {0: one, 1: other}
+    run.stats.tasks.digests = {0: one, 1: other}
     assert run.kinds() == ["duplicate-stream"] * is_duplicate
 
 
 def test_an_augmented_stream_is_a_duplicate_by_its_length():
     run = Run(iterable=True).epoch()
-    run.journal.overlong = Pass(1, 51, 50)  # each worker has a short batch
+    run.stats.overlong = WrongLengthEpoch(1, 51, 50)  # each worker has a short batch
     assert run.kinds() == []
-    run.journal.overlong = Pass(1, 100, 50)
+    run.stats.overlong = WrongLengthEpoch(1, 100, 50)
     assert run.kinds() == ["duplicate-stream"]
 
 
 def test_wrong_data_comes_before_lost_time():
     run = Run().epochs(3, blocked=0.064)
-    run.journal.repeated_orders = 2
+    run.stats.repeated_orders = 2
     assert run.kinds() == ["same-shuffle", "io-bound"]
-    run.journal.repeated_orders = 1  # a pass for statistics, before epoch 0
+    run.stats.repeated_orders = 1  # a pass for statistics, before epoch 0
     assert run.kinds() == ["io-bound"]
 
 

@@ -1,6 +1,7 @@
 """The shape of the source: imports point one way, and no two classes share a name."""
 
 import ast
+import collections
 import pathlib
 
 import unstall
@@ -69,3 +70,9 @@ def test_imports_point_one_way():
             allowed = LAYERS[LAYERS.index(own) :]
             upward += [(name_of(file), name) for name in imported_by(file) if layer_of(name) not in allowed]
     assert upward == []
+
+
+def test_no_two_classes_share_a_name():
+    classes = [node for file in SOURCE.rglob("*.py") for node in nodes_of(file) if isinstance(node, ast.ClassDef)]
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []

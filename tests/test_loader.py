@@ -155,7 +155,7 @@ def test_a_loader_rebuilt_from_its_attributes_has_no_prefetch_cap():
     loader = unstall.DataLoader(Apply(6), num_workers=1)
     assert loader.prefetch_factor == 2
     rebuilt = unstall.DataLoader(loader.dataset, num_workers=1, prefetch_factor=loader.prefetch_factor)
-    assert rebuilt._current_settings(rebuilt._epochs()).prefetch_factor is None
+    assert rebuilt._current_settings(rebuilt._iterators()).prefetch_factor is None
 
 
 @pytest.mark.parametrize("persistent", [None, False, True])

@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import unstall
-from unstall._inspect.fingerprint import survey_trainer
+from unstall._inspect.fingerprint import fingerprint_main
 
 from toys import plain, starts, values
 
@@ -160,7 +160,7 @@ def test_the_watch_finds_it_free_to_verify_and_sees_it_replaced():
         def __getitem__(self, index):
             return self.rows[index]
 
-    found = survey_trainer([unstall.PackedList(paths(200_000))], 1e-4)
+    found = fingerprint_main([unstall.PackedList(paths(200_000))], 1e-4)
     assert (found.doubt, found.live) == (None, False)
     with unstall.DataLoader(dataset := Rows(), 2, num_workers=1) as loader:
         assert (values(loader), values(loader), starts(loader)) == ([0, 1, 2, 3], [0, 1, 2, 3], 1)

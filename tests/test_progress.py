@@ -14,16 +14,16 @@ from hypothesis import strategies as st
 
 import unstall
 from unstall._executor import worker_factory
-from unstall._executor.scheduling.scheduler import Schedule
-from unstall._transport.encoding import Parcel
+from unstall._executor.scheduling.scheduler import Scheduler
+from unstall._transport.encoding import EncodedBatch
 from unstall._transport.messages import Collate, Cost, Done, Exited, LoadBatches, Retry, Started
 from unstall._transport.status import Activity
 
 from toys import Apply
 
 
-def parcel(value):
-    return Parcel(pickle.dumps(value), [])
+def encoded(value):
+    return EncodedBatch(pickle.dumps(value), [])
 
 
 class UnrulyLauncher:
@@ -33,8 +33,8 @@ class UnrulyLauncher:
         self.sample_seconds = sample_seconds
         self.deaths_left = 4  # more would rightly be an error
 
-    def start(self, brief):
-        return UnrulyPool(self, brief.workers)
+    def start(self, config):
+        return UnrulyPool(self, config.workers)
 
     def is_alive(self):
         return True
@@ -48,7 +48,7 @@ class UnrulyPool:
         self.has_straggler = self.draw.random() < 0.5
         self.lines = {}  # by the id of a task: a worker, "urgent", or None for the common queue
 
-    def hire(self, worker):
+    def start_worker(self, worker):
         self.news.append(Started(worker, worker, None))
 
     def activity(self, worker):
@@ -105,12 +105,12 @@ class UnrulyPool:
 
     def done(self, task):
         if isinstance(task, Collate):
-            return Done(task.id, [parcel(task.batch.keys)], Cost(largest=100))
+            return Done(task.id, [encoded(task.batch.keys)], Cost(largest=100))
         whole = isinstance(task, LoadBatches)
         outcomes = [batch.keys for batch in task.batches] if whole else task.keys
         count = sum(map(len, outcomes)) if whole else len(outcomes)
         seconds = count * self.launcher.sample_seconds
-        return Done(task.id, list(map(parcel, outcomes)), Cost(count, seconds, 0.0, seconds, 100))
+        return Done(task.id, list(map(encoded, outcomes)), Cost(count, seconds, 0.0, seconds, 100))
 
 
 OPTIONS = st.fixed_dictionaries(
@@ -152,6 +152,6 @@ def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, tr
 
 
 def test_waiting_for_idle_workers_is_an_error(system, monkeypatch):
-    monkeypatch.setattr(Schedule, "dispatch", lambda _: None)
+    monkeypatch.setattr(Scheduler, "dispatch", lambda _: None)
     with pytest.raises(RuntimeError, match=r"every worker is idle.*indices \[0, 1\]"):
         list(unstall.DataLoader(Apply(8), 2, num_workers=2))

@@ -109,7 +109,7 @@ def test_ray_restarts_a_killed_actor_and_one_that_is_gone_for_good_is_replaced(t
             if number == 10:
                 os.kill(int(workers[0][0]), signal.SIGKILL)
             if number == 40:
-                ray.kill(loader._epochs().engine.staff._crew.team._pool._posts[0].actor)
+                ray.kill(loader._iterators().state.worker_manager._dispatcher.supervisor._pool._posts[0].actor)
     assert seen == wanted
     assert sum("has been replaced" in str(warning.message) for warning in caught) == 2
     pids, actors = zip(*workers, strict=True)

@@ -243,7 +243,7 @@ def test_recording_is_bounded():
         assert record(10_000) < full + 200_000
     finally:
         tracemalloc.stop()
-    assert events.journal().steps.batches == 15_000
+    assert events.stats().steps.batches == 15_000
 
 
 def test_a_report_keeps_nothing_of_the_loader_alive():

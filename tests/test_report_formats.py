@@ -8,7 +8,7 @@ from unstall._doctor.command import outputs
 from unstall._doctor.command.spool import Record
 from unstall._doctor.command.trace import chrome_trace
 from unstall._doctor.recording.records import Decision
-from unstall._inspect.python_objects import Holding
+from unstall._inspect.python_objects import PythonObjects
 
 from pretend import Run
 
@@ -17,7 +17,7 @@ SAMPLE = pathlib.Path(__file__).parent / "samples" / "doctor-1.json"
 
 
 def cases(*runs):
-    return outputs.cases_of([Record(run.setup, run.journal) for run in runs])
+    return outputs.cases_of([Record(run.setup, run.stats) for run in runs])
 
 
 def two_ranks():
@@ -38,8 +38,8 @@ class Elements(html.parser.HTMLParser):
 
 
 def marked_up():
-    run = Run(dataset=MARKUP, made_at=f"{MARKUP}.py:1", sampler=MARKUP, holding=Holding(MARKUP, 10**6, 10**8))
-    run.epochs(2, sampler=0.02).memory(1e8, 2e8).journal.decisions[Decision("workers-started", MARKUP)] = 1
+    run = Run(dataset=MARKUP, made_at=f"{MARKUP}.py:1", sampler=MARKUP, holding=PythonObjects(MARKUP, 10**6, 10**8))
+    run.epochs(2, sampler=0.02).memory(1e8, 2e8).stats.decisions[Decision("workers-started", MARKUP)] = 1
     return cases(run)
 
 
@@ -76,7 +76,7 @@ def test_the_slowest_rank_is_named_and_shown_first():
 
 def test_another_ranks_own_finding_is_not_lost():
     quick = Run(rank=0).epochs(3)
-    quick.journal.repeated_orders = 2
+    quick.stats.repeated_orders = 2
     assert "same-shuffle" in text.run(cases(quick, Run(rank=1).epochs(3, blocked=0.1)))
 
 
@@ -94,7 +94,7 @@ def shape(value):
 
 def test_json_is_still_version_1():
     both = two_ranks()
-    both[0].measures.journal.decisions[Decision("workers-started", "the first epoch")] = 1
+    both[0].measures.stats.decisions[Decision("workers-started", "the first epoch")] = 1
     written, saved = json.loads(outputs.as_json(both)), json.loads(SAMPLE.read_text())
     assert shape(written) == shape(saved)
     assert (written["version"], written["slowest_rank"]) == (saved["version"], saved["slowest_rank"]) == (1, 1)

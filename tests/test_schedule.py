@@ -7,22 +7,22 @@ import types
 
 import pytest
 
-from unstall._executor.scheduling.cost_model import Pace
-from unstall._executor.scheduling.scheduler import Limits, Schedule
-from unstall._rng.seeds import Lap
-from unstall._sampling.reader import Request
-from unstall._transport.encoding import Parcel
+from unstall._executor.scheduling.cost_model import CostModel
+from unstall._executor.scheduling.scheduler import Limits, Scheduler
+from unstall._rng.seeds import PassInfo
+from unstall._sampling.reader import BatchRequest
+from unstall._transport.encoding import EncodedBatch
 from unstall._transport.messages import Collate, Cost, Done, LoadBatches, LoadSamples
 
-LAP = Lap(0, 0, False, 0)
+LAP = PassInfo(0, 0, False, 0)
 SIZE = 32
-PARCEL = Parcel(b"", [])
+PARCEL = EncodedBatch(b"", [])
 
 
 class Simulation:
     def __init__(self, workers, seconds, sample_bytes=100, most_bytes=1 << 40, most_batches=None):
         limits = Limits(workers, 1, False, True, False, most_bytes, most_bytes < 1 << 40, most_batches)
-        self.schedule = Schedule(Pace(), limits, lambda size, _: types.SimpleNamespace(block=size))
+        self.schedule = Scheduler(CostModel(), limits, lambda size, _: types.SimpleNamespace(block=size))
         self.seconds, self.sample_bytes = seconds, sample_bytes
         self.now, self.free_at, self.replies = 0.0, [0.0] * workers, []
         self.numbers, self.tasks, self.deepest = itertools.count(), [], 0
@@ -31,7 +31,9 @@ class Simulation:
         schedule = self.schedule
         while schedule.room() > 0:
             number = next(self.numbers)
-            schedule.want(Request(number, number * SIZE, list(range(number * SIZE, (number + 1) * SIZE)), SIZE), LAP)
+            schedule.want(
+                BatchRequest(number, number * SIZE, list(range(number * SIZE, (number + 1) * SIZE)), SIZE), LAP
+            )
         schedule.dispatch()
         self.deepest = max(self.deepest, sum(batch.sent for batch in schedule.wanted))
         for task in schedule.outbox:
@@ -122,9 +124,9 @@ def test_the_buffer_does_not_grow_with_the_workers_when_batches_are_large():
 
 @pytest.mark.parametrize(("step", "starved"), [(0.001, True), (0.02, False)])
 def test_workers_that_never_rest_are_told_from_those_that_do(step, starved):
-    pace = Pace()
-    pace.observe_batches(Cost(samples=32, loading=0.064, total=0.064))
+    cost_model = CostModel()
+    cost_model.observe_batches(Cost(samples=32, loading=0.064, total=0.064))
     for number in range(10):
-        pace.observe_delivery(number)
-        pace.observe_request(number + step)
-    assert pace.is_starved(32, workers=4) == starved
+        cost_model.observe_delivery(number)
+        cost_model.observe_request(number + step)
+    assert cost_model.is_starved(32, workers=4) == starved

@@ -6,7 +6,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._rng.seeds import Series
+from unstall._rng.seeds import SeedSeries
 
 from toys import Apply, decisions, draws, epoch, slowly, values
 
@@ -171,7 +171,7 @@ def test_fixed_validation_noise_stays_fixed():
 
 
 def test_no_two_places_share_the_32_bits_that_torch_and_numpy_keep():
-    series = Series(12345, 0, "sample")
+    series = SeedSeries(12345, 0, "sample")
     assert len({series.at(place) & 0xFFFFFFFF for place in range(300_000)}) == 300_000
 
 

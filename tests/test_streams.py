@@ -8,7 +8,7 @@ import torch
 
 import unstall
 from unstall._transport.device import cuda, staging, uploads
-from unstall._transport.device.transfer import Movers
+from unstall._transport.device.transfer import Transfers
 
 import gpu_simulator
 from toys import Apply, wait_until
@@ -67,7 +67,7 @@ def one_ahead(mover, indices=range(STEPS), dropped=()):
 
 
 def new_mover(device="cuda"):
-    return Movers().get(device, False, "")
+    return Transfers().get(device, False, "")
 
 
 def is_right_at_any_pace(gpu):
@@ -93,8 +93,8 @@ def test_values_are_wrong_without_the_host_check(either_gpu, size, monkeypatch, 
             self.query, self.synchronize = event.query, event.synchronize
             setattr(self, removed, lambda: True)
 
-    release = staging.Buffer.release_after
-    monkeypatch.setattr(staging.Buffer, "release_after", lambda buffer, event: release(buffer, Unchecked(event)))
+    release = staging.StagingBuffer.release_after
+    monkeypatch.setattr(staging.StagingBuffer, "release_after", lambda buffer, event: release(buffer, Unchecked(event)))
     assert not is_right_at_any_pace(either_gpu)
 
 
@@ -111,7 +111,7 @@ def test_a_dropped_batchs_buffer_is_left_alone_until_its_copy_has_run(either_gpu
 
 
 def test_a_dropped_batchs_buffer_is_overwritten_without_its_event(either_gpu, monkeypatch):
-    monkeypatch.setattr(staging.Buffer, "release_after", lambda *_: None)
+    monkeypatch.setattr(staging.StagingBuffer, "release_after", lambda *_: None)
     assert what_a_dropped_batchs_copy_reads(either_gpu) == [8, 8, 8]
 
 
@@ -123,7 +123,7 @@ def test_dropped_batches_spoil_no_others(gpu, size, waits):
 
 def test_a_buffer_is_not_reused_while_the_thread_fills_it(gpu, monkeypatch):
     monkeypatch.setattr(uploads, "_LARGEST_STAGED_AT_ONCE", 0)
-    go, fill, movers = threading.Event(), uploads.Upload.fill, Movers()
+    go, fill, movers = threading.Event(), uploads.Upload.fill, Transfers()
     mover = movers.get("cuda", False, "")
     with monkeypatch.context() as patch:
         patch.setattr(uploads.Upload, "fill", lambda upload: (go.wait(), fill(upload)))
@@ -136,7 +136,7 @@ def test_a_buffer_is_not_reused_while_the_thread_fills_it(gpu, monkeypatch):
 
 @pytest.mark.parametrize("waits", [False, True])
 def test_pinned_memory_is_bounded_and_kept_between_epochs(gpu, size, waits):
-    movers = Movers()
+    movers = Transfers()
     for _ in range(5):
         assert train(gpu, one_ahead(movers.get("cuda", False, "")), waits) == right()
     assert len(gpu.pinned) <= 5
@@ -158,7 +158,7 @@ def test_the_next_batchs_copy_is_queued_before_the_step_and_not_waited_for(gpu):
 def test_a_large_batch_is_staged_on_a_thread_that_never_calls_cuda(gpu, monkeypatch):
     fillers, fill = [], uploads.Upload.fill
     monkeypatch.setattr(uploads.Upload, "fill", lambda it: (fill(it), fillers.append(threading.current_thread())))
-    movers = Movers()
+    movers = Transfers()
     mover = movers.get("cuda", False, "")
     finish = mover.start(torch.arange(1 << 20))
     wait_until(lambda: [upload.filling.done() for upload in movers._uploader._filling] == [True])

@@ -19,7 +19,7 @@ import torch
 
 import unstall
 from unstall._pool.linux import pool
-from unstall._pool.monitoring import Boards
+from unstall._pool.monitoring import WorkerStatuses
 from unstall._system import kernel, limits
 from unstall._transport.arena import Arena
 from unstall._transport.memory import view_of
@@ -174,7 +174,7 @@ def test_closing_needs_no_poll_for_a_hang_up_alone(monkeypatch, is_stuck):
     batches = iter(loader)
     worker = next(batches).item()
     expired.clear()
-    loader._epochs().engine.staff._team.close()  # the nursery stays, as one that other loaders share does
+    loader._iterators().state.worker_manager._supervisor.close()  # the fork server stays, as a shared one does
     assert expired == []
     assert not psutil.pid_exists(worker)
     loader.close()
@@ -193,7 +193,7 @@ def test_memory_stays_bounded_where_pages_cannot_be_given_back(run):
         for _ in range(10):
             kept = list(loader)
             assert all((batch == index).all() for index, batch in enumerate(kept))
-        print(os.fstat(loader._epochs().engine.staff._arena.store.memfd).st_blocks * 512)
+        print(os.fstat(loader._iterators().state.worker_manager._arena.store.memfd).st_blocks * 512)
         """)
     )
     assert int(done.stdout or -1) in range(1, 50_000_000), done.stderr  # of 600 MB
@@ -214,7 +214,7 @@ def test_boards_in_a_used_block_begin_empty(arena_without_holes):
     del used
     brief = types.SimpleNamespace(threads=1, most_workers=2)
     brief._replace = lambda board: types.SimpleNamespace(threads=1, board=board)
-    boards = Boards(arena_without_holes, brief)
+    boards = WorkerStatuses(arena_without_holes, brief)
     assert boards.brief.board == block
     assert boards.of(1).activity() == ([], [])
 
@@ -226,11 +226,11 @@ def test_the_boards_block_serves_again_only_if_all_workers_have_ended(monkeypatc
     monkeypatch.setattr(pool, "_wait_for_hang_up", lambda *arguments: wait(*arguments) and have_ended)
     with unstall.DataLoader(Apply(4), num_workers=1) as loader:
         list(loader)
-        staff = loader._epochs().engine.staff
-        board = staff._crew.team._pool._boards.brief.board
+        workers = loader._iterators().state.worker_manager
+        board = workers._dispatcher.supervisor._pool._boards.config.status
         loader.refresh()
         gc.collect()
-        slots = [staff._arena.take(board.size, reusable=False) for _ in range(100)]
+        slots = [workers._arena.take(board.size, reusable=False) for _ in range(100)]
         assert (board in [slot.block for slot in slots]) == have_ended
 
 

@@ -47,9 +47,9 @@ def test_global_forward_hooks():
 
 
 def test_a_registered_collator_is_noticed_and_used(monkeypatch):
-    assert _torch.is_stock_collation(data.default_collate)
+    assert _torch.is_default_collation(data.default_collate)
     monkeypatch.setitem(data._utils.collate.default_collate_fn_map, torch.Tensor, lambda batch, **_: len(batch))
-    assert not _torch.is_stock_collation(data.default_collate)
+    assert not _torch.is_default_collation(data.default_collate)
     assert list(unstall.DataLoader(torch.arange(5), 3, num_workers=1)) == [3, 2]
 
 
@@ -80,9 +80,9 @@ def test_how_a_loader_makes_and_keeps_its_iterator():
     loader = hooked([0], num_workers=1, persistent_workers=True)
     assert iter(loader) is vars(loader)[_torch.KEPT_ITERATOR]
     assert {*_torch.loader_attributes(), _torch.KEPT_ITERATOR} == vars(loader).keys()
-    assert _torch.samples_as_stock(hooked)
+    assert _torch.samples_as_torch(hooked)
     for name in ("_index_sampler", "_auto_collation"):
-        assert not _torch.samples_as_stock(type("Own", (data.DataLoader,), {name: None}))
+        assert not _torch.samples_as_torch(type("Own", (data.DataLoader,), {name: None}))
 
 
 def test_sampler_length():
@@ -128,14 +128,14 @@ def test_the_doctors_hooks_into_stock_iterators(run):
             return lambda iterator, call: heard.add(name) or call(iterator)
 
         heard = set()
-        _torch.wrap_stock_iterators(opening, through("stepping"), through("indexing"))
+        _torch.wrap_torch_iterators(opening, through("stepping"), through("indexing"))
         _torch.wrap_worker_fetchers(Fetcher)
         for workers in (0, 1):
             loader = data.DataLoader([7], num_workers=workers, collate_fn=sum, persistent_workers=workers > 0)
             for _ in range(2):
                 heard.clear()
-                _torch.wrap_trainer_fetcher(batches := iter(loader), Fetcher)
-                (pid,) = _torch.stock_worker_pids(batches) or [os.getpid()]
+                _torch.wrap_main_fetcher(batches := iter(loader), Fetcher)
+                (pid,) = _torch.torch_worker_pids(batches) or [os.getpid()]
                 assert next(batches) == (pid, [7], True, sum, 7)
                 assert heard == {("opening", data.DataLoader), "stepping", "indexing"}
         """,

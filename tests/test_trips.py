@@ -3,7 +3,7 @@
 import pytest
 from test_schedule import SIZE, Simulation
 
-from unstall._pool.round_trips import MOST_SPARE_TASKS, Trips
+from unstall._pool.round_trips import MOST_SPARE_TASKS, RoundTripEstimator
 from unstall._transport.messages import Collate, LoadBatches, LoadSamples
 
 
@@ -11,7 +11,7 @@ class Remote(Simulation):
     def __init__(self, trip, *args, **options):
         super().__init__(*args, **options)
         self.trip = trip
-        self.schedule._pace.trips.observe(trip, None)
+        self.schedule._cost_model.round_trips.observe(trip, None)
 
     def perform(self, task):
         end, *rest = super().perform(task)
@@ -52,13 +52,13 @@ def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
     ],
 )
 def test_a_worker_holds_enough_tasks_to_cover_the_trip(trip, service, at_once, window):
-    trips = Trips()
-    assert trips.window(at_once) == at_once
-    trips.observe(trip, service)
-    assert trips.window(at_once) == window
+    round_trips = RoundTripEstimator()
+    assert round_trips.window(at_once) == at_once
+    round_trips.observe(trip, service)
+    assert round_trips.window(at_once) == window
 
 
 def test_few_large_results_are_on_the_way_at_once():
-    trips = Trips()
-    trips.observe(0.2, 0.01, 40 << 20)
-    assert trips.window(1) == 2
+    round_trips = RoundTripEstimator()
+    round_trips.observe(0.2, 0.01, 40 << 20)
+    assert round_trips.window(1) == 2

@@ -105,7 +105,7 @@ def values(loader):
 
 
 def decisions(loader, kind):
-    made = loader._epochs().engine.events.journal().decisions
+    made = loader._iterators().state.events.stats().decisions
     return [decision.reason for decision in made.elements() if decision.kind == kind]
 
 

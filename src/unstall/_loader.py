@@ -22,8 +22,8 @@ from unstall._config.arguments import (
 )
 from unstall._config.settings import OnError, Settings
 from unstall._iterator.bad_samples import BadSample
-from unstall._iterator.checkpointing import Mark
-from unstall._iterator.iterator import Epochs
+from unstall._iterator.checkpointing import LazyState
+from unstall._iterator.iterator import IteratorFactory
 from unstall._util.package import public
 from unstall.integrations._hooks.accelerate import survives_accelerate
 from unstall.integrations._hooks.lightning import survives_lightning
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
-_STATE = "_unstall_epochs"
+_STATE = "_unstall_iterators"
 
 
 @public
@@ -147,9 +147,9 @@ class DataLoader(data.DataLoader[_T_co]):
         stored = vars(self)
         if type(stored["num_workers"]) is not AutoWorkers:
             return stored["num_workers"]  # type: ignore[no-any-return]
-        headcount = self._epochs().engine.staff.headcount
-        if headcount is not None and headcount.workers != stored["num_workers"]:
-            stored["num_workers"] = AutoWorkers(headcount.workers)
+        autoscaler = self._iterators().state.worker_manager.autoscaler
+        if autoscaler is not None and autoscaler.workers != stored["num_workers"]:
+            stored["num_workers"] = AutoWorkers(autoscaler.workers)
         return int(stored["num_workers"])  # a default torch.load would refuse the subclass
 
     @num_workers.setter
@@ -159,8 +159,8 @@ class DataLoader(data.DataLoader[_T_co]):
     @property
     def bad_samples(self) -> list[BadSample]:
         """The index and the error of each sample that was skipped or replaced since the latest ``iter()``."""
-        tally = self._epochs().tally
-        return [] if tally is None else list(tally.samples)
+        bad_sample_log = self._iterators().bad_sample_log
+        return [] if bad_sample_log is None else list(bad_sample_log.samples)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
@@ -172,25 +172,25 @@ class DataLoader(data.DataLoader[_T_co]):
         Raises:
             ValueError: The state is foreign, damaged or newer, or its pass cannot go on here. Nothing has changed.
         """
-        epochs = self._epochs()
-        epochs.progress.load(state, self._current_settings(epochs))
+        iterators = self._iterators()
+        iterators.checkpointer.load(state, self._current_settings(iterators))
 
     def refresh(self) -> None:
         """Drop what was loaded ahead, and give the workers the dataset as it is now.
 
         Call it after a change that the loader cannot see, such as a rewritten file.
         """
-        self._epochs().engine.refresh()
+        self._iterators().state.refresh()
 
     def report(self) -> "Report":
         """How much of its time training has waited for this loader, and why."""
         from unstall._doctor.loaders import report_for
 
-        return report_for(self, self._epochs().engine.events, is_ours=True)
+        return report_for(self, self._iterators().state.events, is_ours=True)
 
     def close(self) -> None:
         """Stop the workers and free the buffers. Batches stay valid, and iterating again restarts the loader."""
-        self._epochs().engine.close()
+        self._iterators().state.close()
 
     def check_worker_number_rationality(self) -> None:
         if self.backend == "local":  # actors do not run on this machine's cores
@@ -208,56 +208,56 @@ class DataLoader(data.DataLoader[_T_co]):
     def __iter__(self) -> Any:
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
-        stored, epochs = vars(self), self._epochs()
-        epochs.keeps_workers = stored.get(_torch.KEPT_ITERATOR) is not None
+        stored, iterators = vars(self), self._iterators()
+        iterators.keeps_workers = stored.get(_torch.KEPT_ITERATOR) is not None
         stored[_torch.KEPT_ITERATOR] = None  # first, so that it does not keep workers that the new epoch replaces
         try:
             epoch = self._get_iterator()
         finally:
-            epochs.keeps_workers = False
+            iterators.keeps_workers = False
         stored[_torch.KEPT_ITERATOR] = epoch  # as in torch: programs stop the workers through it
         return epoch
 
     def _get_iterator(self) -> Any:
         """Libraries such as torch_geometric wrap what this returns."""
-        asked, epochs = perf_counter(), self._epochs()
-        settings = self._current_settings(epochs)
-        mover = None
+        asked, iterators = perf_counter(), self._iterators()
+        settings = self._current_settings(iterators)
+        transfer = None
         if self.pin_memory or self.device is not None:
-            mover = epochs.engine.movers.get(self.device, self.pin_memory, self.pin_memory_device)
-        epoch = epochs.begin(settings, mover, self.steps_per_epoch, _torch.reported_length(self))
-        epochs.engine.events.started(self, asked, perf_counter())
+            transfer = iterators.state.transfers.get(self.device, self.pin_memory, self.pin_memory_device)
+        epoch = iterators.begin(settings, transfer, self.steps_per_epoch, _torch.reported_length(self))
+        iterators.state.events.started(self, asked, perf_counter())
         return epoch
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Trainers release a loader's workers by clearing this attribute.
         if name == _torch.KEPT_ITERATOR and value is None and _STATE in vars(self):
             self.close()
-            self._epochs().engine.laps.kept_seed = None
+            self._iterators().state.history.kept_seed = None
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != _STATE}
         return state | {_torch.KEPT_ITERATOR: None}
 
-    def _epochs(self) -> Epochs:
+    def _iterators(self) -> IteratorFactory:
         """Made on first use, and stored past ``__setattr__``, whose writes trainers replay on their copies."""
-        epochs: Epochs | None = vars(self).get(_STATE)
-        if epochs is None or epochs.engine.owner != os.getpid():
-            epochs = vars(self)[_STATE] = Epochs()
-        return epochs
+        iterators: IteratorFactory | None = vars(self).get(_STATE)
+        if iterators is None or iterators.state.owner != os.getpid():
+            iterators = vars(self)[_STATE] = IteratorFactory()
+        return iterators
 
-    def _mark(self) -> Mark:
-        epochs = self._epochs()
-        return epochs.progress.mark(epochs.settings or read_settings(self, self._index_sampler))
+    def _mark(self) -> LazyState:
+        iterators = self._iterators()
+        return iterators.checkpointer.mark(iterators.settings or read_settings(self, self._index_sampler))
 
-    def _state_for_later(self) -> Mark:
+    def _state_for_later(self) -> LazyState:
         """For trainers that need the state from before each batch, and save one in thousands."""
         return self._mark() if type(self).state_dict is DataLoader.state_dict else partial(dict, self.state_dict())
 
-    def _current_settings(self, epochs: Epochs) -> Settings:
+    def _current_settings(self, iterators: IteratorFactory) -> Settings:
         values = read_attributes(self)
-        if epochs.settings is None or not all(map(operator.is_, values, epochs.attributes)):
+        if iterators.settings is None or not all(map(operator.is_, values, iterators.attributes)):
             check_for_iteration(self)
-            epochs.settings, epochs.attributes = read_settings(self, self._index_sampler), values
-        return epochs.settings
+            iterators.settings, iterators.attributes = read_settings(self, self._index_sampler), values
+        return iterators.settings

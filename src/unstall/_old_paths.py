@@ -12,8 +12,8 @@ from typing import Any
 _MOVED: dict[str, dict[str, tuple[str, str]]] = {
     "unstall._accelerate": {
         "_Carrier": ("unstall.integrations._hooks.accelerate_wrappers", "_Carrier"),
-        "_Dispatcher": ("unstall.integrations._hooks.accelerate_wrappers", "_Dispatcher"),
-        "_Shard": ("unstall.integrations._hooks.accelerate_wrappers", "_Shard"),
+        "_Dispatcher": ("unstall.integrations._hooks.accelerate_wrappers", "_PreparedDispatcher"),
+        "_Shard": ("unstall.integrations._hooks.accelerate_wrappers", "_PreparedShard"),
     },
     "unstall._arguments": {
         "AutoWorkers": ("unstall._config.arguments", "AutoWorkers"),

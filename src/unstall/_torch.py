@@ -26,7 +26,7 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     return list(worker._generate_state(base_seed, worker_id))
 
 
-def is_stock_collation(collate_fn: Any) -> bool:
+def is_default_collation(collate_fn: Any) -> bool:
     """True for ``default_collate``, unless the user has registered a collator of their own with it."""
     return collate_fn is collate.default_collate and _COLLATORS == _STOCK_COLLATORS
 
@@ -90,7 +90,7 @@ def loader_attributes() -> tuple[str, ...]:
     return tuple(name for name in vars(dataloader.DataLoader(Dataset())) if name != KEPT_ITERATOR)
 
 
-def samples_as_stock(kind: type[dataloader.DataLoader[Any]]) -> bool:
+def samples_as_torch(kind: type[dataloader.DataLoader[Any]]) -> bool:
     """Whether a class of loader takes its indices from ``sampler`` and ``batch_sampler``, as torch's does."""
     stock = dataloader.DataLoader
     return kind._index_sampler is stock._index_sampler and kind._auto_collation is stock._auto_collation
@@ -233,7 +233,7 @@ def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
         graph_settings.apply_sharding(dataset, shards, shard)
 
 
-def wrap_stock_iterators(
+def wrap_torch_iterators(
     opening: Callable[[Any, Any, Callable[[], None]], None],
     stepping: Callable[[Any, Callable[[Any], Any]], Any],
     indexing: Callable[[Any, Callable[[Any], Any]], Any],
@@ -266,7 +266,7 @@ def wrap_stock_iterators(
     base._next_index = functools.wraps(index)(lambda self: indexing(self, index))
 
 
-def stock_worker_pids(iterator: Any) -> list[int]:
+def torch_worker_pids(iterator: Any) -> list[int]:
     return [process.pid for process in getattr(iterator, "_workers", ())]
 
 
@@ -285,7 +285,7 @@ def wrap_worker_fetchers(wrap: Callable[[Any], Any]) -> None:
     kinds.create_fetcher = staticmethod(create_fetcher)
 
 
-def wrap_trainer_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
+def wrap_main_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
     """The same for a new iterator, if it is torch's own and has no workers."""
     if type(iterator) is dataloader._SingleProcessDataLoaderIter:
         iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)

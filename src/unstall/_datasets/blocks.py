@@ -11,11 +11,11 @@ from typing import Any, SupportsIndex
 
 import xxhash
 
-from unstall._inspect.kinds import Unwatched
+from unstall._inspect.kinds import NotInspected
 from unstall._system import kernel, use_linux_features
 from unstall._system.causes import limit_behind
 from unstall._transport.files import HoldsFiles, SharedFile
-from unstall._transport.rendezvous import meet
+from unstall._transport.rendezvous import agree_on_file
 
 _LOG = logging.getLogger("unstall")
 _LABEL = "unstall-packed-list"
@@ -28,7 +28,7 @@ _COMPARED_AT_ONCE = 1 << 20
 _files: "weakref.WeakSet[SharedFile]" = weakref.WeakSet()
 
 
-class Block(HoldsFiles, Unwatched):
+class SharedBytes(HoldsFiles, NotInspected):
     def __init__(self, source: SharedFile | bytes | memoryview) -> None:
         self._file = source if isinstance(source, SharedFile) else None
         self.data: mmap.mmap | bytes | memoryview = source.map() if isinstance(source, SharedFile) else source
@@ -36,27 +36,27 @@ class Block(HoldsFiles, Unwatched):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return restore, (pickle.PickleBuffer(self.data) if int(protocol) >= 5 else bytes(self.data),)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Block":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedBytes":
         return self
 
     def reduce_for_child(self) -> Any:
         if isinstance(self.data, memoryview) and self._file is None:
             self._file = _copy(self.data)._file
-        return NotImplemented if self._file is None else (Block, (self._file,))
+        return NotImplemented if self._file is None else (SharedBytes, (self._file,))
 
 
-def restore(data: Any) -> Block:
+def restore(data: Any) -> SharedBytes:
     """Bytes from a pickle's own stream move to shared memory. A buffer that came beside it is used where it lies."""
-    return _copy(data) if type(data) is bytes else Block(memoryview(data).cast("B").toreadonly())
+    return _copy(data) if type(data) is bytes else SharedBytes(memoryview(data).cast("B").toreadonly())
 
 
-def _copy(data: bytes | memoryview) -> Block:
-    writer = BlockWriter()
+def _copy(data: bytes | memoryview) -> SharedBytes:
+    writer = SharedBytesWriter()
     writer.write(data)
     return writer.finish()
 
 
-class BlockWriter:
+class SharedBytesWriter:
     def __init__(self) -> None:
         self.size = 0
         self._private = io.BytesIO()
@@ -94,16 +94,18 @@ class BlockWriter:
         self._file = None
         self._may_use_file = False
 
-    def finish(self) -> Block:
+    def finish(self) -> SharedBytes:
         """If another process of this user's has made the same bytes, they are used instead."""
         if self._file is None:
-            return Block(self._private.getvalue())
+            return SharedBytes(self._private.getvalue())
         file = mine = self._file
         if use_linux_features():
             _seal(mine)
-            file = meet(self._hash.hexdigest(), mine, lambda theirs: _is_sealed(theirs) and _are_equal(mine, theirs))
+            file = agree_on_file(
+                self._hash.hexdigest(), mine, lambda theirs: _is_sealed(theirs) and _are_equal(mine, theirs)
+            )
         _files.add(file)
-        return Block(file)
+        return SharedBytes(file)
 
 
 def _seal(file: SharedFile) -> None:

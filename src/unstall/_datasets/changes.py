@@ -9,8 +9,8 @@ import weakref
 from time import monotonic
 from typing import Any
 
-from unstall._inspect.fields import survey_fields
-from unstall._inspect.fingerprint import survey_worker
+from unstall._inspect.fields import fingerprint_fields
+from unstall._inspect.fingerprint import fingerprint_worker
 
 # In the watch's fixed prices: about 2 GB of arrays, 60,000 objects or 25 MB of plain lists.
 _BUDGET_SECONDS = 0.2
@@ -39,12 +39,12 @@ class Changes:
         self.probes = 0  # the loads that are under way and will be learnt from
         self._cost, self._saved, self._looked = math.inf, _MOST_SAVED_SECONDS, monotonic()
         self._starter: weakref.ref[Any] | None = None
-        self._survey(dataset, None)
+        self._fingerprint(dataset, None)
         self._begin_pass()
 
-    def _survey(self, dataset: Any, earlier: Any) -> None:
+    def _fingerprint(self, dataset: Any, earlier: Any) -> None:
         start = monotonic()
-        self._fields = survey_fields(dataset, _BUDGET_SECONDS, self._ignored, earlier)
+        self._fields = fingerprint_fields(dataset, _BUDGET_SECONDS, self._ignored, earlier)
         self._bindings = [binding for binding in self._fields.bindings if binding.field not in self._rebound]
         now = monotonic()
         self._cost = min(self._cost, now - start)  # any more than that was the machine being busy
@@ -54,7 +54,7 @@ class Changes:
     def look(self, dataset: Any) -> list[str]:
         """The fields that have changed since the last look."""
         earlier, assigned = self._fields, self._glance()
-        self._survey(dataset, earlier)
+        self._fingerprint(dataset, earlier)
         return self._fields.changed_since(earlier) or [
             field for field, old, new in assigned if field not in self._rebound and not _are_surely_equal(old, new)
         ]
@@ -106,7 +106,7 @@ class Changes:
 
 def _are_surely_equal(old: Any, new: Any) -> bool:
     """Equal digests prove nothing of values that are opaque, or too large to read."""
-    one, other = (survey_worker([value], _BUDGET_SECONDS, hashing=True) for value in (old, new))
+    one, other = (fingerprint_worker([value], _BUDGET_SECONDS, hashing=True) for value in (old, new))
     return one.digest == other.digest and one.doubt is None and other.doubt is None
 
 

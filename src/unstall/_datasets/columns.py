@@ -11,9 +11,9 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from unstall._datasets.blocks import Block, BlockWriter
+from unstall._datasets.blocks import SharedBytes, SharedBytesWriter
 from unstall._datasets.encoding import Encoder, decode, has_name
-from unstall._inspect.kinds import Unwatched
+from unstall._inspect.kinds import NotInspected
 
 _NUMBER_CODES = {int: "q", float: "d"}
 _PICKLE = pickle.PROTO[0]
@@ -22,8 +22,8 @@ _WRITTEN_AT_ONCE = 1 << 20
 EncoderType = Callable[[IO[bytes], Callable[[Any], int | None]], Encoder]
 
 
-class Column(Unwatched):
-    def __init__(self, block: Block, code: str, count: int, definitions: tuple[Any, ...]) -> None:
+class Column(NotInspected):
+    def __init__(self, block: SharedBytes, code: str, count: int, definitions: tuple[Any, ...]) -> None:
         """`code` is the type of the array: of the numbers or, in capitals, of the bounds."""
         self.parts = block, code, count, definitions
         self.count, self.definitions, self._data = count, definitions, block.data
@@ -50,7 +50,7 @@ def write_column(items: Iterable[Any], encoder_type: EncoderType = Encoder) -> C
     numbers, rest = _leading_numbers(once)
     if rest is not None:
         return _write_objects(itertools.chain(numbers, rest), encoder_type)
-    writer = BlockWriter()
+    writer = SharedBytesWriter()
     writer.write(memoryview(numbers).cast("B"))
     return Column(writer.finish(), numbers.typecode, len(numbers), ())
 
@@ -69,7 +69,7 @@ def _leading_numbers(items: Iterator[Any]) -> "tuple[array[Any], Iterator[Any] |
 
 
 def _write_objects(items: Iterable[Any], encoder_type: EncoderType) -> Column:
-    writer, pending, bounds, definitions = BlockWriter(), io.BytesIO(), array("Q", [0]), _Definitions()
+    writer, pending, bounds, definitions = SharedBytesWriter(), io.BytesIO(), array("Q", [0]), _Definitions()
     encoder = encoder_type(pending, definitions.refer)
     for item in items:
         if type(item) is str:

@@ -18,13 +18,13 @@ from unstall._datasets.changes import Changes
 from unstall._datasets.samples import name_of
 from unstall._datasets.store import Store
 from unstall._errors import name_index
-from unstall._inspect.kinds import Unwatched
+from unstall._inspect.kinds import NotInspected
 from unstall._util.lengths import length_or_zero
 
 _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 
 
-class Keeper(Unwatched):
+class Keeper(NotInspected):
     def __init__(self, dataset: Any, store: Store) -> None:
         self.dataset, self._store = dataset, store
         self.is_bypassed = False

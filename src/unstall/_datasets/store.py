@@ -15,17 +15,17 @@ from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.samples import Codec, Name
 from unstall._errors import UsageError, name_index
 from unstall._inspect.draws import Generators
-from unstall._inspect.kinds import Unwatched
+from unstall._inspect.kinds import NotInspected
 from unstall._system import free_bytes, local_ranks
 from unstall._transport.files import HoldsFiles, SharedFile
-from unstall._transport.rendezvous import meet
+from unstall._transport.rendezvous import agree_on_file
 
 # Of the free memory, by default: a training and a validation cache then leave half of it.
 _SHARE = 1 / 4
 _MISSING = object()
 
 
-class Store(HoldsFiles, Unwatched):
+class Store(HoldsFiles, NotInspected):
     def __init__(
         self,
         length: int,
@@ -73,7 +73,7 @@ class Store(HoldsFiles, Unwatched):
                 file = SharedFile.create(LABEL)
                 self._token = uuid.uuid4().hex  # a copy's dataset may have been changed
             else:
-                file = meet(self._token, SharedFile.create(f"{LABEL}-{self._token}"), lambda _: True)
+                file = agree_on_file(self._token, SharedFile.create(f"{LABEL}-{self._token}"), lambda _: True)
             max_bytes = int(_SHARE * free_bytes() / local_ranks()) if self.max_bytes is None else self.max_bytes
             self._opened.setdefault("memory", InMemory(self.length, max_bytes, file))  # one thread's wins
         return self._opened["memory"]

@@ -19,7 +19,7 @@ from torch.utils.data import IterableDataset
 from unstall import _torch
 from unstall._datasets.encoding import Encoder
 from unstall._datasets.keeper import bypass_caches
-from unstall._inspect.fingerprint import survey_worker
+from unstall._inspect.fingerprint import fingerprint_worker
 from unstall._util.lengths import length_or_zero
 from unstall._worker.handles import unshare_file_offsets
 from unstall._worker.seeding.seeder import seed_as_torch
@@ -66,7 +66,7 @@ def agree(one: list[bytes], other: list[bytes]) -> bool:
 def _files_put_back(dataset: Any) -> Iterator[None]:
     """A child shares its offset in the files that it cannot open anew: writable ones and, off Linux, all."""
     with contextlib.ExitStack() as undo:
-        for file in survey_worker([dataset], 0.0, hashing=False).objects.values():
+        for file in fingerprint_worker([dataset], 0.0, hashing=False).objects.values():
             if issubclass(type(file), io.IOBase):
                 with contextlib.suppress(OSError, ValueError):  # closed, or not a real file
                     if file.readable() and file.fileno() > 2:

@@ -7,7 +7,7 @@ from unstall._doctor.findings import diagnose
 from unstall._doctor.findings.base import Finding
 from unstall._doctor.measures import Measures
 from unstall._doctor.recording.records import Setup
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 
 
 class Case(NamedTuple):
@@ -15,8 +15,8 @@ class Case(NamedTuple):
     findings: list[Finding]
 
 
-def examine(setup: Setup, journal: Journal) -> Case:
-    measures = Measures(setup, journal)
+def examine(setup: Setup, stats: Stats) -> Case:
+    measures = Measures(setup, stats)
     return Case(measures, diagnose(measures))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, STARTED
 from unstall._doctor.words import duration, size
 
@@ -17,15 +17,15 @@ _COLOURS = ("#2f7ed8", "#e08a00", "#2a9d6a", "#a05bd0", "#d6537a", "#3aa6b9")
 
 
 class Charts:
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._calls = journal, journal.steps.calls
+    def __init__(self, stats: Stats) -> None:
+        self._stats, self._calls = stats, stats.steps.calls
         self._start, self._end = self._calls[0][1], self._calls[-1][2]
-        self._origin = journal.steps.began or 0.0
+        self._origin = stats.steps.began or 0.0
 
     def waits(self) -> str:
         """A bar for each call: as wide as it lasted and as high, and the tallest where several share a pixel."""
         bars: dict[float, tuple[float, float, int, int]] = {}
-        step = self._journal.steps.batches - sum(call[0] == DELIVERED for call in self._calls)
+        step = self._stats.steps.batches - sum(call[0] == DELIVERED for call in self._calls)
         for kind, asked, returned, _ in self._calls:
             step += kind == DELIVERED
             pixel = round(self._x(asked))
@@ -46,7 +46,7 @@ class Charts:
     def lanes(self, name: str) -> str:
         """`name` labels a lane, with ``{}`` for the worker's number."""
         spans: dict[int, list[tuple[float, float]]] = {}
-        for task in self._journal.tasks.latest:
+        for task in self._stats.tasks.latest:
             if task.start + task.seconds > self._start and task.start < self._end:
                 spans.setdefault(task.worker, []).append((task.start, task.start + task.seconds))
         if not spans:
@@ -66,13 +66,13 @@ class Charts:
     def memory(self) -> str:
         lines = {
             worker: points
-            for worker, readings in self._journal.tasks.memory.items()
+            for worker, readings in self._stats.tasks.memory.items()
             if (points := [reading for reading in readings if reading[0] >= self._origin])
         }
         if not lines:
             return ""
         top, shapes = _round_up(max(count for points in lines.values() for _, count in points)), []
-        whole = Charts(self._journal)
+        whole = Charts(self._stats)
         whole._start = self._origin  # memory is kept for the whole run
         for worker, points in lines.items():
             places = [f"{whole._x(when):.1f},{_TOP + _MEMORY_HEIGHT * (1 - count / top):.1f}" for when, count in points]

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 
 from unstall._doctor.recording.records import Setup, Work
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, Steps
 
 # A gap between steps is a pause (validation, a checkpoint, compiling) if it is this long, and this rare.
@@ -42,9 +42,9 @@ class Load:
 class Measures:
     """All times are in seconds."""
 
-    def __init__(self, setup: Setup, journal: Journal) -> None:
-        self.setup, self.journal = setup, journal
-        steps, tasks = journal.steps, journal.tasks
+    def __init__(self, setup: Setup, stats: Stats) -> None:
+        self.setup, self.stats = setup, stats
+        steps, tasks = stats.steps, stats.tasks
         self.batches = steps.batches
         self.step, self.pauses = _step_and_pauses(steps)
         self.wait = steps.wait
@@ -70,11 +70,11 @@ class Measures:
         return self.batches / self.steady if self.steady > 0 else 0.0
 
     @property
-    def trainer_cpu(self) -> float:
+    def main_cpu(self) -> float:
         """The CPU time of one step."""
-        journal, tasks = self.journal, self.journal.tasks
-        cpu = journal.trainer_cpu - (0.0 if self.workers else tasks.warm.cpu + tasks.cold.cpu)
-        share = min(1.0, self.loop / journal.steps.span) if journal.steps.span > 0 else 0.0
+        stats, tasks = self.stats, self.stats.tasks
+        cpu = stats.main_cpu - (0.0 if self.workers else tasks.warm.cpu + tasks.cold.cpu)
+        share = min(1.0, self.loop / stats.steps.span) if stats.steps.span > 0 else 0.0
         return min(max(0.0, cpu) * share / max(1, self.batches), self.step * self.cores)
 
     def rate_without(self, seconds: float) -> float:
@@ -82,11 +82,11 @@ class Measures:
 
     def rate_with(self, interval: float, cpu: float) -> float:
         """The rate if workers that stay gave a batch at each `interval`, for `cpu` seconds on a core."""
-        in_trainer = self.step + self.journal.steps.sampler / max(1, self.batches)
-        return 1 / max(in_trainer, interval, (cpu + self.trainer_cpu) / self.cores, 1e-9)
+        in_trainer = self.step + self.stats.steps.sampler / max(1, self.batches)
+        return 1 / max(in_trainer, interval, (cpu + self.main_cpu) / self.cores, 1e-9)
 
     def _stragglers(self) -> tuple[int, float]:
-        tasks = self.journal.tasks
+        tasks = self.stats.tasks
         work, factor, threads = tasks.warm, _STRAGGLER_FACTOR, self.setup.threads
         if work.cpu * threads > _CONTENDED * work.seconds:  # any sample may wait out the other threads' turns
             factor *= threads
@@ -102,10 +102,10 @@ class Measures:
     @property
     def has_indices(self) -> bool:
         """Whether slow samples were seen one by one, or only their batches."""
-        return self.setup.by_sample and bool(self.journal.tasks.spots)
+        return self.setup.by_sample and bool(self.stats.tasks.spots)
 
     def _load(self, straggling: float) -> Load:
-        setup, steps, tasks = self.setup, self.journal.steps, self.journal.tasks
+        setup, steps, tasks = self.setup, self.stats.steps, self.stats.tasks
         both = tasks.warm + tasks.cold
         if not both.tasks:  # all that is known is how long the trainer waited
             if self.workers:
@@ -118,7 +118,7 @@ class Measures:
         usual = max(0.0, work.seconds - straggling)
         cpu = min(work.cpu, usual * tasks.busy_threads)
         if setup.threads > 1 and not self.workers:  # the threads' CPU time is the trainer's, less its steps at most
-            cpu = max(cpu, (self.journal.trainer_cpu / max(1, self.batches) - self.step) * batches)
+            cpu = max(cpu, (self.stats.main_cpu / max(1, self.batches) - self.step) * batches)
         return Load(
             seconds=usual / batches,
             cpu=cpu / batches,
@@ -136,7 +136,7 @@ class Measures:
         return work.samples / min(size, self.setup.batch_size or size)
 
     def _split_wait(self, straggling: float) -> None:
-        steps = self.journal.steps
+        steps = self.stats.steps
         later_epochs = max(0, steps.epochs - 1)
         deficit = self.batches * max(0.0, self.interval - (self.step if self.overlaps else 0.0))
         # Workers that cannot keep up are as busy during an epoch's first wait as during any other.
@@ -160,12 +160,12 @@ class Measures:
             self.unexplained = 0.0
 
     def latest_waits(self) -> list[float]:
-        return [returned - asked for kind, asked, returned, _ in self.journal.steps.calls if kind == DELIVERED]
+        return [returned - asked for kind, asked, returned, _ in self.stats.steps.calls if kind == DELIVERED]
 
     def usual_wait(self) -> float:
         """What three steps in four wait at least."""
         waits = sorted(self.latest_waits())
-        sampler = self.journal.steps.sampler / max(1, self.batches)
+        sampler = self.stats.steps.sampler / max(1, self.batches)
         return max(0.0, waits[len(waits) // 4] - sampler) if waits else 0.0
 
     def pause_period(self) -> int | None:

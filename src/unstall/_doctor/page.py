@@ -82,7 +82,7 @@ def _finding(case: Case, finding: Finding) -> str:
 
 def _charts(case: Case) -> str:
     measures = case.measures
-    charts, shown = Charts(measures.journal), len(measures.latest_waits())
+    charts, shown = Charts(measures.stats), len(measures.latest_waits())
     stride = charts.boundary_stride()
     notes = [
         f"The last {shown:,} steps." * (shown < measures.batches),

@@ -7,7 +7,7 @@ from unstall._doctor import page, text
 from unstall._doctor.case import Case, examine
 from unstall._doctor.findings.base import Finding
 from unstall._doctor.recording.records import Setup
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 from unstall._util.package import public
 
 __all__ = ["Finding", "Report", "report_on"]
@@ -36,21 +36,21 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """Plain data: one entry of ``"loaders"`` in the JSON of ``unstall doctor``."""
         measures = self._case.measures
-        setup, journal = measures.setup, measures.journal
+        setup, stats = measures.setup, measures.stats
         return {
             "made_at": setup.made_at,
             "loader": setup.kind,
             "dataset": setup.dataset,
             "rank": setup.rank,
             "workers": measures.workers,
-            "epochs": journal.steps.epochs,
+            "epochs": stats.steps.epochs,
             "steps": measures.batches,
             "steps_per_second": measures.rate,
             "step_seconds": measures.step,
             "wait_seconds": measures.wait,
             "wait_share": measures.wait_share,
             "findings": [dataclasses.asdict(finding) for finding in self._case.findings],
-            "decisions": [{**decision._asdict(), "count": count} for decision, count in journal.decisions.items()],
+            "decisions": [{**decision._asdict(), "count": count} for decision, count in stats.decisions.items()],
         }
 
     def __repr__(self) -> str:
@@ -60,5 +60,5 @@ class Report:
         return page.fragment([self._case])
 
 
-def report_on(setup: Setup, journal: Journal) -> Report:
-    return Report(examine(setup, journal))
+def report_on(setup: Setup, stats: Stats) -> Report:
+    return Report(examine(setup, stats))

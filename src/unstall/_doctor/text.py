@@ -26,14 +26,14 @@ def summary(case: Case) -> str:
     measures = case.measures
     if not measures.batches:
         return "It has given no batch."
-    steps = f"{counted(measures.batches, 'step')} in {counted(measures.journal.steps.epochs, 'epoch')}"
+    steps = f"{counted(measures.batches, 'step')} in {counted(measures.stats.steps.epochs, 'epoch')}"
     rate = f", {number(measures.rate)} steps/s" if measures.batches > 1 else ""
     return f"Waited {measures.wait_share:.0%} of the time ({duration(measures.wait)}): {steps}{rate}."
 
 
 def all_clear(case: Case) -> str:
     measures = case.measures
-    start = measures.journal.steps.first.total
+    start = measures.stats.steps.first.total
     if measures.wait_share <= LEAST_SHARE:
         return "No findings."
     if start > measures.wait / 2:
@@ -51,7 +51,7 @@ def cost(case: Case, finding: Finding) -> str:
 def decisions(case: Case) -> list[str]:
     return [
         f"{kind}: {reason}" + f" ({count} times)" * (count > 1)
-        for (kind, reason), count in case.measures.journal.decisions.most_common()
+        for (kind, reason), count in case.measures.stats.decisions.most_common()
     ]
 
 
@@ -62,7 +62,7 @@ def ranks(cases: Sequence[Case]) -> str:
 
 def unrecorded(cases: Sequence[Case], ended: float) -> str:
     """For a script that failed at `ended`. A wait is recorded when its batch comes, so one that hung is not."""
-    used = [steps for case in cases if (steps := case.measures.journal.steps).began is not None]
+    used = [steps for case in cases if (steps := case.measures.stats.steps).began is not None]
     silence = ended - max((steps.until for steps in used), default=ended)
     if silence < _LEAST_SILENCE:
         return ""

@@ -4,12 +4,12 @@ from collections.abc import Sized
 from typing import Any, Protocol
 
 from unstall._config.settings import Settings
-from unstall._sampling.cursor import Order
-from unstall._sampling.reader import Request
+from unstall._sampling.cursor import SamplerCursor
+from unstall._sampling.reader import BatchRequest
 from unstall._transport.failure import Failure
 
 
-class Feed(Protocol):
+class Executor(Protocol):
     """Serves the batches that remain in one order. A closed feed can be replaced by a new one on the same order."""
 
     @property
@@ -30,6 +30,8 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-def lacks_spares(request: Request, outcome: object, bad: Sized, order: Order) -> bool:
+def lacks_replacements(request: BatchRequest, outcome: object, bad: Sized, cursor: SamplerCursor) -> bool:
     """Whether a wholly bad batch is to be loaded again, with the wider choice of spares that it has now been given."""
-    return isinstance(outcome, Failure | Exception) and len(bad) == request.size > 0 and order.widen_spares(request)
+    return (
+        isinstance(outcome, Failure | Exception) and len(bad) == request.size > 0 and cursor.widen_replacements(request)
+    )

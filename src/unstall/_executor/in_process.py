@@ -6,18 +6,18 @@ from typing import Any
 from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._executor.base import lacks_spares
-from unstall._inspect.fingerprint import survey_holdings
-from unstall._sampling.cursor import Order
-from unstall._sampling.position import Bookmarks
-from unstall._sampling.reader import Request
-from unstall._transport.device.transfer import Mover
-from unstall._transport.messages import Bookmark, Cost
+from unstall._executor.base import lacks_replacements
+from unstall._inspect.fingerprint import scan_contents
+from unstall._sampling.cursor import SamplerCursor
+from unstall._sampling.position import WorkerStates
+from unstall._sampling.reader import BatchRequest
+from unstall._transport.device.transfer import Transfer
+from unstall._transport.messages import Cost, WorkerState
 from unstall._worker.fetching import fetch
-from unstall._worker.fetching.fetcher import Bad, Loader
+from unstall._worker.fetching.fetcher import Bad, Fetcher
 from unstall._worker.fetching.gather import Gatherer
 from unstall._worker.fetching.threads import Preload
-from unstall._worker.saved_state import Bookmarker, OwnStream, mark_stream, resume_stream
+from unstall._worker.saved_state import GeneratorSaver, InProcessStream, resume_stream, save_stream
 
 # Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
 _LARGEST_BATCH = 512 << 10
@@ -39,107 +39,107 @@ def freeze_if_small(settings: Settings) -> Gatherer | None:
 def load_here(settings: Settings, frozen: Gatherer | None, keys: Any, events: Events) -> Any:
     dataset = settings.dataset if frozen is None else frozen.dataset()
     start, cpu = perf_counter(), thread_time()
-    samples = fetch.in_trainer(fetch.load_batch, dataset, keys, settings.batched)
+    samples = fetch.in_main_process(fetch.load_batch, dataset, keys, settings.batched)
     return _collate_here(settings, samples, keys, events, start, cpu)
 
 
 def _collate_here(settings: Settings, samples: Any, keys: Any, events: Events, start: float, cpu: float) -> Any:
     loaded = perf_counter()
-    batch = fetch.in_trainer(fetch.collate, settings.collate_fn, samples, keys)
+    batch = fetch.in_main_process(fetch.collate, settings.collate_fn, samples, keys)
     end, count = perf_counter(), len(keys) if settings.batched else 1
     events.worked(Cost(count, loaded - start, 0.0, end - start, collating=end - loaded, cpu=thread_time() - cpu), None)
     return batch
 
 
-def _bookmarker(settings: Settings) -> Bookmarker:
-    return Bookmarker(survey_holdings([settings.dataset, settings.collate_fn]).generators, in_worker=False)
+def _generator_saver(settings: Settings) -> GeneratorSaver:
+    return GeneratorSaver(scan_contents([settings.dataset, settings.collate_fn]).generators, in_worker=False)
 
 
-class OwnPlace:
+class InProcessState:
     """The bookmark of the trainer's own dataset, taken only when it is asked for."""
 
     def __init__(
         self,
         settings: Settings,
-        own: OwnStream,
+        own: InProcessStream,
         stream: fetch.StreamBatches | None = None,
-        resumed: Bookmark | None = None,
+        resumed: WorkerState | None = None,
     ) -> None:
         self._settings, self._own, self._stream, self._resumed = settings, own, stream, resumed
-        self._bookmarker: Bookmarker | None = None
+        self._generator_saver: GeneratorSaver | None = None
         self.pulled = 0  # the number of batches that the stream has given or is giving, counted as the order counts
 
-    def bookmarks(self, delivered: int = 0) -> Bookmarks:
+    def worker_states(self, delivered: int = 0) -> WorkerStates:
         settings, stream = self._settings, self._stream
-        mark: Bookmark | None
+        mark: WorkerState | None
         if not settings.iterable:
-            self._bookmarker = self._bookmarker or _bookmarker(settings)
-            mark = Bookmark(self._bookmarker.generators())
+            self._generator_saver = self._generator_saver or _generator_saver(settings)
+            mark = WorkerState(self._generator_saver.generators())
         elif stream is None or not stream.begun:
-            mark = self._resumed or self._own.mark_before_pass(settings.dataset)
+            mark = self._resumed or self._own.state_before_pass(settings.dataset)
         elif stream.in_mid_batch or self.pulled > delivered:
-            mark = Bookmark(trouble="its state was taken while a batch was being read")
+            mark = WorkerState(problem="its state was taken while a batch was being read")
         else:
-            mark = mark_stream(settings.dataset, stream.spent, None)
-        return Bookmarks(_torch.world()[0], 0, 0, 0, (mark,))
+            mark = save_stream(settings.dataset, stream.spent, None)
+        return WorkerStates(_torch.world()[0], 0, 0, 0, (mark,))
 
 
-class InlineFeed:
+class InProcessExecutor:
     def __init__(
         self,
         settings: Settings,
-        order: Order,
+        cursor: SamplerCursor,
         events: Events,
-        mover: Mover | None,
+        transfer: Transfer | None,
         frozen: Gatherer | None = None,
-        saved: Bookmarks | None = None,
-        own: OwnStream | None = None,
+        saved: WorkerStates | None = None,
+        own: InProcessStream | None = None,
     ) -> None:
-        self.closed, self._events, self._own = False, events, own or OwnStream()
-        self._settings, self._order, self._mover, self._frozen = settings, order, mover, frozen
+        self.closed, self._events, self._own = False, events, own or InProcessStream()
+        self._settings, self._cursor, self._transfer, self._frozen = settings, cursor, transfer, frozen
         self._stream: fetch.StreamBatches | None = None
         self._gathers = frozen is not None or (
             settings.batched and Gatherer.of(settings.dataset, settings.collate_fn) is not None
         )
         if frozen is None:
-            _torch.seed_pipe(settings.dataset, order.pipe_seed)
+            _torch.seed_pipe(settings.dataset, cursor.pipe_seed)
             _torch.shard_pipe(settings.dataset, *_torch.world())
-        mark = None if saved is None else self._own.applicable(saved.marks[0])
+        mark = None if saved is None else self._own.applicable(saved.states[0])
         if mark is not None and mark.generators is not None:
-            _bookmarker(settings).restore_generators(mark)
+            _generator_saver(settings).restore_generators(mark)
         if settings.iterable:
             items = resume_stream(settings.dataset, mark)
             self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
-        self._place = OwnPlace(settings, self._own, self._stream, mark)
+        self._place = InProcessState(settings, self._own, self._stream, mark)
         if frozen is None:
-            order.bookmarks = self._place.bookmarks
+            cursor.worker_states = self._place.worker_states
 
     def begin(self) -> None:
         pass
 
     def take(self) -> Any:
         """A batch counts as delivered only once it is loaded, so that Ctrl-C costs none."""
-        order, request = self._order, None
+        cursor, request = self._cursor, None
         if self._stream is None:
-            if len(order.window) <= self._settings.lead:
-                order.advance()
-            if not order.window:
+            if len(cursor.window) <= self._settings.lead:
+                cursor.advance()
+            if not cursor.window:
                 raise StopIteration
-            request = order.window[0]
+            request = cursor.window[0]
         try:
             batch = self._pull() if request is None else self._load(request)
         except StopIteration:
             raise
         except Exception:
-            order.deliver(request)
+            cursor.deliver(request)
             raise
-        order.deliver(request)
-        return batch if self._mover is None else self._mover.move(batch)
+        cursor.deliver(request)
+        return batch if self._transfer is None else self._transfer.move(batch)
 
     def _pull(self) -> Any:
         assert self._stream is not None
         start, cpu = perf_counter(), thread_time()
-        self._place.pulled = self._order.delivered + 1
+        self._place.pulled = self._cursor.delivered + 1
         try:
             batch = next(self._stream)
         except StopIteration:
@@ -151,7 +151,7 @@ class InlineFeed:
         self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
         return batch
 
-    def _load(self, request: Request) -> Any:
+    def _load(self, request: BatchRequest) -> Any:
         settings = self._settings
         if request.error is not None:
             raise request.error
@@ -163,24 +163,24 @@ class InlineFeed:
             return load_here(settings, self._frozen, request.keys, self._events)
         return self._load_with_care(request)
 
-    def _load_with_care(self, request: Request) -> Any:
-        order, settings, preload = self._order, self._settings, self._preload(request)
+    def _load_with_care(self, request: BatchRequest) -> Any:
+        cursor, settings, preload = self._cursor, self._settings, self._preload(request)
         start, cpu = perf_counter() - (0.0 if preload is None else sum(preload.seconds)), thread_time()
         dataset = settings.dataset if self._frozen is None else self._frozen.dataset()
-        loader, given = Loader(dataset, settings.batched, settings.on_error), preload.results[0] if preload else None
+        loader, given = Fetcher(dataset, settings.batched, settings.on_error), preload.results[0] if preload else None
         while True:
             bad: Bad = []
             try:
-                samples, keys = fetch.in_trainer(loader.load, order.wanted(request), 0, given, bad)
+                samples, keys = fetch.in_main_process(loader.load, cursor.wanted(request), 0, given, bad)
                 break
             except Exception as error:
-                if not lacks_spares(request, error, bad, order):
-                    order.bad += [(key, caught.annotated()) for key, caught in bad]
+                if not lacks_replacements(request, error, bad, cursor):
+                    cursor.bad += [(key, caught.annotated()) for key, caught in bad]
                     raise
-        order.bad += [(key, caught.annotated()) for key, caught in bad]
+        cursor.bad += [(key, caught.annotated()) for key, caught in bad]
         return _collate_here(settings, samples, keys, self._events, start, cpu)
 
-    def _preload(self, request: Request) -> Preload | None:
+    def _preload(self, request: BatchRequest) -> Preload | None:
         """The batch's samples, if other threads have loaded them."""
         return None
 

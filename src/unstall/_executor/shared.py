@@ -5,107 +5,119 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._errors import name_indices
-from unstall._executor.base import lacks_spares
+from unstall._executor.base import lacks_replacements
 from unstall._executor.delivery import Delivery
-from unstall._executor.dispatcher import Crew
+from unstall._executor.dispatcher import Dispatcher
 from unstall._executor.scheduling.records import Batch
-from unstall._executor.worker_factory import Snapshot
-from unstall._executor.worker_manager import Staff
+from unstall._executor.worker_factory import WorkerFactory
+from unstall._executor.worker_manager import WorkerManager
 from unstall._pool.supervisor import TimedOutError, Wait
-from unstall._sampling.cursor import Order
-from unstall._sampling.predictor import Origin
+from unstall._sampling.cursor import SamplerCursor
+from unstall._sampling.predictor import PassOrigin
 
 # With this many batches finished, the workers' news can wait for the next step.
 _IN_HAND = 3
 
 
-class SharedFeed:
+class SharedExecutor:
     def __init__(
-        self, settings: Settings, order: Order, origin: Origin, staff: Staff, snapshot: Snapshot, delivery: Delivery
+        self,
+        settings: Settings,
+        cursor: SamplerCursor,
+        origin: PassOrigin,
+        worker_manager: WorkerManager,
+        factory: WorkerFactory,
+        delivery: Delivery,
     ) -> None:
-        self._settings, self._order, self._origin = settings, order, origin
-        self._staff, self._delivery = staff, delivery
-        self._crew: Crew | None = staff.crew(snapshot, order)
+        self._settings, self._cursor, self._origin = settings, cursor, origin
+        self._worker_manager, self._delivery = worker_manager, delivery
+        self._dispatcher: Dispatcher | None = worker_manager.dispatcher(factory, cursor)
 
     @property
     def closed(self) -> bool:
-        return self._crew is None or (self._crew.snapshot.closed if self._displaced() else self._crew.team.closed)
+        return self._dispatcher is None or (
+            self._dispatcher.factory.closed if self._displaced() else self._dispatcher.supervisor.closed
+        )
 
     def _displaced(self) -> bool:
-        return self._crew is not None and self._crew.order is not self._order
+        return self._dispatcher is not None and self._dispatcher.cursor is not self._cursor
 
     def begin(self) -> None:
-        assert self._crew is not None
+        assert self._dispatcher is not None
         self._delivery.reset()
-        self._crew.begin(self._order, self._origin)
+        self._dispatcher.begin(self._cursor, self._origin)
 
     def take(self) -> Any:
-        crew = self._crew
-        assert crew is not None
-        if crew.order is not self._order:
-            if self._order.finished:
+        dispatcher = self._dispatcher
+        assert dispatcher is not None
+        if dispatcher.cursor is not self._cursor:
+            if self._cursor.finished:
                 raise StopIteration
-            crew = self._crew = self._staff.new_crew(crew.snapshot, self._order, "two iterators are in use at once")
+            dispatcher = self._dispatcher = self._worker_manager.new_dispatcher(
+                dispatcher.factory, self._cursor, "two iterators are in use at once"
+            )
             self.begin()
-        self._staff.pace.observe_request(perf_counter())
+        self._worker_manager.cost_model.observe_request(perf_counter())
         try:
-            batch = self._wait(crew)
+            batch = self._wait(dispatcher)
             if batch is not None:
-                crew.deliver(batch)
-                crew.top_up(lazily=True)
+                dispatcher.deliver(batch)
+                dispatcher.top_up(lazily=True)
         except TimedOutError as error:
-            crew.stuck = True
+            dispatcher.stuck = True
             raise RuntimeError(str(error)) from None
         except Exception:  # a death, or a signal's handler that may have cost a message
-            crew.team.close()
+            dispatcher.supervisor.close()
             raise
         if batch is None:
             raise StopIteration
         if batch.bad:
-            self._order.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
+            self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
         opened = self._delivery.open(batch.outcome, batch.slot)
         if self._delivery.moves:
-            self._delivery.prepare(crew.schedule.wanted)
+            self._delivery.prepare(dispatcher.scheduler.wanted)
         return opened
 
-    def _wait(self, crew: Crew) -> Batch | None:
+    def _wait(self, dispatcher: Dispatcher) -> Batch | None:
         in_order, wait = self._settings.in_order, None
-        if not crew.schedule.has_in_hand(_IN_HAND):
-            crew.hear()
+        if not dispatcher.scheduler.has_in_hand(_IN_HAND):
+            dispatcher.poll()
         while True:
-            if (batch := crew.schedule.ready(in_order)) is not None:
-                if batch.tie_uses and not crew.accept_ties(batch):
+            if (batch := dispatcher.scheduler.ready(in_order)) is not None:
+                if batch.tie_uses and not dispatcher.accept_ties(batch):
                     self._delivery.reset()
-                elif batch.bad and lacks_spares(batch.request, batch.outcome, batch.bad, self._order):
-                    crew.schedule.redo(batch)
+                elif batch.bad and lacks_replacements(batch.request, batch.outcome, batch.bad, self._cursor):
+                    dispatcher.scheduler.redo(batch)
                 else:
                     return batch
             # As in torch, every worker has run worker_init_fn by the end of the epoch.
-            elif not crew.schedule.wanted and not crew.team.starting:
+            elif not dispatcher.scheduler.wanted and not dispatcher.supervisor.starting:
                 return None
             wait = wait or Wait(self._settings.timeout, self._awaited)
-            crew.top_up()
-            if crew.schedule.ready(in_order) is None:  # a batch may have needed no task
-                crew.hear(wait)
+            dispatcher.top_up()
+            if dispatcher.scheduler.ready(in_order) is None:  # a batch may have needed no task
+                dispatcher.poll(wait)
 
     def _awaited(self) -> tuple[str, set[int]]:
-        assert self._crew is not None
-        window = self._order.window
-        return name_indices(window[0].keys) if window else "the workers to start", self._crew.schedule.tasks_for_next()
+        assert self._dispatcher is not None
+        window = self._cursor.window
+        return name_indices(
+            window[0].keys
+        ) if window else "the workers to start", self._dispatcher.scheduler.tasks_for_next()
 
     def begin_epoch(self, settings: Settings) -> None:
-        crew, self._settings = self._crew, settings
-        assert crew is not None
-        may_stay = settings.workers and crew.snapshot.keeps and not crew.stuck
-        if not may_stay or self._staff.snapshot(settings) is not crew.snapshot:
+        dispatcher, self._settings = self._dispatcher, settings
+        assert dispatcher is not None
+        may_stay = settings.workers and dispatcher.factory.keeps and not dispatcher.stuck
+        if not may_stay or self._worker_manager.factory(settings) is not dispatcher.factory:
             self.close()
         elif not self._displaced():
-            crew.top_up()
+            dispatcher.top_up()
 
     def abort(self) -> None:
-        if self._crew is not None and not self._displaced():
-            self._crew.team.close()
+        if self._dispatcher is not None and not self._displaced():
+            self._dispatcher.supervisor.close()
         self.close()
 
     def close(self) -> None:
-        self._crew = None
+        self._dispatcher = None

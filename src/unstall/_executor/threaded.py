@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._executor.in_process import InlineFeed
-from unstall._inspect.fingerprint import survey_holdings
-from unstall._sampling.cursor import Order
-from unstall._sampling.position import Bookmarks
-from unstall._sampling.predictor import Forecast, Origin
-from unstall._sampling.reader import Request, same_keys
+from unstall._executor.in_process import InProcessExecutor
+from unstall._inspect.fingerprint import scan_contents
+from unstall._sampling.cursor import SamplerCursor
+from unstall._sampling.position import WorkerStates
+from unstall._sampling.predictor import OrderPredictor, PassOrigin
+from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._system import default_buffer_bytes
-from unstall._transport.device.transfer import Mover
+from unstall._transport.device.transfer import Transfer
 from unstall._transport.pickling import weigh
 from unstall._worker.fetching import fetch
 from unstall._worker.fetching.threads import Preload, Threads
-from unstall._worker.handles import caution_for_threads
+from unstall._worker.handles import warning_for_threads
 
 _WEIGHED_EVERY = 16  # batches
 
@@ -30,33 +30,33 @@ class _Ahead(NamedTuple):
     done: threading.Event
 
 
-class ThreadedFeed(InlineFeed):
+class ThreadedExecutor(InProcessExecutor):
     def __init__(
         self,
         settings: Settings,
-        order: Order,
+        cursor: SamplerCursor,
         events: Events,
-        origin: Origin,
-        mover: Mover | None,
-        saved: Bookmarks | None,
+        origin: PassOrigin,
+        transfer: Transfer | None,
+        saved: WorkerStates | None,
     ) -> None:
-        super().__init__(settings, order, events, mover, saved=saved)
+        super().__init__(settings, cursor, events, transfer, saved=saved)
         self._origin = origin
         self._at_once = settings.batched and fetch.takes_batches(settings.dataset)
         self._threads = Threads(settings.dataset, [[0, 0, 0] for _ in range(settings.threads)])
         self._ahead: deque[_Ahead] = deque()
-        self._forecast: Forecast | None = None
+        self._predictor: OrderPredictor | None = None
         self._most_bytes, self._batch_bytes = settings.max_buffer_bytes or default_buffer_bytes(), 0
         self._forecasts = origin.core is not None
-        survey = survey_holdings([settings.dataset])
-        self._live = survey.live
-        if caution := caution_for_threads(survey):
-            warnings.warn(caution, stacklevel=2)
+        fingerprint = scan_contents([settings.dataset])
+        self._live = fingerprint.live
+        if warning := warning_for_threads(fingerprint):
+            warnings.warn(warning, stacklevel=2)
 
     def begin(self) -> None:
         self._drop()
 
-    def _preload(self, request: Request) -> Preload | None:
+    def _preload(self, request: BatchRequest) -> Preload | None:
         if self._gathers:
             return None
         if self._ahead and not same_keys(self._ahead[0].keys, request.keys):
@@ -71,22 +71,22 @@ class ThreadedFeed(InlineFeed):
             self._batch_bytes = 1 + weigh(preload.results)
         return preload
 
-    def _read_ahead(self, request: Request) -> None:
+    def _read_ahead(self, request: BatchRequest) -> None:
         """Enough to keep the threads busy while one batch is collated. Known samplers are only forecast."""
         calls = 1 if self._at_once else max(1, request.size)
         depth = 2 + (0 if self._live else 2 * (self._settings.threads // calls))
         if self._batch_bytes or self._settings.max_buffer_bytes is not None:
             depth = min(depth, max(1, self._most_bytes // (self._batch_bytes or self._most_bytes)))
-        if self._order.steps_left is not None:
-            depth = min(depth, self._order.steps_left + 1)
+        if self._cursor.steps_left is not None:
+            depth = min(depth, self._cursor.steps_left + 1)
         if not self._forecasts:
-            for keys in itertools.islice(self._order.upcoming(), len(self._ahead) - 1, depth - 1):
+            for keys in itertools.islice(self._cursor.upcoming(), len(self._ahead) - 1, depth - 1):
                 self._submit(keys)
             return
-        if self._forecast is None:
-            self._origin.settle(self._order)
-            self._forecast = Forecast(self._origin, skip=request.number + 1)
-        while len(self._ahead) < depth and (guess := self._forecast.read()) is not None:
+        if self._predictor is None:
+            self._origin.settle(self._cursor)
+            self._predictor = OrderPredictor(self._origin, skip=request.number + 1)
+        while len(self._ahead) < depth and (guess := self._predictor.read()) is not None:
             self._submit(guess.keys)
 
     def _submit(self, keys: Any) -> None:
@@ -99,7 +99,7 @@ class ThreadedFeed(InlineFeed):
         for ahead in self._ahead:
             ahead.preload.cancelled = True
         self._ahead.clear()
-        self._forecast = None
+        self._predictor = None
 
     def close(self) -> None:
         super().close()

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._inspect.fingerprint import survey_trainer, thread_modes
-from unstall._inspect.walk import Survey
+from unstall._inspect.fingerprint import fingerprint_main, thread_modes
+from unstall._inspect.walk import Fingerprint
 from unstall._pool.base import Launcher
-from unstall._pool.round_trips import Trips
-from unstall._pool.supervisor import Team
+from unstall._pool.round_trips import RoundTripEstimator
+from unstall._pool.supervisor import Supervisor
 from unstall._rng.generators import digest_of
 from unstall._sampling import samplers
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
-from unstall._transport.messages import Bookmark, Brief, Job
+from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
 from unstall._transport.pickling import register_classes
 from unstall._worker.fetching import fetch
 
@@ -46,7 +46,7 @@ class Inspection:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.context = settings, settings.context or default_context()
-        self.job = Job(settings.dataset, settings.collate_fn, settings.worker_init_fn)
+        self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         self.forks = settings.ray is None and self.context.get_start_method() == "fork"
         if settings.ray is not None:
             from unstall._pool.ray.cluster import join
@@ -54,27 +54,29 @@ class Inspection:
             join()  # before the survey, since it sets environment variables
         self.budget = _FORK_SURVEY_SECONDS if self.forks else _SPAWN_SURVEY_SECONDS
         self.watched = not (settings.torch_mode or settings.iterable)
-        self.survey = Survey()
+        self.fingerprint = Fingerprint()
         if self.watched:
-            self.survey = survey_trainer(list(self.job), self.budget, settings.persistent is not False, self.forks)
-        self.generator_digests = _digests(self.survey.generators, settings)
+            self.fingerprint = fingerprint_main(
+                list(self.user_objects), self.budget, settings.persistent is not False, self.forks
+            )
+        self.generator_digests = _digests(self.fingerprint.generators, settings)
         self._modes = thread_modes() if self.forks else ()
         # Such a generator gives fixed validation noise, which a seed for each lap would change.
-        self.fixed_noise = bool(self.survey.generators) and samplers.is_unshuffled(settings.index_sampler)
+        self.fixed_noise = bool(self.fingerprint.generators) and samplers.is_unshuffled(settings.index_sampler)
         self.shared = self.watched and not self.fixed_noise
 
     def why_not_keep(self) -> str | None:
         """Why workers cannot serve a second epoch."""
         if self.settings.persistent is not None:
             return None if self.settings.persistent else "persistent_workers is False"
-        return self.survey.doubt if self.shared else "workers start anew in torch's mode"
+        return self.fingerprint.doubt if self.shared else "workers start anew in torch's mode"
 
     def differs_from(self, earlier: "Inspection") -> str | None:
         if reason := earlier.why_not_keep() or self.why_not_keep():
             return reason
         if self._arrangement() != earlier._arrangement():
             return "the loader's arguments changed"
-        if self.survey.digest != earlier.survey.digest:
+        if self.fingerprint.digest != earlier.fingerprint.digest:
             return "the dataset changed"
         if self.settings.persistent:  # the workers' own state counts for more than the rest
             return None
@@ -97,10 +99,10 @@ def _digests(generators: list[Any], settings: Settings) -> tuple[int, ...]:
     return tuple(digest_of(generator) for generator in generators if id(generator) not in shared)
 
 
-class Snapshot:
-    def __init__(self, inspection: Inspection, arena: Arena, events: Events, trips: Trips) -> None:
+class WorkerFactory:
+    def __init__(self, inspection: Inspection, arena: Arena, events: Events, round_trips: RoundTripEstimator) -> None:
         self.inspection, self.arena, self.events = inspection, arena, events
-        settings, survey = inspection.settings, inspection.survey
+        settings, fingerprint = inspection.settings, inspection.fingerprint
         self.keeps = inspection.why_not_keep() is None
         self.keeps_state = bool(settings.persistent)
         self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
@@ -109,12 +111,12 @@ class Snapshot:
         if settings.on_error != "raise" and fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
             self.splittable = False
         self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
-        self.teams: weakref.WeakSet[Team] = weakref.WeakSet()
+        self.supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
-        thorough = survey.generators or survey.doubt is None
+        thorough = fingerprint.generators or fingerprint.doubt is None
         rank, ranks = _torch.world()
         self.most_workers = most_auto_workers(settings) if settings.auto else settings.workers
-        self._brief = Brief(
+        self._config = WorkerConfig(
             workers=settings.workers,
             most_workers=self.most_workers,
             threads=settings.threads if inspection.shared else 1,
@@ -126,14 +128,14 @@ class Snapshot:
             shared=inspection.shared,
             verify=self.keeps,
             keeps_state=self.keeps_state,
-            survey_budget=2 * inspection.budget if thorough else 0.0,
+            inspection_budget=2 * inspection.budget if thorough else 0.0,
             spare_bytes=self.most_bytes // self.most_workers,
             rank=rank,
             ranks=ranks,
         )
         if inspection.forks:
-            register_classes((id(kind), kind) for kind in survey.classes if "<locals>" in kind.__qualname__)
-        self.cluster = None if settings.ray is None else _remote_launcher(inspection, arena, trips)
+            register_classes((id(kind), kind) for kind in fingerprint.classes if "<locals>" in kind.__qualname__)
+        self.cluster = None if settings.ray is None else _remote_launcher(inspection, arena, round_trips)
         launcher = self.cluster or _launcher(inspection, arena)
         self._launcher: Launcher | None = launcher
         self.imports = None if inspection.forks else launcher.lasting_part()
@@ -148,47 +150,49 @@ class Snapshot:
     def why_unusable(self) -> str:
         if self.has_failed:
             return "the last epoch raised an exception"
-        is_stale = self.cluster is not None and self.cluster.shipment.is_stale()
+        is_stale = self.cluster is not None and self.cluster.remote_dataset.is_stale()
         return "the dataset's shared memory changed" if is_stale else "the workers were lost"
 
-    def hire(
+    def start_workers(
         self,
         base_seed: int,
         pipe_seed: int | None,
         reason: str,
-        marks: tuple[Bookmark | None, ...] = (),
+        states: tuple[WorkerState | None, ...] = (),
         workers: int | None = None,
         own_seeds: dict[int, int] | None = None,
-    ) -> Team:
+    ) -> Supervisor:
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
-        brief = self._brief._replace(
+        config = self._config._replace(
             base_seed=base_seed,
             pipe_seed=pipe_seed,
-            bookmarks=marks,
-            workers=workers or self._brief.workers,
+            worker_states=states,
+            workers=workers or self._config.workers,
             own_seeds=own_seeds,
         )
-        self.teams.add(team := Team(self._launcher.start(brief), brief, self.inspection.forks, self.events))
-        return team
+        self.supervisors.add(
+            supervisor := Supervisor(self._launcher.start(config), config, self.inspection.forks, self.events)
+        )
+        return supervisor
 
     def close(self) -> None:
-        for team in list(self.teams):
-            team.close()
+        for supervisor in list(self.supervisors):
+            supervisor.close()
         self._launcher = self.cluster = self.imports = None
 
 
-def _remote_launcher(inspection: Inspection, arena: Arena, trips: Trips) -> "RayLauncher":
+def _remote_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEstimator) -> "RayLauncher":
     from unstall._pool.ray.pool import RayLauncher
 
-    return RayLauncher(inspection.job, inspection.settings, arena, trips)
+    return RayLauncher(inspection.user_objects, inspection.settings, arena, round_trips)
 
 
 def _launcher(inspection: Inspection, arena: Arena) -> Launcher:
     if isinstance(arena.store, MemfdStore):
         from unstall._pool.linux.pool import LinuxLauncher
 
-        return LinuxLauncher(inspection.job, inspection.context, arena)
+        return LinuxLauncher(inspection.user_objects, inspection.context, arena)
     from unstall._pool.portable import PortableLauncher
 
-    return PortableLauncher(inspection.job, inspection.context, arena)
+    return PortableLauncher(inspection.user_objects, inspection.context, arena)

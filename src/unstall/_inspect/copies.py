@@ -25,7 +25,7 @@ _VALUES = (torch.Tensor, torch.TypedStorage, torch.UntypedStorage, np.ndarray, n
 Wrapped = tuple[Any, list[int]]
 
 
-class UnshippableError(Exception):
+class NotCopyableError(Exception):
     """``collate_fn`` could tell copies of the samples from the samples."""
 
 
@@ -61,19 +61,19 @@ class CopyCheck:
         return {held: number for number, held in enumerate(self._held_by_dataset)}
 
     def wrap(self, sample: Any) -> Wrapped:
-        """What to send to the worker that collates. Raises `UnshippableError` if a copy will not do."""
+        """What to send to the worker that collates. Raises `NotCopyableError` if a copy will not do."""
         parts: dict[int, Any] = {}  # the values are kept, so that their ids are not used again
         if self._would_differ(sample, parts):
-            raise UnshippableError
+            raise NotCopyableError
         held = parts.keys() & self._numbers.keys()
         return sample, [self._numbers[key] for key in held if type(parts[key]) is not tuple]
 
     @staticmethod
     def unwrap(received: list[Wrapped | Raised]) -> list[Any]:
-        """The samples of a batch. Raises `UnshippableError` if two of them have copies of one object."""
+        """The samples of a batch. Raises `NotCopyableError` if two of them have copies of one object."""
         numbers = [number for one in received if not isinstance(one, Raised) for number in one[1]]
         if len(set(numbers)) < len(numbers):
-            raise UnshippableError
+            raise NotCopyableError
         return [one if isinstance(one, Raised) else one[0] for one in received]
 
     def _would_differ(self, sample: Any, seen: dict[int, Any]) -> bool:

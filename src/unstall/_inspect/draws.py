@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._inspect.fingerprint import survey_worker
+from unstall._inspect.fingerprint import fingerprint_worker
 from unstall._rng.generators import get_state, global_generators, set_state
 from unstall._system import use_linux_features
 
@@ -36,8 +36,8 @@ class Generators:
         self._doubts = 0
         self.has_drawn = False  # from then on, the dataset gets no benefit of the doubt
 
-    def watch(self) -> "Watch":
-        return Watch(self._all)
+    def watch(self) -> "DrawCheck":
+        return DrawCheck(self._all)
 
     @contextlib.contextmanager
     def put_back(self) -> Iterator[None]:
@@ -63,7 +63,7 @@ class Generators:
         return self._doubts <= _FIRST_RETRIED or self._doubts % _RETRIED_ONE_IN == 0
 
 
-class Watch:
+class DrawCheck:
     def __init__(self, generators: list[Any]) -> None:
         self._generators = generators
         self._others = _other_threads()
@@ -82,7 +82,7 @@ class Watch:
 
 
 def _stored_on(dataset: Any) -> list[Any]:
-    return survey_worker([dataset], _BUDGET_SECONDS, hashing=False).generators
+    return fingerprint_worker([dataset], _BUDGET_SECONDS, hashing=False).generators
 
 
 def _state_of(generator: Any) -> object:

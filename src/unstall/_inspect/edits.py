@@ -35,7 +35,7 @@ def edited_attributes(cls: type) -> frozenset[str]:
     for name, function in functions:
         named[name].update(code.names_in(function.__code__).all)
     later = _reached(named.keys() - _reached(set(_CONSTRUCTORS), named) | {"__getitem__", "__iter__"}, named)
-    reader = _Reader()
+    reader = _EditFinder()
     for name, function in functions:
         if name in later and name not in _CONSTRUCTORS:
             reader.read(name, function)
@@ -69,7 +69,7 @@ def _is_editing(name: str) -> bool:
     return name in _EDITING or (name.endswith("_") and not name.startswith("_"))
 
 
-class _Reader(ast.NodeVisitor):
+class _EditFinder(ast.NodeVisitor):
     """Follows attributes into local variables, in the order of the source, and from one function to another."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class Fields:
         return sorted(names, key=lambda name: (name.count("."), name))
 
 
-def survey_fields(dataset: Any, budget: float, ignored: Collection[str], earlier: Fields | None) -> Fields:
+def fingerprint_fields(dataset: Any, budget: float, ignored: Collection[str], earlier: Fields | None) -> Fields:
     walk = _FieldWalk(budget, ignored, set() if earlier is None else earlier.private_tensors)
     pinned = walk.run([dataset], VISITS).pinned
     return Fields(walk.digests(), walk.bindings, walk.private_tensors, pinned)

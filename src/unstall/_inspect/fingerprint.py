@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 from unstall import _torch
 from unstall._inspect.kinds import attributes_of
 from unstall._inspect.visits import VISITS
-from unstall._inspect.walk import Survey, Walk
+from unstall._inspect.walk import Fingerprint, Walk
 
 _LONGEST_MARKER_LIST = 256  # a longer list is data, not special values to test for
 # Each is a module and its function that gives a setting, which only the library's inner code reads.
@@ -28,7 +28,7 @@ _LIBRARY_MODES = (
 )
 
 
-def survey_trainer(roots: list[Any], budget: float, hashing: bool = True, forks: bool = True) -> Survey:
+def fingerprint_main(roots: list[Any], budget: float, hashing: bool = True, forks: bool = True) -> Fingerprint:
     """Survey the trainer's dataset, with the surroundings that a new worker would inherit."""
     try:
         folder = os.getcwd()
@@ -75,12 +75,14 @@ def _matmul_precision() -> str:
     return torch.get_float32_matmul_precision() if backend is None else str(backend.fp32_precision)
 
 
-def survey_worker(roots: list[Any], budget: float, hashing: bool, baseline: Survey | None = None) -> Survey:
+def fingerprint_worker(
+    roots: list[Any], budget: float, hashing: bool, baseline: Fingerprint | None = None
+) -> Fingerprint:
     """Survey a worker's copy. Handles that were opened since the baseline are passed over."""
     return Walk(budget, hashing, in_worker=True, baseline=baseline).run(roots, VISITS)
 
 
-def survey_holdings(roots: list[Any]) -> Survey:
+def scan_contents(roots: list[Any]) -> Fingerprint:
     """A quick look for generators, handles and shared memory. Its digest means nothing."""
     return Walk(0.0, False, in_worker=True, reads_installed_code=False).run(roots, VISITS)
 
@@ -113,6 +115,6 @@ class _ValueWalk(Walk):
         super().entries(owner, entries)
 
 
-def survey_data(roots: list[Any], budget: float, baseline: Survey | None = None) -> Survey:
-    """As `survey_worker`, but generators too may come and go."""
+def fingerprint_data(roots: list[Any], budget: float, baseline: Fingerprint | None = None) -> Fingerprint:
+    """As `fingerprint_worker`, but generators too may come and go."""
     return Walk(budget, True, in_worker=True, baseline=baseline, skips_generators=True).run(roots, VISITS)

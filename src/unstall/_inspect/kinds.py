@@ -46,7 +46,7 @@ _HANDLE_PACKAGES = frozenset(
 )
 
 
-class Unwatched:
+class NotInspected:
     """Mixed in to unstall's own state, which a dataset may refer to: the engine, packed bytes, cached samples."""
 
 
@@ -83,7 +83,7 @@ _WRAPPERS = (
     type(functools.lru_cache(len)),
 )
 _BY_BASE: tuple[tuple[Any, Kind], ...] = (
-    ((Unwatched, *_CONSTANT), Kind.CONSTANT),
+    ((NotInspected, *_CONSTANT), Kind.CONSTANT),
     (logging.Logger, Kind.LOGGER),
     (enum.Enum, Kind.EXTENSIBLE),
     (GENERATORS, Kind.GENERATOR),

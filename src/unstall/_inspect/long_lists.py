@@ -30,20 +30,20 @@ _MOST_VISITED = 3_000_000
 _DEFINITIONS = (Kind.FUNCTION, Kind.WRAPPER, Kind.CLASS, Kind.MODULE, Kind.TEXT, Kind.CONSTANT, Kind.LOGGER, Kind.ARROW)
 
 
-class Place(NamedTuple):
+class Reference(NamedTuple):
     """An attribute of an object, or an entry of a container."""
 
     holder: Any
     key: Any
     is_attribute: bool
-    above: "Place | None"
+    above: "Reference | None"
 
     def path(self) -> str:
         above = "" if self.above is None else self.above.path()
         return (f"{above}.{self.key}" if self.is_attribute else f"{above}[{self.key!r}]").removeprefix(".")
 
-    def lineage(self) -> Iterator["Place"]:
-        place: Place | None = self
+    def lineage(self) -> Iterator["Reference"]:
+        place: Reference | None = self
         while place is not None:
             yield place
             place = place.above
@@ -64,14 +64,14 @@ class Place(NamedTuple):
 class Found:
     items: list[Any]
     parts: list[Any]  # what can be edited in a sample of the items
-    places: list[Place]
+    places: list[Reference]
     objection: str | None = None
 
 
 def find_lists(dataset: Any) -> list[Found]:
     found: dict[int, Found] = {}
     seen = {id(dataset): dataset}
-    queue: collections.deque[tuple[Any, Place | None, int, bool]] = collections.deque([(dataset, None, 0, False)])
+    queue: collections.deque[tuple[Any, Reference | None, int, bool]] = collections.deque([(dataset, None, 0, False)])
     packages: set[str] = set()
     while queue and len(seen) < _MOST_VISITED:
         holder, above, length, in_samples = queue.popleft()
@@ -88,9 +88,9 @@ def find_lists(dataset: Any) -> list[Found]:
                 if is_long and not in_samples and (parts := _sample_parts(value)) is not None:
                     found[id(value)] = Found(value, parts, [])
                 elif not _is_flat(value):
-                    queue.append((value, Place(holder, key, is_attribute, above), length, in_samples))
+                    queue.append((value, Reference(holder, key, is_attribute, above), length, in_samples))
             if id(value) in found:
-                found[id(value)].places.append(Place(holder, key, is_attribute, above))
+                found[id(value)].places.append(Reference(holder, key, is_attribute, above))
     shared = _shared_between(list(found.values()))
     for one in found.values():
         if any(id(part) in shared or id(part) in seen for part in one.parts):

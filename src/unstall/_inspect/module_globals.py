@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from unstall._inspect import code
-from unstall._inspect.fingerprint import survey_worker
-from unstall._transport.messages import Job
+from unstall._inspect.fingerprint import fingerprint_worker
+from unstall._transport.messages import UserObjects
 
 _SURVEY_SECONDS = 0.2  # code lies near the top of a dataset, and the walk is breadth first
 _MAIN = ("__main__", "__mp_main__")
@@ -41,9 +41,9 @@ class Manifest(NamedTuple):
     modules: list[str]  # that functions import only as they run
 
 
-def reach(job: Job) -> list[Any]:
+def reach(user_objects: UserObjects) -> list[Any]:
     """Objects that loading may use, with all the code among them."""
-    return list(survey_worker(list(job), _SURVEY_SECONDS, False).objects.values())
+    return list(fingerprint_worker(list(user_objects), _SURVEY_SECONDS, False).objects.values())
 
 
 def gather(reached: list[Any], digest_of: Digester) -> tuple[Manifest, dict[str, Any]]:

@@ -17,7 +17,7 @@ _PARTS_NAMED = 64
 _Size = tuple[float, float]  # objects and bytes
 
 
-class Holding(NamedTuple):
+class PythonObjects(NamedTuple):
     """An attribute of the dataset that consists of many Python objects. The numbers are estimates."""
 
     name: str
@@ -25,7 +25,7 @@ class Holding(NamedTuple):
     bytes: int
 
 
-def heaviest(dataset: Any) -> Holding | None:
+def heaviest(dataset: Any) -> PythonObjects | None:
     found, seen, pending = [], set[int](), deque([("dataset", dataset, 0)])
     while pending and len(seen) < _MOST_VISITS:
         name, value, depth = pending.popleft()
@@ -34,7 +34,7 @@ def heaviest(dataset: Any) -> Holding | None:
         seen.add(id(value))
         if _count(value) >= _MANY:
             objects, size = _size_of(value, set(), _DEEPEST)
-            found.append(Holding(name, round(objects), round(size)))
+            found.append(PythonObjects(name, round(objects), round(size)))
         else:
             pending.extend((path, part, depth + 1) for path, part in _parts(name, value))
     return max(found, key=lambda holding: holding.bytes, default=None)

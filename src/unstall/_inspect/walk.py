@@ -29,7 +29,7 @@ _MOST_INSTALLED_INSTRUCTIONS = 60_000
 
 
 @dataclasses.dataclass
-class Survey:
+class Fingerprint:
     digest: int = 0
     doubt: str | None = None  # why an equal digest would not prove that nothing changed
     live: bool = False
@@ -54,7 +54,7 @@ class Walk:
         budget: float,
         hashing: bool,
         in_worker: bool = False,
-        baseline: Survey | None = None,
+        baseline: Fingerprint | None = None,
         skips_generators: bool = False,
         reads_installed_code: bool = True,
         reads_library_settings: bool = False,
@@ -69,7 +69,7 @@ class Walk:
         self.shared_mappings = SharedMappings()
         self.skips_generators, self._reads_installed_code = skips_generators, reads_installed_code
         self.left, self.hashing, self.in_worker, self.baseline = budget, hashing, in_worker, baseline
-        self.found = Survey()
+        self.found = Fingerprint()
         self.tokens: list[Any] = []  # what goes into the digest, but for arrays and long containers
         self.hash = xxhash.xxh3_128()
         self._queue: deque[Any] = deque()
@@ -77,7 +77,7 @@ class Walk:
         self.own_packages: set[str] = set()
         self._installed_instructions = 0
 
-    def run(self, roots: list[Any], visits: Visits) -> Survey:
+    def run(self, roots: list[Any], visits: Visits) -> Fingerprint:
         for root in roots:
             self.add(root)
         fan_outs = [len(self._queue)]  # how many objects the roots, and then each visit, have queued

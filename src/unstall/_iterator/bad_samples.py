@@ -22,7 +22,7 @@ class BadSample(NamedTuple):
     error: Exception
 
 
-class Tally:
+class BadSampleLog:
     def __init__(self, settings: Settings, steps: int | None) -> None:
         self.samples: list[BadSample] = []
         self._settings, self._steps = settings, steps

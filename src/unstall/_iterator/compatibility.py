@@ -7,23 +7,23 @@ import torch
 
 from unstall import _torch
 from unstall._config.settings import Settings
-from unstall._iterator.state_format import Saved, Shape
+from unstall._iterator.state_format import LoaderShape, SavedState
 from unstall._rng.generators import untouched
 from unstall._sampling import samplers
 from unstall._util.lengths import length_of
 
 
-def shape_of(settings: Settings) -> Shape:
+def shape_of(settings: Settings) -> LoaderShape:
     sampler, world_size = settings.index_sampler, _torch.world()[1]
     if settings.iterable:
-        return Shape(True, None, None, settings.batch_size, world_size, "", ())
+        return LoaderShape(True, None, None, settings.batch_size, world_size, "", ())
     core = samplers.known_core(sampler, settings.batched)
     replicas = (count for layer in samplers.layers(sampler) if type(count := getattr(layer, "num_replicas", 0)) is int)
     batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
     # A sampler of the user's own may shuffle to count its batches.
     with untouched(samplers.generators_of(settings) if core is None else {}):
         batches = length_of(sampler)
-    return Shape(
+    return LoaderShape(
         iterable=False,
         dataset_length=length_of(settings.dataset),
         batches=batches,
@@ -34,9 +34,9 @@ def shape_of(settings: Settings) -> Shape:
     )
 
 
-def fit(saved: Saved, settings: Settings) -> Saved:
+def fit(saved: SavedState, settings: Settings) -> SavedState:
     """As much of the state as applies. Raises if it is in mid-pass, and the pass would be another one here."""
-    position, bookmarks, shape = saved.position, saved.bookmarks, shape_of(settings)
+    position, worker_states, shape = saved.position, saved.worker_states, shape_of(settings)
     if position is not None and shape != saved.shape:
         if 0 < position.delivered != saved.shape.batches:
             raise ValueError(
@@ -44,18 +44,22 @@ def fit(saved: Saved, settings: Settings) -> Saved:
                 f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
                 + (" If the ranks' loaders differ, each must load its own state." if _torch.world()[1] > 1 else "")
             )
-        return without_position(saved)._replace(bookmarks=None)
-    if bookmarks is not None and (bookmarks.rank, bookmarks.workers) != (_torch.world()[0], settings.workers):
-        saved = saved._replace(bookmarks=None)
-        if position is not None and not settings.iterable and 0 != bookmarks.workers != settings.workers:
+        return without_position(saved)._replace(worker_states=None)
+    if worker_states is not None and (worker_states.rank, worker_states.workers) != (
+        _torch.world()[0],
+        settings.workers,
+    ):
+        saved = saved._replace(worker_states=None)
+        if position is not None and not settings.iterable and 0 != worker_states.workers != settings.workers:
             warnings.warn(
-                f"This state was saved in torch's mode with num_workers={bookmarks.workers}. With {settings.workers}, "
-                "the order goes on exactly, but the dataset's random draws differ from those of the unbroken run.",
+                f"This state was saved in torch's mode with num_workers={worker_states.workers}. "
+                f"With {settings.workers}, the order goes on exactly, "
+                "but the dataset's random draws differ from those of the unbroken run.",
                 stacklevel=4,
             )
-    if position is not None and settings.iterable and (trouble := _why_stream_restarts(saved, bookmarks)):
+    if position is not None and settings.iterable and (problem := _why_stream_restarts(saved, worker_states)):
         if position.delivered:
-            warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {trouble}.", stacklevel=4)
+            warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {problem}.", stacklevel=4)
         return without_position(saved)
     return saved
 
@@ -70,7 +74,7 @@ def saver_of(settings: Settings) -> tuple[int, int] | None:
     return rank, generator.initial_seed()
 
 
-def warn_if_seeded_otherwise(saved: Saved, settings: Settings) -> None:
+def warn_if_seeded_otherwise(saved: SavedState, settings: Settings) -> None:
     own, other = saver_of(settings), saved.saver
     if own is None or other is None or (saved.position is None and not saved.generators):
         return
@@ -83,21 +87,23 @@ def warn_if_seeded_otherwise(saved: Saved, settings: Settings) -> None:
         )
 
 
-def without_position(saved: Saved) -> Saved:
-    return saved._replace(position=None, bookmarks=saved.bookmarks and saved.bookmarks.carried_over())
+def without_position(saved: SavedState) -> SavedState:
+    return saved._replace(position=None, worker_states=saved.worker_states and saved.worker_states.carried_over())
 
 
-def _differences(saved: Shape, now: Shape) -> str:
+def _differences(saved: LoaderShape, now: LoaderShape) -> str:
     return "; ".join(
         f"{name.replace('_', ' ')} was {before} and is {after}"
-        for name, before, after in zip(Shape._fields, saved, now, strict=True)
+        for name, before, after in zip(LoaderShape._fields, saved, now, strict=True)
         if before != after
     )
 
 
-def _why_stream_restarts(saved: Saved, bookmarks: Any) -> str | None:
-    if bookmarks is None:
+def _why_stream_restarts(saved: SavedState, worker_states: Any) -> str | None:
+    if worker_states is None:
         return "its place was not saved"
-    if saved.bookmarks is None:
-        return f"its state was saved on rank {bookmarks.rank}, with num_workers={bookmarks.workers}"
-    return next((mark.trouble for mark in bookmarks.marks if mark and mark.stage == "going" and mark.trouble), None)
+    if saved.worker_states is None:
+        return f"its state was saved on rank {worker_states.rank}, with num_workers={worker_states.workers}"
+    return next(
+        (mark.problem for mark in worker_states.states if mark and mark.stage == "going" and mark.problem), None
+    )

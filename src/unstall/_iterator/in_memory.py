@@ -13,42 +13,42 @@ from torch.utils.data import BatchSampler, RandomSampler, TensorDataset
 from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._executor.in_process import freeze_if_small, is_small, load_here
-from unstall._iterator.passes import Engine
+from unstall._iterator.passes import LoaderState
 from unstall._sampling.position import Position
 from unstall._sampling.shuffle import has_default_order
 from unstall._worker.fetching.gather import Gatherer
 
-_Pass = TypeVar("_Pass", "DirectPass", "GatheredPass")
+_Pass = TypeVar("_Pass", "IndexedPass", "PreloadedPass")
 
 
-class Direct:
+class InMemoryPasses:
     """Opens a pass that needs no order and no feed, where the loader's arguments allow it."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._tiny: _TinyLap | None = None
+    def __init__(self, state: LoaderState) -> None:
+        self._state = state
+        self._small_dataset: _SmallDataset | None = None
 
-    def open(self, settings: Settings) -> "DirectPass | GatheredPass | None":
+    def open(self, settings: Settings) -> "IndexedPass | PreloadedPass | None":
         batching: Any = settings.index_sampler
         if settings.on_error != "raise" or not settings.batched or type(batching) is not BatchSampler:
             return None
         if not has_default_order(batching) or getattr(batching.sampler, "generator", None) is not None:
             return None
-        if self._tiny is None or not self._tiny.holds_for(settings):
-            gatherer, self._tiny = Gatherer.of(settings.dataset, settings.collate_fn), None
+        if self._small_dataset is None or not self._small_dataset.holds_for(settings):
+            gatherer, self._small_dataset = Gatherer.of(settings.dataset, settings.collate_fn), None
             if gatherer is None or (settings.workers and not is_small(settings, gatherer)):
                 return None
-            if not _TinyLap.suits(settings):
-                return DirectPass(self._engine, settings, gatherer)
-            self._tiny = _TinyLap(settings)
-        return GatheredPass(self._engine, self._tiny)
+            if not _SmallDataset.suits(settings):
+                return IndexedPass(self._state, settings, gatherer)
+            self._small_dataset = _SmallDataset(settings)
+        return PreloadedPass(self._state, self._small_dataset)
 
 
 def _tensors_of(dataset: Any) -> Any:
     return dataset.tensors if type(dataset) is TensorDataset else dataset
 
 
-class _TinyLap:
+class _SmallDataset:
     """A lap that torch's workers would load all at once. Its few calls of torch reuse all that they can."""
 
     @staticmethod
@@ -79,7 +79,7 @@ class _TinyLap:
             settings is self.settings
             and _tensors_of(settings.dataset) is self._tensors
             and (self._first.shape, batching.batch_size, batching.drop_last, batching.sampler) == self._layout
-            and _torch.is_stock_collation(settings.collate_fn)
+            and _torch.is_default_collation(settings.collate_fn)
         )
 
     def gather(self) -> list[Any]:
@@ -93,38 +93,43 @@ def _position(count: int, delivered: int, length: int | None, seed: int | None) 
     return Position(count - 1, delivered, shuffle_seed=seed, read=delivered, ended=delivered == length)
 
 
-class GatheredPass:
-    __slots__ = ("_batches", "_engine", "_generation", "_lap", "_next", "_number", "_seed")
+class PreloadedPass:
+    __slots__ = ("_batches", "_generation", "_next", "_number", "_seed", "_small_dataset", "_state")
 
-    bookmarks = None
+    worker_states = None
 
-    def __init__(self, engine: Engine, lap: _TinyLap) -> None:
-        engine.laps.begin(lap.settings, on_cpu=True)
-        if lap.shuffles:
-            engine.laps.permutation(lap.count, lap.order)
-        self._engine, self._lap, self._generation, self._number = engine, lap, engine.generation, engine.laps.count
-        self._batches, self._seed = lap.gather(), engine.laps.shuffle_seed
+    def __init__(self, state: LoaderState, small_dataset: _SmallDataset) -> None:
+        state.history.begin(small_dataset.settings, on_cpu=True)
+        if small_dataset.shuffles:
+            state.history.permutation(small_dataset.count, small_dataset.order)
+        self._state, self._small_dataset, self._generation, self._number = (
+            state,
+            small_dataset,
+            state.generation,
+            state.history.count,
+        )
+        self._batches, self._seed = small_dataset.gather(), state.history.shuffle_seed
         self._next = 0
 
     @property
-    def cursor(self) -> "GatheredPass":
+    def cursor(self) -> "PreloadedPass":
         return self
 
     def position(self) -> Position:
-        lap = self._lap
-        return _position(self._number, self._next, lap.length, self._seed if lap.shuffles else None)
+        small_dataset = self._small_dataset
+        return _position(self._number, self._next, small_dataset.length, self._seed if small_dataset.shuffles else None)
 
     def follow_set_epoch(self) -> None:
         """These samplers have no epoch."""
 
     def take(self) -> Any:
         number = self._next
-        if number == self._lap.length:
+        if number == self._small_dataset.length:
             self._batches = []
             raise StopIteration
-        engine = self._engine
-        if self._generation != engine.generation and self._number == engine.laps.count:  # refresh() was called
-            self._batches, self._generation = self._lap.gather(), engine.generation
+        state = self._state
+        if self._generation != state.generation and self._number == state.history.count:  # refresh() was called
+            self._batches, self._generation = self._small_dataset.gather(), state.generation
         self._next = number + 1
         return self._batches[number]
 
@@ -134,16 +139,15 @@ class GatheredPass:
     def rewind(self, place: int) -> None:
         self._next = place
 
-    def cursor_at(self, place: int) -> "GatheredPass":
+    def cursor_at(self, place: int) -> "PreloadedPass":
         return _rewound(self, place)
 
 
-class DirectPass:
+class IndexedPass:
     """Draws what an `Order` would draw, at the same moments."""
 
     __slots__ = (
         "_end",
-        "_engine",
         "_frozen",
         "_generation",
         "_next",
@@ -152,24 +156,25 @@ class DirectPass:
         "_seed",
         "_settings",
         "_size",
+        "_state",
     )
 
-    bookmarks = None
+    worker_states = None
 
-    def __init__(self, engine: Engine, settings: Settings, gatherer: Gatherer) -> None:
-        self._engine, self._settings, self._generation = engine, settings, engine.generation
+    def __init__(self, state: LoaderState, settings: Settings, gatherer: Gatherer) -> None:
+        self._state, self._settings, self._generation = state, settings, state.generation
         self._next = 0
         self._order: Any = None
         self._frozen: Gatherer | None = None
         self._seed: int | None = None
-        engine.laps.begin(settings)
-        self._number = engine.laps.count
+        state.history.begin(settings)
+        self._number = state.history.count
         if settings.workers:  # torch then shuffles inside iter(), and later edits do not reach its workers
             self._shuffle()
             self._frozen = gatherer.frozen()
 
     @property
-    def cursor(self) -> "DirectPass":
+    def cursor(self) -> "IndexedPass":
         return self
 
     def position(self) -> Position:
@@ -181,8 +186,8 @@ class DirectPass:
         batching: Any = self._settings.index_sampler
         count, self._size = len(batching.sampler.data_source), batching.batch_size
         if type(batching.sampler) is RandomSampler:
-            order = self._engine.laps.permutation(count).numpy()
-            self._seed = self._engine.laps.shuffle_seed
+            order = self._state.history.permutation(count).numpy()
+            self._seed = self._state.history.shuffle_seed
         else:
             order = np.arange(count)
         self._end = count - self._size + 1 if batching.drop_last else count
@@ -198,13 +203,13 @@ class DirectPass:
         if start >= self._end:
             self._frozen = None
             raise StopIteration
-        if self._generation != self._engine.generation and settings.workers:
-            self._frozen, self._generation = freeze_if_small(settings), self._engine.generation
+        if self._generation != self._state.generation and settings.workers:
+            self._frozen, self._generation = freeze_if_small(settings), self._state.generation
         keys = self._order[start : start + self._size]
         gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
         batch = None if gatherer is None else gatherer.gather(keys)
         self._next = start + self._size
-        return load_here(settings, self._frozen, keys.tolist(), self._engine.events) if batch is None else batch
+        return load_here(settings, self._frozen, keys.tolist(), self._state.events) if batch is None else batch
 
     def place(self) -> int:
         return self._next
@@ -212,7 +217,7 @@ class DirectPass:
     def rewind(self, place: int) -> None:
         self._next = place
 
-    def cursor_at(self, place: int) -> "DirectPass":
+    def cursor_at(self, place: int) -> "IndexedPass":
         return _rewound(self, place)
 
 

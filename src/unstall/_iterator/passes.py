@@ -10,34 +10,34 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._executor.base import Feed
+from unstall._executor.base import Executor
 from unstall._executor.delivery import Delivery
-from unstall._executor.in_process import InlineFeed, freeze_if_small
-from unstall._executor.round_robin import RoundRobinFeed
-from unstall._executor.shared import SharedFeed
-from unstall._executor.threaded import ThreadedFeed
-from unstall._executor.worker_manager import Staff
-from unstall._inspect.kinds import Unwatched
-from unstall._pool.base import NurseryLostError
-from unstall._sampling.cursor import Order
-from unstall._sampling.history import Laps
-from unstall._sampling.position import Bookmarks, Position
-from unstall._sampling.predictor import Origin
-from unstall._transport.device.transfer import Mover, Movers
-from unstall._worker.saved_state import OwnStream
+from unstall._executor.in_process import InProcessExecutor, freeze_if_small
+from unstall._executor.round_robin import RoundRobinExecutor
+from unstall._executor.shared import SharedExecutor
+from unstall._executor.threaded import ThreadedExecutor
+from unstall._executor.worker_manager import WorkerManager
+from unstall._inspect.kinds import NotInspected
+from unstall._pool.base import ForkServerLostError
+from unstall._sampling.cursor import SamplerCursor
+from unstall._sampling.history import PassHistory
+from unstall._sampling.position import Position, WorkerStates
+from unstall._sampling.predictor import PassOrigin
+from unstall._transport.device.transfer import Transfer, Transfers
+from unstall._worker.saved_state import InProcessStream
 
 
-class Engine(Unwatched):
+class LoaderState(NotInspected):
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.lock = threading.RLock()
         self.events = Events()
-        self.laps = Laps()
-        self.movers = Movers()
-        self.own_stream = OwnStream()
-        self.staff = Staff(self.events)
+        self.history = PassHistory()
+        self.transfers = Transfers()
+        self.own_stream = InProcessStream()
+        self.worker_manager = WorkerManager(self.events)
         self.bad: list[tuple[Any, Exception]] = []  # the samples left out of the batch that is being delivered
-        self.feeds: weakref.WeakSet[Feed] = weakref.WeakSet()  # those that load ahead, and so hold batches
+        self.executors: weakref.WeakSet[Executor] = weakref.WeakSet()  # those that load ahead, and so hold batches
         self.generation = 0  # advances when what was loaded ahead must be dropped
         # A signal's handler can run in the middle of any call, and would take away the workers that it is using.
         self.is_busy = False
@@ -52,14 +52,14 @@ class Engine(Unwatched):
     def refresh_now(self, reason: str) -> None:
         """For the call that keeps the engine busy."""
         self.generation += 1
-        self.staff.dismiss(reason, spare_streams=True)
+        self.worker_manager.stop(reason, spare_streams=True)
 
     def _close_now(self) -> None:
         self.generation += 1
-        self.staff.close()
-        for feed in list(self.feeds):
-            feed.close()
-        self.movers.close()
+        self.worker_manager.close()
+        for executor in list(self.executors):
+            executor.close()
+        self.transfers.close()
 
     def when_idle(self, action: Callable[[], None]) -> None:
         """Run an action now; or, from a signal's handler, once the call that was interrupted has ended."""
@@ -84,142 +84,158 @@ class Pass:
 
     def __init__(
         self,
-        engine: Engine,
+        state: LoaderState,
         settings: Settings,
-        mover: Mover | None,
+        transfer: Transfer | None,
         steps: int | None = None,
         position: Position | None = None,
-        bookmarks: Bookmarks | None = None,
+        worker_states: WorkerStates | None = None,
     ) -> None:
-        self._engine, self._settings, self._mover = engine, settings, mover
-        self.order = self.cursor = Order(settings, engine.laps, engine.events, steps, position)
-        self.order.bad = engine.bad
+        self._state, self._settings, self._transfer = state, settings, transfer
+        self.cursor = SamplerCursor(settings, state.history, state.events, steps, position)
+        self.cursor.bad = state.bad
         self.holds_stateful_workers = False
         self._lost_at: int | None = None
-        self._origin: Origin | None = None
-        self._interrupted: Bookmarks | None = None  # where the workers stood, until new ones have taken their place
-        self._feed: Feed | None = self._new_feed(bookmarks)
-        self.order.start()
-        self._begin(self._feed)
+        self._origin: PassOrigin | None = None
+        self._interrupted: WorkerStates | None = None  # where the workers stood, until new ones have taken their place
+        self._executor: Executor | None = self._new_feed(worker_states)
+        self.cursor.start()
+        self._begin(self._executor)
 
     def follow_set_epoch(self) -> None:
-        if self._feed is not None and self.order.follow_set_epoch():
+        if self._executor is not None and self.cursor.follow_set_epoch():
             if self._origin is not None:
                 self._origin.settled = False
-            if not self._feed.closed:
-                self._begin(self._feed)
+            if not self._executor.closed:
+                self._begin(self._executor)
 
     def take(self) -> Any:
-        feed = self._feed
-        if feed is None:
+        executor = self._executor
+        if executor is None:
             raise StopIteration
-        if self._generation != self._engine.generation and not self._settings.iterable:
-            feed.close()
-        if feed.closed:
-            feed = self._replace_feed()
+        if self._generation != self._state.generation and not self._settings.iterable:
+            executor.close()
+        if executor.closed:
+            executor = self._replace_feed()
         try:
-            return feed.take()
+            return executor.take()
         except StopIteration:
-            self._feed, self.order.ended = None, True
-            feed.close()
+            self._executor, self.cursor.ended = None, True
+            executor.close()
             raise
-        except NurseryLostError as error:
-            if not isinstance(feed, SharedFeed) or self._lost_at == self.order.delivered:
+        except ForkServerLostError as error:
+            if not isinstance(executor, SharedExecutor) or self._lost_at == self.cursor.delivered:
                 raise RuntimeError(str(error)) from None
-            self._lost_at = self.order.delivered
+            self._lost_at = self.cursor.delivered
             warnings.warn(f"{error} New workers go on, with the dataset as it is now.", stacklevel=2)
         return self.take()
 
     def place(self) -> int:
-        return self.order.delivered
+        return self.cursor.delivered
 
     def rewind(self, delivered: int) -> None:
         """Go back to the `place` from before a call that was interrupted. The next call gets a new feed."""
-        self.order.rewind(delivered)
+        self.cursor.rewind(delivered)
         if self._origin is not None:
             self._origin.settled = False
-        if self._feed is not None:
-            self._feed.abort()
-        if isinstance(self._feed, RoundRobinFeed) and self.order.bookmarks is not None:
-            self._interrupted = self.order.bookmarks(delivered)
+        if self._executor is not None:
+            self._executor.abort()
+        if isinstance(self._executor, RoundRobinExecutor) and self.cursor.worker_states is not None:
+            self._interrupted = self.cursor.worker_states(delivered)
 
-    def cursor_at(self, delivered: int) -> Order:
-        return self.order.copy_at(delivered)
+    def cursor_at(self, delivered: int) -> SamplerCursor:
+        return self.cursor.copy_at(delivered)
 
     def release_workers(self) -> None:
         """Workers that serve only this pass end."""
-        if self._feed is not None:
-            self._feed.close()
+        if self._executor is not None:
+            self._executor.close()
 
     def is_over(self) -> bool:
         """True if no batch can come: all were delivered, or the pass has lost its place."""
-        return self._feed is None or self.order.finished or self.has_lost_its_place()
+        return self._executor is None or self.cursor.finished or self.has_lost_its_place()
 
     def has_lost_its_place(self) -> bool:
         """True if the sampler or the IterableDataset was stopped partway and cannot give the rest of this pass."""
-        if self.order.reader.is_lost:
+        if self.cursor.reader.is_lost:
             return True
-        return self._settings.iterable and self._feed is not None and self._feed.closed and not self.order.finished
+        return (
+            self._settings.iterable
+            and self._executor is not None
+            and self._executor.closed
+            and not self.cursor.finished
+        )
 
-    def begin_epoch(self, settings: Settings, mover: Mover | None, steps: int) -> None:
+    def begin_epoch(self, settings: Settings, transfer: Transfer | None, steps: int) -> None:
         """Go on into a new epoch of `steps` batches, with the dataset as it is now."""
-        self.order.steps_left = steps
+        self.cursor.steps_left = steps
         if settings.workers != self._settings.workers:
             self._interrupted = None
         if not settings.iterable:
-            self._settings, self._mover = settings, mover
-        if self._feed is not None and not self._feed.closed:
-            self._feed.begin_epoch(self._settings)
-            if self._feed.closed:
+            self._settings, self._transfer = settings, transfer
+        if self._executor is not None and not self._executor.closed:
+            self._executor.begin_epoch(self._settings)
+            if self._executor.closed:
                 self._replace_feed()
 
-    def _replace_feed(self) -> Feed:
+    def _replace_feed(self) -> Executor:
         if self._settings.iterable:
             raise RuntimeError(
                 "This pass over an IterableDataset cannot go on: it was interrupted, or its workers have stopped, and "
                 "the place in the stream is lost. Iterate over the loader again to begin a new pass."
             )
-        if self.order.finished:
-            self._feed = None
+        if self.cursor.finished:
+            self._executor = None
             raise StopIteration
-        feed = self._new_feed(self._interrupted if self._generation == self._engine.generation else None)
-        self._begin(feed)
-        self._feed = feed
+        executor = self._new_feed(self._interrupted if self._generation == self._state.generation else None)
+        self._begin(executor)
+        self._executor = executor
         self._interrupted = None
-        return feed
+        return executor
 
-    def _new_feed(self, bookmarks: Bookmarks | None = None) -> Feed:
-        settings, order, staff, events = self._settings, self.order, self._engine.staff, self._engine.events
-        self._generation = self._engine.generation
+    def _new_feed(self, worker_states: WorkerStates | None = None) -> Executor:
+        settings, cursor, worker_manager, events = (
+            self._settings,
+            self.cursor,
+            self._state.worker_manager,
+            self._state.events,
+        )
+        self._generation = self._state.generation
         if not settings.workers and settings.threads > 1:
-            origin = Origin(order, self._engine.laps)
-            return self._track(ThreadedFeed(settings, order, events, origin, self._mover, bookmarks))
+            origin = PassOrigin(cursor, self._state.history)
+            return self._track(ThreadedExecutor(settings, cursor, events, origin, self._transfer, worker_states))
         if not settings.workers:
-            return InlineFeed(settings, order, events, self._mover, saved=bookmarks, own=self._engine.own_stream)
+            return InProcessExecutor(
+                settings, cursor, events, self._transfer, saved=worker_states, own=self._state.own_stream
+            )
         if (frozen := freeze_if_small(settings)) is not None:
-            return InlineFeed(settings, order, events, self._mover, frozen)
-        snapshot = staff.snapshot(settings)
-        if not snapshot.inspection.shared:
+            return InProcessExecutor(settings, cursor, events, self._transfer, frozen)
+        factory = worker_manager.factory(settings)
+        if not factory.inspection.shared:
             if settings.auto or settings.threads > 1:
                 warnings.warn(
                     "num_workers='auto' and threads_per_worker are off, to keep the noise fixed: the loader does "
                     "not shuffle, and its dataset stores a random generator.",
                     stacklevel=2,
                 )
-            self.holds_stateful_workers = snapshot.keeps
-            return self._track(RoundRobinFeed(settings, order, staff, snapshot, Delivery(self._mover), bookmarks))
-        self._origin = self._origin or Origin(order, self._engine.laps)
-        return self._track(SharedFeed(settings, order, self._origin, staff, snapshot, Delivery(self._mover)))
+            self.holds_stateful_workers = factory.keeps
+            return self._track(
+                RoundRobinExecutor(settings, cursor, worker_manager, factory, Delivery(self._transfer), worker_states)
+            )
+        self._origin = self._origin or PassOrigin(cursor, self._state.history)
+        return self._track(
+            SharedExecutor(settings, cursor, self._origin, worker_manager, factory, Delivery(self._transfer))
+        )
 
-    def _track(self, feed: Feed) -> Feed:
-        self._engine.feeds.add(feed)
-        return feed
+    def _track(self, executor: Executor) -> Executor:
+        self._state.executors.add(executor)
+        return executor
 
-    def _begin(self, feed: Feed) -> None:
+    def _begin(self, executor: Executor) -> None:
         if self._origin is not None and not self._origin.settled:
-            self._origin.settle(self.order)
+            self._origin.settle(self.cursor)
         try:
-            feed.begin()
+            executor.begin()
         except BaseException:
-            self._engine.staff.dismiss("the workers were stopped after an error")
+            self._state.worker_manager.stop("the workers were stopped after an error")
             raise

@@ -5,21 +5,23 @@ one of them, ``content``: a checksum, a space, and JSON text. Version 1 had the 
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
 from unstall._rng.generators import States
-from unstall._sampling.history import Past
-from unstall._sampling.position import Bookmarks, Position
-from unstall._transport.messages import Bookmark
+from unstall._sampling.history import SavedHistory
+from unstall._sampling.position import Position, WorkerStates
+from unstall._transport.messages import WorkerState
 from unstall._util import typed_json as _text
+
+_Record = TypeVar("_Record")
 
 _FORMAT = "unstall.DataLoader"
 _VERSION = 2
 
 
-class Shape(NamedTuple):
+class LoaderShape(NamedTuple):
     """What a pass must have in common with the one that it continues."""
 
     iterable: bool
@@ -31,24 +33,82 @@ class Shape(NamedTuple):
     generators: tuple[str, ...]
 
 
-class Saved(NamedTuple):
-    shape: Shape
-    past: Past
+class SavedState(NamedTuple):
+    shape: LoaderShape
+    history: SavedHistory
     generators: States  # the loader's own, as they were at the time
     epochs: tuple[int, ...]
     position: Position | None  # None between passes
-    bookmarks: Bookmarks | None
-    wrap: int  # with steps_per_epoch, the latest wrap that has begun
+    worker_states: WorkerStates | None
+    pass_number: int  # with steps_per_epoch, the latest wrap that has begun
     steps: int  # and the steps taken in an unfinished epoch
     saver: tuple[int, int] | None = None  # since version 2: the rank, and the initial seed of its sampler's generator
 
 
-def seal(saved: Saved) -> dict[str, Any]:
-    text = _text.write(_fields(saved))
+# For each record: the key that each field is saved under. A field may be renamed, but its key must stay. The order of
+# the keys is that of the fields. A key that an earlier version lacks gets the field's default.
+_KEYS: dict[type[Any], dict[str, str]] = {
+    SavedState: {
+        "shape": "shape",
+        "history": "past",
+        "generators": "generators",
+        "epochs": "epochs",
+        "position": "position",
+        "worker_states": "bookmarks",
+        "pass_number": "wrap",
+        "steps": "steps",
+        "saver": "saver",
+    },
+    LoaderShape: {
+        "iterable": "iterable",
+        "dataset_length": "dataset_length",
+        "batches": "batches",
+        "batch_size": "batch_size",
+        "world_size": "world_size",
+        "sampler": "sampler",
+        "generators": "generators",
+    },
+    SavedHistory: {
+        "passes": "laps",
+        "first_seed": "first_seed",
+        "kept_seed": "kept_seed",
+        "seen": "seen",
+        "own_seeds": "own_seeds",
+        "groups": "groups",
+    },
+    Position: {
+        "number": "number",
+        "delivered": "delivered",
+        "base_seed": "base_seed",
+        "drawn_seed": "drawn_seed",
+        "pipe_seed": "pipe_seed",
+        "epochs": "epochs",
+        "states_at_iter": "at_iter",
+        "states_at_first_read": "at_first",
+        "shuffle_seed": "shuffle_seed",
+        "read": "read",
+        "ended": "ended",
+        "waiting": "waiting",
+        "order_digest": "proof",
+    },
+    WorkerStates: {"rank": "rank", "workers": "workers", "base_seed": "base_seed", "turn": "turn", "states": "marks"},
+    WorkerState: {"generators": "generators", "stream": "stream", "problem": "trouble", "stage": "stage"},
+}
+# The keys whose value is another record, or None. "marks" has one for each worker.
+_RECORDS: dict[str, type[Any]] = {
+    "shape": LoaderShape,
+    "past": SavedHistory,
+    "position": Position,
+    "bookmarks": WorkerStates,
+}
+
+
+def encode_state(saved: SavedState) -> dict[str, Any]:
+    text = _text.write(_to_keys(saved))
     return {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
 
 
-def unseal(state: Any) -> Saved:
+def decode_state(state: Any) -> SavedState:
     """Keys that a trainer has added are ignored."""
     if not isinstance(state, Mapping) or not _equals(state.get("format"), _FORMAT):
         found = (
@@ -61,7 +121,7 @@ def unseal(state: Any) -> Saved:
             f"This state has version {version}, from a newer unstall. This one reads up to version {_VERSION}: upgrade."
         )
     try:
-        return _records(_text.read(_verified_text(state)))
+        return _from_keys(SavedState, _text.read(_verified_text(state)))
     except (ValueError, TypeError, LookupError):
         raise ValueError(
             "This DataLoader state is damaged: a part is missing, or has changed since it was saved."
@@ -85,13 +145,6 @@ def _verified_text(state: Mapping[str, Any]) -> str:
     return text
 
 
-def _records(fields: dict[str, Any]) -> Saved:
-    if (bookmarks := fields["bookmarks"]) is not None:
-        bookmarks["marks"] = tuple(mark and Bookmark(**mark) for mark in bookmarks["marks"])
-    records = {"shape": Shape, "past": Past, "position": Position, "bookmarks": Bookmarks}
-    return Saved(**fields | {name: fields[name] and record(**fields[name]) for name, record in records.items()})
-
-
 def _equals(value: Any, expected: object) -> bool:
     return type(value) is type(expected) and value == expected
 
@@ -100,8 +153,23 @@ def _checksum(content: str) -> str:
     return xxhash.xxh3_64_hexdigest(content.encode(errors="replace"))
 
 
-def _fields(value: Any) -> Any:
-    """Records are saved by the names of their fields, so that a later version can add some."""
-    if hasattr(value, "_asdict"):
-        return {name: _fields(part) for name, part in value._asdict().items()}
-    return tuple(map(_fields, value)) if type(value) is tuple else value
+def _to_keys(value: Any) -> Any:
+    """Turn records into dicts, at any depth."""
+    if type(value) in _KEYS:
+        return {key: _to_keys(getattr(value, field)) for field, key in _KEYS[type(value)].items()}
+    if type(value) is tuple:
+        return tuple(map(_to_keys, value))
+    return value
+
+
+def _from_keys(record: type[_Record], saved: Mapping[str, Any]) -> _Record:
+    """The reverse of `_to_keys`. Raises KeyError for an unknown key, and TypeError for a missing one."""
+    field_of = {key: field for field, key in _KEYS[record].items()}
+    fields = {}
+    for key, value in dict(saved).items():
+        if key == "marks":
+            value = tuple(state and _from_keys(WorkerState, state) for state in value)
+        elif key in _RECORDS and value is not None:
+            value = _from_keys(_RECORDS[key], value)
+        fields[field_of[key]] = value
+    return record(**fields)

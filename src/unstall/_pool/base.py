@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from unstall._system.causes import suspected_limits
-from unstall._transport.messages import Brief, Reply, Task
+from unstall._transport.messages import Reply, Task, WorkerConfig
 from unstall._transport.status import Activity
 
 # How long a worker may go on with its sample, once told to stop, before it is killed.
@@ -23,14 +23,14 @@ def startup_hint() -> str:
     return " Its own error is printed above." + (suspected_limits() or _GUARD_HINT)
 
 
-class NurseryLostError(Exception):
+class ForkServerLostError(Exception):
     """The process that owned the workers has died, and they with it. A new launcher could go on."""
 
 
 class Pool(Protocol):
     """A set of workers. Each says `Started`, and then answers each task once, or is reported as `Exited`."""
 
-    def hire(self, worker: int) -> None:
+    def start_worker(self, worker: int) -> None:
         """Start one more worker, or one in place of a dead one. Tasks that waited in its line are dropped."""
 
     def activity(self, worker: int) -> Activity:
@@ -55,7 +55,7 @@ class Pool(Protocol):
 class Launcher(Protocol):
     """Starts pools on the dataset as it was when the launcher was made."""
 
-    def start(self, brief: Brief) -> Pool: ...
+    def start(self, config: WorkerConfig) -> Pool: ...
 
     def is_alive(self) -> bool: ...
 

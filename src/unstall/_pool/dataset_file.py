@@ -3,16 +3,16 @@
 import errno
 import io
 
-from unstall._pool.pickled_dataset import Cargo
+from unstall._pool.pickled_dataset import PickledDataset
 from unstall._system.limits import CheckedFile
-from unstall._transport.messages import Job
+from unstall._transport.messages import UserObjects
 
 
-def write_dataset(job: Job, descriptor: int) -> Cargo:
+def write_dataset(user_objects: UserObjects, descriptor: int) -> PickledDataset:
     """The file is empty, and stays open."""
     try:
         with io.BufferedWriter(CheckedFile(descriptor, "w", closefd=False)) as file:
-            return Cargo(job, file)
+            return PickledDataset(user_objects, file)
     except TypeError as error:
         # Arrays are written while they are pickled, so a lack of room looks like a refusal to be pickled.
         cause = error.__cause__

@@ -14,10 +14,10 @@ import torch
 from unstall import _torch
 
 # By the id of the storage. A dataset gets the same loans at each epoch, and so its loader keeps its nursery.
-_loans: "weakref.WeakValueDictionary[int, Loan]" = weakref.WeakValueDictionary()
+_loans: "weakref.WeakValueDictionary[int, GpuMemoryShare]" = weakref.WeakValueDictionary()
 
 
-class Loan:
+class GpuMemoryShare:
     """Keeps one CUDA storage's memory in use for as long as it lives. Whatever starts the workers owns it.
 
     It is pickled as None, so it can be among the things that a new process inherits without starting CUDA there.
@@ -38,10 +38,10 @@ class Loan:
         return type(None), ()
 
 
-def loan_of(storage: torch.UntypedStorage) -> Loan:
+def loan_of(storage: torch.UntypedStorage) -> GpuMemoryShare:
     loan = _loans.get(id(storage))
     if loan is None:
-        loan = Loan(storage)
+        loan = GpuMemoryShare(storage)
         _loans[id(storage)] = loan
     return loan
 

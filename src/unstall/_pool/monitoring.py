@@ -6,23 +6,23 @@ import sys
 import traceback
 
 from unstall._transport.arena import Arena
-from unstall._transport.messages import Brief
-from unstall._transport.status import Board
+from unstall._transport.messages import WorkerConfig
+from unstall._transport.status import WorkerStatus
 from unstall._util import package
 
 _MOST_THREADS = 3
 
 
-class Boards:
-    """The trainer's side of one pool's boards. Workers find theirs through `brief`."""
+class WorkerStatuses:
+    """The trainer's side of one pool's boards. Workers find theirs through `config`."""
 
-    def __init__(self, arena: Arena, brief: Brief) -> None:
-        self._slot = arena.take(Board.bytes_for(brief), reusable=False)
-        ctypes.memset(self._slot.address, 0, Board.bytes_for(brief))
-        self.brief = brief._replace(board=self._slot.block)
+    def __init__(self, arena: Arena, config: WorkerConfig) -> None:
+        self._slot = arena.take(WorkerStatus.bytes_for(config), reusable=False)
+        ctypes.memset(self._slot.address, 0, WorkerStatus.bytes_for(config))
+        self.config = config._replace(status=self._slot.block)
 
-    def of(self, worker: int) -> Board:
-        return Board.at(self._slot.address, self.brief, worker, self._slot)
+    def of(self, worker: int) -> WorkerStatus:
+        return WorkerStatus.at(self._slot.address, self.config, worker, self._slot)
 
     def abandon(self) -> None:
         """For a pool that stops before all its workers are gone: one that starts late still clears its board."""

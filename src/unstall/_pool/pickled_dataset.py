@@ -22,19 +22,23 @@ from unstall._pool.gpu_memory import loan_of
 from unstall._transport.encoding import ALIGNMENT
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.memory import PAGE, round_up, view_of
-from unstall._transport.messages import Job
+from unstall._transport.messages import UserObjects
 from unstall._transport.pickling import register_classes
 
 _FOOTER = struct.Struct("Q")
 _inherited: list[Any] = []
 
 
-class Cargo:
+class PickledDataset:
     def __init__(
-        self, job: Job, file: IO[bytes], kind: "type[Pickler] | None" = None, extras: dict[str, Any] | None = None
+        self,
+        user_objects: UserObjects,
+        file: IO[bytes],
+        kind: "type[DatasetPickler] | None" = None,
+        extras: dict[str, Any] | None = None,
     ) -> None:
-        """Write `job`, and any named `extras`, to an empty file: large buffers, then the pickle, then an index."""
-        kind, extras = kind or Pickler, extras or {}
+        """Write the objects and any named `extras` to an empty file: large buffers, then the pickle, then an index."""
+        kind, extras = kind or DatasetPickler, extras or {}
         spans: list[tuple[int, int]] = []
 
         def write_buffer(buffer: pickle.PickleBuffer) -> bool:
@@ -48,9 +52,9 @@ class Cargo:
         stream = _Chunks()
         pickler = self.pickler = kind(stream, 5, write_buffer)
         try:
-            pickler.dump((job, extras))
+            pickler.dump((user_objects, extras))
         except Exception as error:
-            part = path_to_unpicklable({**job._asdict(), **extras}, functools.partial(_try_pickling, kind))
+            part = path_to_unpicklable({**user_objects._asdict(), **extras}, functools.partial(_try_pickling, kind))
             raise TypeError(kind.REFUSAL.format(part=part or "one of them", error=error)) from error
         classes = [(id(kind), kind) for kind in pickler.local_classes]
         pickler.dump(classes)
@@ -66,11 +70,11 @@ class Cargo:
         self.inherited = pickler.inherited
 
 
-def unload(descriptor: int, inherited: list[Any]) -> Job:
+def unload(descriptor: int, inherited: list[Any]) -> UserObjects:
     return unload_with_extras(descriptor, inherited)[0]
 
 
-def unload_with_extras(descriptor: int, inherited: list[Any]) -> tuple[Job, dict[str, Any]]:
+def unload_with_extras(descriptor: int, inherited: list[Any]) -> tuple[UserObjects, dict[str, Any]]:
     """Arrays and tensors stay in the file's pages, which the workers share until one writes to them."""
     _inherited[:] = inherited
     file = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
@@ -79,9 +83,9 @@ def unload_with_extras(descriptor: int, inherited: list[Any]) -> tuple[Job, dict
     start, spans = pickle.loads(view[index:])
     file.seek(start)
     unpickler = pickle.Unpickler(file, buffers=[view[offset : offset + size] for offset, size in spans])
-    job, extras = unpickler.load()
+    user_objects, extras = unpickler.load()
     register_classes(unpickler.load())
-    return job, extras
+    return user_objects, extras
 
 
 class _Chunks:
@@ -92,7 +96,7 @@ class _Chunks:
         self.chunks.append(data if type(data) is bytes else bytes(data))
 
 
-def _try_pickling(kind: "type[Pickler]", value: Any) -> None:
+def _try_pickling(kind: "type[DatasetPickler]", value: Any) -> None:
     kind(_Chunks(), 5, lambda _: False).dump(value)
 
 
@@ -105,7 +109,7 @@ def _storage(buffer: Any) -> torch.UntypedStorage:
     return (tensor if len(tensor) >= PAGE else tensor.clone()).untyped_storage()
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class DatasetPickler(cloudpickle.Pickler):  # type: ignore[misc]
     REFUSAL = (
         "Workers that are not forked need a pickled copy of the dataset, collate_fn and worker_init_fn, "
         "but {part} cannot be pickled: {error}. Open such things lazily, in __getitem__ or worker_init_fn."

@@ -20,12 +20,12 @@ from unstall._pool import pickled_dataset
 from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS
 from unstall._pool.children import Child, start_process
 from unstall._pool.dataset_file import write_dataset
-from unstall._pool.monitoring import Boards, own_stacks, users_frames
+from unstall._pool.monitoring import WorkerStatuses, own_stacks, users_frames
 from unstall._pool.queues import Queues
 from unstall._transport.arena import Arena
 from unstall._transport.file_store import FileStore
-from unstall._transport.messages import Brief, Exited, Job, Reply, Task
-from unstall._transport.status import Activity, Board
+from unstall._transport.messages import Exited, Reply, Task, UserObjects, WorkerConfig
+from unstall._transport.status import Activity, WorkerStatus
 from unstall._transport.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.handles import remember_offsets
@@ -34,28 +34,28 @@ from unstall._worker.loop import encode_failure, reporting_limits, serve
 
 
 class PortableLauncher:
-    def __init__(self, job: Job, context: Any, arena: Arena) -> None:
+    def __init__(self, user_objects: UserObjects, context: Any, arena: Arena) -> None:
         assert isinstance(arena.store, FileStore)
         self._arena = arena
         self._folder = arena.store.folder  # the workers remove it if the trainer is killed
         self.context = context
-        self._job: Job | str = job
+        self._user_objects: UserObjects | str = user_objects
         self._inherited: list[Any] = []
         if context.get_start_method() != "fork":
-            descriptor, self._job = tempfile.mkstemp(prefix="dataset-", dir=self._folder)
-            Finalize(self, _remove, (self._job,), exitpriority=0)
+            descriptor, self._user_objects = tempfile.mkstemp(prefix="dataset-", dir=self._folder)
+            Finalize(self, _remove, (self._user_objects,), exitpriority=0)
             try:
-                self._inherited = write_dataset(job, descriptor).inherited
+                self._inherited = write_dataset(user_objects, descriptor).inherited
             finally:
                 os.close(descriptor)
 
-    def start(self, brief: Brief) -> "PortablePool":
-        return PortablePool(self, Boards(self._arena, brief))
+    def start(self, config: WorkerConfig) -> "PortablePool":
+        return PortablePool(self, WorkerStatuses(self._arena, config))
 
-    def start_worker(self, brief: Brief, worker: int, pipes: list[Any]) -> Child:
+    def start_worker(self, config: WorkerConfig, worker: int, pipes: list[Any]) -> Child:
         """The arguments are small, so no start waits for a worker's imports."""
         remember_offsets()
-        arguments = pipes, os.getpid(), self._job, self._inherited, self._folder, brief, worker
+        arguments = pipes, os.getpid(), self._user_objects, self._inherited, self._folder, config, worker
         return start_process(self.context, f"unstall-worker-{worker}", _run_worker, *arguments)
 
     def is_alive(self) -> bool:
@@ -73,17 +73,17 @@ def _remove(path: str) -> None:
 class _Attendant:
     """One thread hears a worker. The other gives it a task whenever it has asked for one, with an empty message."""
 
-    def __init__(self, launcher: PortableLauncher, brief: Brief, worker: int, queues: Queues) -> None:
+    def __init__(self, launcher: PortableLauncher, config: WorkerConfig, worker: int, queues: Queues) -> None:
         self._worker, self._queues = worker, queues
         ours, theirs = zip(*(launcher.context.Pipe() for _ in range(3)), strict=True)
         self._tasks, self._replies, self.questions = ours
         try:
-            self.process = launcher.start_worker(brief, worker, list(theirs))
+            self.process = launcher.start_worker(config, worker, list(theirs))
         finally:
             for pipe in theirs:
                 pipe.close()
         self._asked = threading.Semaphore(0)
-        self.threads = [threading.Thread(target=work, daemon=True) for work in (self._hear, self._feed)]
+        self.threads = [threading.Thread(target=work, daemon=True) for work in (self._hear, self._executor)]
 
     def _hear(self) -> None:
         try:
@@ -106,7 +106,7 @@ class _Attendant:
             self._queues.replies.put(encode_reply(Exited(self._worker, self.process.pid, self.process.exitcode)))
         self._replies.close()
 
-    def _feed(self) -> None:
+    def _executor(self) -> None:
         with contextlib.suppress(OSError), self._tasks:
             while self._asked.acquire() and (task := self._queues.next_for(self._worker)) is not None:
                 self._tasks.send_bytes(task)
@@ -114,25 +114,25 @@ class _Attendant:
 
 
 class PortablePool:
-    def __init__(self, launcher: PortableLauncher, boards: Boards) -> None:
+    def __init__(self, launcher: PortableLauncher, boards: WorkerStatuses) -> None:
         self._launcher, self._boards, self._queues = launcher, boards, Queues()
         self._attendants: dict[int, _Attendant] = {}
         self._stop = Finalize(self, _stop_pool, (self._queues, self._attendants), exitpriority=20)
         limit_thread_heaps()
         try:
-            self._hire(range(boards.brief.workers))
+            self._start_worker(range(boards.config.workers))
         except BaseException:  # the traceback would keep the descriptors and the workers
             self.close()
             raise
 
-    def hire(self, worker: int) -> None:
+    def start_worker(self, worker: int) -> None:
         self._boards.of(worker).clear()
-        self._hire([worker])
+        self._start_worker([worker])
 
-    def _hire(self, workers: Sequence[int]) -> None:
+    def _start_worker(self, workers: Sequence[int]) -> None:
         for worker in workers:
             self._queues.enrol(worker)
-            self._attendants[worker] = _Attendant(self._launcher, self._boards.brief, worker, self._queues)
+            self._attendants[worker] = _Attendant(self._launcher, self._boards.config, worker, self._queues)
         for worker in workers:  # only now: a fork must not copy a thread in mid-step
             for thread in reversed(self._attendants[worker].threads):
                 thread.start()
@@ -178,7 +178,7 @@ def _stop_pool(queues: Queues, attendants: dict[int, _Attendant]) -> None:
     attendants.clear()  # each process holds descriptors
 
 
-class _Link:
+class _PipeLink:
     def __init__(self, tasks: "Connection[Any, Any]", replies: "Connection[Any, Any]") -> None:
         self._tasks, self._replies, self._sending = tasks, replies, threading.Lock()
 
@@ -195,14 +195,20 @@ class _Link:
 
 
 def _run_worker(
-    pipes: list[Any], trainer: int, job: Job | str, inherited: list[Any], folder: str, brief: Brief, worker_id: int
+    pipes: list[Any],
+    trainer: int,
+    user_objects: UserObjects | str,
+    inherited: list[Any],
+    folder: str,
+    config: WorkerConfig,
+    worker_id: int,
 ) -> None:
     process.reset_signals()
     tasks, replies, questions = pipes
-    link = _Link(tasks, replies)
+    link = _PipeLink(tasks, replies)
 
-    def load() -> Job:
-        loaded = job
+    def load() -> UserObjects:
+        loaded = user_objects
         if isinstance(loaded, str):
             with open(loaded, "rb") as file:
                 loaded = pickled_dataset.unload(file.fileno(), inherited)
@@ -219,7 +225,15 @@ def _run_worker(
         watcher = threading.Thread(target=_watch, args=(watched, folder, questions), daemon=True)
         watcher.start()
         try:
-            serve(load, brief, worker_id, None, Board.open(brief, worker_id, None), link, isinstance(job, Job))
+            serve(
+                load,
+                config,
+                worker_id,
+                None,
+                WorkerStatus.open(config, worker_id, None),
+                link,
+                isinstance(user_objects, UserObjects),
+            )
         except (EOFError, ConnectionError):
             watcher.join()
 

@@ -12,7 +12,7 @@ MOST_SPARE_TASKS = 16
 _MOST_SPARE_BYTES = 16 << 20
 
 
-class Trips:
+class RoundTripEstimator:
     def __init__(self) -> None:
         self._seconds: float | None = None
         self._service: float | None = None

@@ -12,10 +12,10 @@ from typing import Any
 from unstall._doctor.recording.events import Events
 from unstall._errors import name_exit
 from unstall._pool.base import Pool, startup_hint
-from unstall._pool.crashes import Inquest, describe
+from unstall._pool.crashes import CrashTracker, describe
 from unstall._system.causes import suspected_limits
-from unstall._transport.messages import Brief, Done, Exited, Pull, Retry, Started, Task
-from unstall._transport.status import Spot
+from unstall._transport.messages import Done, Exited, ReadStream, Retry, Started, Task, WorkerConfig
+from unstall._transport.status import TaskPosition
 
 _LOG = logging.getLogger("unstall")
 PATIENCE_SECONDS = 60.0  # with no timeout, a wait this long is logged
@@ -35,18 +35,18 @@ class Wait:
         self.deadline = monotonic() + (timeout or PATIENCE_SECONDS)
 
 
-class Team:
-    def __init__(self, pool: Pool, brief: Brief, forked: bool, events: Events) -> None:
-        self.workers, self.base_seed = brief.workers, brief.base_seed
-        self.marks = list(brief.bookmarks or [None] * brief.workers)  # as of each worker's last delivered batch
+class Supervisor:
+    def __init__(self, pool: Pool, config: WorkerConfig, forked: bool, events: Events) -> None:
+        self.workers, self.base_seed = config.workers, config.base_seed
+        self.states = list(config.worker_states or [None] * config.workers)  # as of each worker's last delivered batch
         self.used = self.closed = False
         self.slots: dict[int, Any] = {}  # for tasks that no schedule follows
-        self.starting = set(range(brief.workers))
+        self.starting = set(range(config.workers))
         self.pids: dict[int, int] = {}
-        self._pool, self._brief, self._forked, self._events = pool, brief, forked, events
+        self._pool, self._config, self._forked, self._events = pool, config, forked, events
         self._tasks: dict[int, Task] = {}
         self._sent_again: dict[int, int] = {}  # by task, the worker in whose own line it waits
-        self._inquest = Inquest(brief)
+        self._crash_tracker = CrashTracker(config)
         self._failed_starts: Counter[int] = Counter()
         self._fruitless_deaths = 0
         self._cautioned = False
@@ -61,7 +61,7 @@ class Team:
 
     def grow(self, workers: int) -> None:
         for worker in range(self.workers, workers):
-            self._hire(worker)
+            self._start_worker(worker)
         self.workers = workers
 
     def collect(self, wait: Wait | None = None) -> list[Done | Retry]:
@@ -80,12 +80,12 @@ class Team:
             if isinstance(reply, Started):
                 self._welcome(reply)
             elif isinstance(reply, Exited):
-                self._bury(reply)
+                self._on_exit(reply)
             else:
                 del self._tasks[reply.id]
                 if self._sent_again:
                     self._sent_again.pop(reply.id, None)
-                    self._inquest.close_case(reply.id)
+                    self._crash_tracker.close_case(reply.id)
                 self._fruitless_deaths = 0
                 if isinstance(reply, Done):
                     self._events.worked(reply.cost, reply.trace)
@@ -99,8 +99,8 @@ class Team:
         self._pool.close()
         self.slots.clear()
 
-    def _hire(self, worker: int) -> None:
-        self._pool.hire(worker)
+    def _start_worker(self, worker: int) -> None:
+        self._pool.start_worker(worker)
         self.starting.add(worker)
 
     def _welcome(self, started: Started) -> None:
@@ -109,11 +109,11 @@ class Team:
         self.starting.discard(started.worker)
         self.pids[started.worker], self._failed_starts[started.worker] = started.pid, 0
         self._events.worker_ready(started.worker)
-        if started.caution is not None and not self._cautioned:
+        if started.warning is not None and not self._cautioned:
             self._cautioned = True
-            self._warnings.append(started.caution)
+            self._warnings.append(started.warning)
 
-    def _bury(self, exit: Exited) -> None:
+    def _on_exit(self, exit: Exited) -> None:
         worker, death, tasks = exit.worker, name_exit(exit.code), self._tasks
         self.pids.pop(worker, None)
         activity = self._pool.activity(worker)
@@ -128,31 +128,33 @@ class Team:
         if exit.code != -getattr(signal, "SIGKILL", 0) and (limits := suspected_limits()):
             text += limits
             death = f"{death}.{limits.removesuffix('.')}"
-        if not self._brief.shared:
+        if not self._config.shared:
             raise RuntimeError(text)
         if self._failed_starts[worker] >= _MOST_FAILED_STARTS:
             raise RuntimeError(f"{text} That has happened {_MOST_FAILED_STARTS} times in a row.")
         if self._fruitless_deaths > _MOST_FAILED_STARTS * (self.workers + 2):
             raise RuntimeError(f"{text} Workers have died {self._fruitless_deaths} times with no work done between.")
-        verdicts = self._inquest.judge(spots, tasks, death)
+        verdicts = self._crash_tracker.judge(spots, tasks, death)
         if verdicts:
             self._fruitless_deaths = 0
-        self._hire(worker)
+        self._start_worker(worker)
         lost = {*activity.tasks, *(task for task, owner in self._sent_again.items() if owner == worker)}
         for number in sorted(lost & tasks.keys()):
             self._send_again(tasks[number], worker, verdicts)
         self._events.decide("worker-replaced", text)
         self._warnings.append(f"{text} It has been replaced, and its work is done again.")
 
-    def _send_again(self, task: Task, worker: int, verdicts: dict[Spot, str]) -> None:
-        assert not isinstance(task, Pull)
-        assert task.stamp is not None
-        deadly = {(spot.batch, spot.place): text for spot, text in verdicts.items() if spot.task == task.id}
+    def _send_again(self, task: Task, worker: int, verdicts: dict[TaskPosition, str]) -> None:
+        assert not isinstance(task, ReadStream)
+        assert task.header is not None
+        poisoned = {(spot.batch, spot.place): text for spot, text in verdicts.items() if spot.task == task.id}
         self._sent_again[task.id] = worker
-        self.submit(task._replace(stamp=task.stamp._replace(deadly={**(task.stamp.deadly or {}), **deadly})), worker)
+        self.submit(
+            task._replace(header=task.header._replace(poisoned={**(task.header.poisoned or {}), **poisoned})), worker
+        )
 
-    def _describe(self, spots: list[Spot]) -> str:
-        first = ", ".join(describe(self._tasks[spot.task], spot, self._brief) for spot in sorted(spots)[:_MOST_STACKS])
+    def _describe(self, spots: list[TaskPosition]) -> str:
+        first = ", ".join(describe(self._tasks[spot.task], spot, self._config) for spot in sorted(spots)[:_MOST_STACKS])
         return first + (f" and {len(spots) - _MOST_STACKS} more" if len(spots) > _MOST_STACKS else "")
 
     def _run_out(self, wait: Wait) -> None:

@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 from unstall._prefetch.background import Background
 from unstall._prefetch.source import Loaded, Source
-from unstall._prefetch.trail import Lap
-from unstall._transport.device.transfer import MOVED_AHEAD, Mover
+from unstall._prefetch.trail import SourcePass
+from unstall._transport.device.transfer import TRANSFERS_AHEAD, Transfer
 
 
-class _Slot:
+class _BufferEntry:
     def __init__(self) -> None:
         self.future: Future[Loaded | None] = Future()
         self.is_submitted = False
         self.finish: Callable[[], Any] | None = None
 
 
-class Place(NamedTuple):
+class BufferPosition(NamedTuple):
     """Where a buffer stood before a `take`."""
 
     buffer: "Buffer"
-    slot: _Slot
+    slot: _BufferEntry
     taken: int
 
     def rewind(self, interruption: BaseException) -> None:
@@ -35,19 +35,19 @@ class Place(NamedTuple):
 class Buffer:
     """There are always `depth` requests out, so how far the source gets in a pass does not depend on timing."""
 
-    def __init__(self, source: Source, lap: Lap, depth: int) -> None:
-        self.lap = lap
+    def __init__(self, source: Source, source_pass: SourcePass, depth: int) -> None:
+        self.source_pass = source_pass
         self.ended = False
         self._source, self._depth = source, depth
-        self._slots: deque[_Slot] = deque()
+        self._slots: deque[_BufferEntry] = deque()
 
     def fill(self, background: Background) -> None:
         """A slot is stored before it is submitted, so that Ctrl-C cannot leave a batch without one."""
         while len(self._slots) < self._depth:
-            self._slots.append(_Slot())
+            self._slots.append(_BufferEntry())
         for slot in list(self._slots):
             if not slot.is_submitted:
-                background.submit(functools.partial(self._source.pull, self.lap), slot.future)
+                background.submit(functools.partial(self._source.pull, self.source_pass), slot.future)
                 slot.is_submitted = True
 
     def wait(self) -> bool:
@@ -61,40 +61,40 @@ class Buffer:
             raise error.__context__ or error from None
         return True
 
-    def place(self) -> Place:
-        return Place(self, self._slots[0], self.lap.taken)
+    def place(self) -> BufferPosition:
+        return BufferPosition(self, self._slots[0], self.source_pass.taken)
 
-    def put_back(self, place: Place, interruption: BaseException) -> None:
+    def put_back(self, place: BufferPosition, interruption: BaseException) -> None:
         """Undo a `take`, however far it got, unless the interruption is what the source itself raised."""
         if self.ended or place.slot.future.exception() is interruption:
             return
         place.slot.finish = None
-        self.lap.taken = place.taken
+        self.source_pass.taken = place.taken
         if place.slot not in self._slots:
             self._slots.appendleft(place.slot)
 
-    def take(self, mover: Mover | None) -> Any:
+    def take(self, transfer: Transfer | None) -> Any:
         slot = self._slots.popleft()
         try:
             if slot.future.exception() is None and slot.future.result() is None:
                 self.ended = True
                 self._slots.clear()
                 raise StopIteration
-            self.lap.taken += 1
+            self.source_pass.taken += 1
             loaded = slot.future.result()
             assert loaded is not None
             loaded.handover.accept()
-            if mover is None:
+            if transfer is None:
                 return loaded.batch
-            return mover.move(loaded.batch) if slot.finish is None else slot.finish()
+            return transfer.move(loaded.batch) if slot.finish is None else slot.finish()
         finally:
             del slot  # an error's traceback would hold it, and it holds the error
 
-    def move_ahead(self, mover: Mover) -> None:
-        for slot in itertools.islice(self._slots, MOVED_AHEAD):
+    def move_ahead(self, transfer: Transfer) -> None:
+        for slot in itertools.islice(self._slots, TRANSFERS_AHEAD):
             future = slot.future
             if slot.finish is not None or not future.done() or future.cancelled() or future.exception() is not None:
                 continue
             if (loaded := future.result()) is not None:
                 with contextlib.suppress(Exception):  # `take` will raise it at its turn
-                    slot.finish = mover.start(loaded.batch)
+                    slot.finish = transfer.start(loaded.batch)

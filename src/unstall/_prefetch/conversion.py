@@ -13,7 +13,7 @@ _AS_THEY_ARE = (
 )
 
 
-def on_engine(loader: data.DataLoader[Any], device: Any) -> DataLoader[Any]:
+def as_unstall_loader(loader: data.DataLoader[Any], device: Any) -> DataLoader[Any]:
     if not isinstance(loader, DataLoader):
         return _from_stock(loader, device)
     if device is not None:  # not on a copy, which would lose a loaded state

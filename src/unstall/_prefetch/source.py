@@ -10,7 +10,7 @@ import torch
 
 from unstall._datasets.encoding import copy_image, is_image
 from unstall._doctor.recording.events import Events
-from unstall._prefetch.trail import Lap, trail_of
+from unstall._prefetch.trail import SourcePass, trail_of
 from unstall._transport.device import openmp
 from unstall._transport.device.cuda import Handover
 from unstall._transport.device.nested import map_contents
@@ -45,25 +45,28 @@ class Source:
         kind, plain = type(self.iterable), Iterator.__iter__.__code__
         return getattr(kind.__iter__, "__code__", plain).co_code != plain.co_code and not hasattr(kind, "__len__")
 
-    def open(self, stopping: Callable[[], bool]) -> Lap:
-        last = self.trail.lap
+    def open(self, stopping: Callable[[], bool]) -> SourcePass:
+        last = self.trail.source_pass
         if last is not None and last.pulled and last.length is not None:
             self._drain(last, 2 * last.length + _SPARE_BATCHES, stopping)
         iterator = iter(self.iterable)
-        lap = Lap(None if iterator is self.iterable else iterator, self.length())
-        if lap.is_source and last is not None:
-            lap.suspect = last.suspect or last.pulled > 0
-            lap.begins_midway = lap.suspect and last.length is None and not last.is_over
+        source_pass = SourcePass(None if iterator is self.iterable else iterator, self.length())
+        if source_pass.is_source and last is not None:
+            source_pass.suspect = last.suspect or last.pulled > 0
+            source_pass.begins_midway = source_pass.suspect and last.length is None and not last.is_over
         else:
-            lap.suspect = iterator is self._fruitful
-        self.trail.lap, self._fruitful = lap if lap.is_source else None, iterator if lap.suspect else None
-        return lap
+            source_pass.suspect = iterator is self._fruitful
+        self.trail.source_pass, self._fruitful = (
+            source_pass if source_pass.is_source else None,
+            iterator if source_pass.suspect else None,
+        )
+        return source_pass
 
-    def pull(self, lap: Lap) -> Loaded | None:
+    def pull(self, source_pass: SourcePass) -> Loaded | None:
         """The next batch, or None at the end. The source is never asked again after its StopIteration."""
         began, cpu = perf_counter(), thread_time()
         try:
-            batch = self._next(lap)
+            batch = self._next(source_pass)
         except StopIteration:
             return None
         loading = perf_counter() - began
@@ -73,41 +76,41 @@ class Source:
         self._events.worked(Cost(loading=loading, total=perf_counter() - began, cpu=thread_time() - cpu), None)
         return Loaded(batch, Handover(batch))
 
-    def _next(self, lap: Lap) -> Any:
-        if lap.is_over:
+    def _next(self, source_pass: SourcePass) -> Any:
+        if source_pass.is_over:
             raise StopIteration
-        iterator: Any = self.iterable if lap.is_source else lap.iterator
-        lap.pulled += 1
+        iterator: Any = self.iterable if source_pass.is_source else source_pass.iterator
+        source_pass.pulled += 1
         try:
             return next(iterator)
         except StopIteration:
-            lap.pulled -= 1
-            lap.end()
-            if lap.pulled:
+            source_pass.pulled -= 1
+            source_pass.end()
+            if source_pass.pulled:
                 self._fruitful = iterator
-            elif lap.suspect and not lap.begins_midway:
+            elif source_pass.suspect and not source_pass.begins_midway:
                 raise RuntimeError(
                     f"The {type(self.iterable).__name__} given to unstall.prefetch is used up, so this epoch would be "
                     "empty. Pass an object whose __iter__ begins anew, or call prefetch on a new iterator each epoch."
                 ) from None
             raise
 
-    def _drain(self, lap: Lap, limit: int, stopping: Callable[[], bool]) -> None:
+    def _drain(self, source_pass: SourcePass, limit: int, stopping: Callable[[], bool]) -> None:
         """Such a source rewinds only at its end. What it gives or raises on the way belongs to an abandoned pass."""
         failure = None
         for _ in range(limit):
             if stopping():
                 raise RuntimeError("unstall.prefetch was closed while it was finishing the last pass.")
             try:
-                self._next(lap)
+                self._next(source_pass)
             except StopIteration:
                 return
             except Exception as error:
                 failure = error
         raise RuntimeError(
-            f"The {type(self.iterable).__name__} given to unstall.prefetch has a length of {lap.length}, but has not "
-            f"ended after {lap.pulled} batches, so no new pass can begin. If it is endless, hide its length: "
-            "prefetch(batch for batch in source) goes on where it was at each iter()."
+            f"The {type(self.iterable).__name__} given to unstall.prefetch has a length of {source_pass.length}, but "
+            f"has not ended after {source_pass.pulled} batches, so no new pass can begin. If it is endless, hide its "
+            "length: prefetch(batch for batch in source) goes on where it was at each iter()."
         ) from failure
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from unstall._prefetch.background import Background
 
 
-class Lap:
+class SourcePass:
     """One pass over the source."""
 
     def __init__(self, iterator: Iterator[Any] | None, length: int | None) -> None:
@@ -29,7 +29,7 @@ class Lap:
 class Trail:
     """Nothing in it may refer to the source, which would then never be freed."""
 
-    lap: Lap | None = None  # the latest, if the source is its own iterator
+    source_pass: SourcePass | None = None  # the latest, if the source is its own iterator
     reader: "weakref.ref[Any] | None" = None  # the one that read it last
     background: Background | None = None  # that reader's thread, which may still be inside the source
 

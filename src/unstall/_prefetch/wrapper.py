@@ -12,8 +12,8 @@ from torch.utils import data
 
 from unstall._config.devices import check_device
 from unstall._loader import DataLoader
-from unstall._prefetch.conversion import on_engine
-from unstall._prefetch.passes import Reader
+from unstall._prefetch.conversion import as_unstall_loader
+from unstall._prefetch.passes import PrefetchState
 from unstall._util.package import public
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ class Prefetcher(Generic[_T]):
 
     def __init__(self, iterable: Iterable[_T], depth: int, device: _Device, copy: bool) -> None:
         self._iterable, self._depth, self._device, self._copy = iterable, depth, device, copy
-        self._state = Reader(iterable, depth, copy)
+        self._state = PrefetchState(iterable, depth, copy)
 
     def __iter__(self) -> Iterator[_T]:
         asked, reader = perf_counter(), self._reader()
-        batches = reader.begin(reader.movers.get(self._device, False, ""))
+        batches = reader.begin(reader.transfers.get(self._device, False, ""))
         reader.events.started(self, asked, perf_counter())
         return batches
 
@@ -69,9 +69,9 @@ class Prefetcher(Generic[_T]):
     def __repr__(self) -> str:
         return f"unstall.prefetch({type(self._iterable).__name__}, depth={self._depth}, device={self._device!r})"
 
-    def _reader(self) -> Reader:
+    def _reader(self) -> PrefetchState:
         if self._state.owner != os.getpid():  # a fork leaves the thread behind
-            self._state = Reader(self._iterable, self._depth, self._copy)
+            self._state = PrefetchState(self._iterable, self._depth, self._copy)
         return self._state
 
 
@@ -81,7 +81,7 @@ class SizedPrefetcher(Prefetcher[_T]):
     def __len__(self) -> int:
         reader = self._reader()
         buffer = reader.shared
-        length = reader.source.length() if buffer is None or buffer.ended else buffer.lap.length
+        length = reader.source.length() if buffer is None or buffer.ended else buffer.source_pass.length
         if length is None:
             raise TypeError(f"the {type(self._iterable).__name__} given to unstall.prefetch does not know its length")
         return length
@@ -118,6 +118,6 @@ def prefetch(iterable: Iterable[Any], depth: int = 2, device: _Device = None, co
     if device is not None:
         check_device(device)
     if type(iterable) is data.DataLoader or isinstance(iterable, DataLoader):
-        return on_engine(iterable, device)
+        return as_unstall_loader(iterable, device)
     kind = SizedPrefetcher if hasattr(type(iterable), "__len__") else Prefetcher
     return kind(iterable, int(depth), device, bool(copy))

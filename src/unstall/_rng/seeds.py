@@ -24,7 +24,7 @@ def group_at(groups: Groups, position: int) -> int:
     return groups[position] if position < len(groups) else 0
 
 
-class Lap(NamedTuple):
+class PassInfo(NamedTuple):
     """All that a worker must know of a lap to seed its part of it."""
 
     number: int
@@ -33,16 +33,16 @@ class Lap(NamedTuple):
     worker_seed: int  # get_worker_info().seed, less the worker's id
 
 
-class Series:
+class SeedSeries:
     """The seeds of one generator in one lap.
 
     torch and NumPy keep only 32 bits of a seed. An odd step makes those distinct for 2**32 places,
     where hashing each place would give some samples of a large dataset the same draws.
     """
 
-    def __init__(self, lap_seed: int, generator: object, purpose: str) -> None:
-        self._step = mix(lap_seed, generator, purpose, "step") | 1
-        self._start = mix(lap_seed, generator, purpose)
+    def __init__(self, pass_seed: int, generator: object, purpose: str) -> None:
+        self._step = mix(pass_seed, generator, purpose, "step") | 1
+        self._start = mix(pass_seed, generator, purpose)
 
     def at(self, place: int) -> int:
         return (self._start + self._step * place) & _MASK

@@ -7,17 +7,17 @@ import torch
 
 from unstall import _torch
 from unstall._config.settings import Settings
-from unstall._rng.seeds import Groups, Lap, mix
+from unstall._rng.seeds import Groups, PassInfo, mix
 from unstall._sampling.stored_seeds import StoredSeeds
 
 _REMEMBERED_LAPS = 4096
 _SAVED_LAPS = 32
 
 
-class Past(NamedTuple):
-    """All of `Laps` that bears on later batches. The fields are part of the saved format."""
+class SavedHistory(NamedTuple):
+    """All of `PassHistory` that bears on later batches. The fields are part of the saved format."""
 
-    laps: int
+    passes: int
     first_seed: int | None
     kept_seed: int | None
     seen: tuple[tuple[int, int, tuple[int, ...]], ...]
@@ -26,7 +26,7 @@ class Past(NamedTuple):
     groups: Groups = ()
 
 
-class Laps:
+class PassHistory:
     """What a loader remembers from lap to lap."""
 
     def __init__(self) -> None:
@@ -41,16 +41,18 @@ class Laps:
         with torch.inference_mode(False):  # reused, since making them is a large part of a tiny epoch
             self._cell, self._shuffler = torch.empty((), dtype=torch.int64, device="cpu"), torch.Generator()
 
-    def past(self) -> Past:
+    def saved_history(self) -> SavedHistory:
         latest = [(mark, *self._seen[mark]) for mark in itertools.islice(reversed(self._seen), _SAVED_LAPS)]
         seen = tuple(reversed(latest))
-        return Past(self.count, self._first_seed, self.kept_seed, seen, self.stored.own_seeds, self.stored.groups)
+        return SavedHistory(
+            self.count, self._first_seed, self.kept_seed, seen, self.stored.own_seeds, self.stored.groups
+        )
 
-    def restore(self, past: Past, settings: Settings) -> None:
-        self.count, self._first_seed, self._last_epochs = past.laps, past.first_seed, ()
-        self.kept_seed = past.kept_seed if settings.persistent else None
-        self._seen = {mark: (number, epochs) for mark, number, epochs in past.seen}
-        self.stored.restore(past.own_seeds, past.groups)
+    def restore(self, saved_history: SavedHistory, settings: Settings) -> None:
+        self.count, self._first_seed, self._last_epochs = saved_history.passes, saved_history.first_seed, ()
+        self.kept_seed = saved_history.kept_seed if settings.persistent else None
+        self._seen = {mark: (number, epochs) for mark, number, epochs in saved_history.seen}
+        self.stored.restore(saved_history.own_seeds, saved_history.groups)
 
     def draws_for(self, settings: Settings) -> bool:
         """Whether the next lap draws a base seed."""
@@ -77,11 +79,11 @@ class Laps:
         self.shuffle_seed = seed
         return torch.randperm(count, generator=self._shuffler.manual_seed(seed), out=out)
 
-    def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> Lap:
+    def predict(self, number: int, epochs: tuple[int, ...], ranks: tuple[int, int], by_index: bool) -> PassInfo:
         """The lap with this number, unless the user reseeds for it."""
         assert self._first_seed is not None
         seed = mix(self._first_seed, number, epochs, ranks)
-        return Lap(number, seed, by_index, seed >> 2 if number else self._first_seed)
+        return PassInfo(number, seed, by_index, seed >> 2 if number else self._first_seed)
 
     def settle(
         self, number: int, epochs: tuple[int, ...], drawn_seed: int | None, first_keys: Any

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from unstall._sampling.cursor import Order
+from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.reader import same_keys
 from unstall._sampling.stored_seeds import StoredSeeds
 
@@ -21,8 +21,8 @@ _IF_PAIRED = "If the two loaders must draw alike, as for images and their masks,
 class _Start(NamedTuple):
     """How a loader's latest lap began."""
 
-    order: "weakref.ref[Order]"
-    lap_seed: int
+    cursor: "weakref.ref[SamplerCursor]"
+    pass_seed: int
     keys: list[Any]  # of its first batches
 
 
@@ -30,18 +30,18 @@ _starts: "weakref.WeakKeyDictionary[StoredSeeds, _Start]" = weakref.WeakKeyDicti
 _warned: "weakref.WeakSet[StoredSeeds]" = weakref.WeakSet()
 
 
-def note_start(order: Order, lap_seed: int) -> None:
+def note_start(cursor: SamplerCursor, pass_seed: int) -> None:
     """Call it as a lap begins. Our seeds follow each loader's base seed, which torch's stored generators ignore."""
-    stored = order.stored_seeds
+    stored = cursor.stored_seeds
     if not stored.own_seeds:
         return
-    keys = [request.keys for request in itertools.islice(order.window, _COMPARED_BATCHES)]
-    _starts[stored] = _Start(weakref.ref(order), lap_seed, keys)
+    keys = [request.keys for request in itertools.islice(cursor.window, _COMPARED_BATCHES)]
+    _starts[stored] = _Start(weakref.ref(cursor), pass_seed, keys)
 
     def reads_alike(_: StoredSeeds, start: _Start) -> bool:
-        other = start.order()
+        other = start.cursor()
         is_under_way = other is not None and not other.finished
-        return is_under_way and start.lap_seed != lap_seed and all(map(same_keys, keys, start.keys))
+        return is_under_way and start.pass_seed != pass_seed and all(map(same_keys, keys, start.keys))
 
     if keys and stored not in _warned and _has_partner(stored, reads_alike):
         _warned.add(stored)
@@ -57,7 +57,7 @@ def note_untying(stored: StoredSeeds) -> None:
     """Call it when untying has changed the seeds. Another loader cannot know which generator is still its pair."""
 
     def was_in_step(other: StoredSeeds, start: _Start) -> bool:
-        return start.lap_seed == _starts[stored].lap_seed and other.own_seeds != stored.own_seeds
+        return start.pass_seed == _starts[stored].pass_seed and other.own_seeds != stored.own_seeds
 
     if stored in _starts and _has_partner(stored, was_in_step):
         warnings.warn(

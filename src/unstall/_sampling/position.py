@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from unstall._rng.generators import States
-from unstall._transport.messages import Bookmark
+from unstall._transport.messages import WorkerState
 
 
 class Position(NamedTuple):
@@ -16,23 +16,23 @@ class Position(NamedTuple):
     pipe_seed: int | None = None
     epochs: tuple[int, ...] = ()
     # The sampler is replayed from these:
-    at_iter: States | None = None  # its generators before ``iter()``
-    at_first: States | None = None  # and before the first ``next()``
+    states_at_iter: States | None = None  # its generators before ``iter()``
+    states_at_first_read: States | None = None  # and before the first ``next()``
     shuffle_seed: int | None = None  # or just the seed that a default shuffle drew
     read: int = 0
     ended: bool = False
     waiting: tuple[int, ...] = ()  # the numbers of the batches that were read and not delivered
-    proof: tuple[int, int] | None = None  # a rank, and a digest of what the sampler gave there
+    order_digest: tuple[int, int] | None = None  # a rank, and a digest of what the sampler gave there
 
 
-class Bookmarks(NamedTuple):
+class WorkerStates(NamedTuple):
     """Of each worker in torch's mode, or of the trainer's own dataset. The fields are part of the saved format."""
 
     rank: int
     workers: int
     base_seed: int
     turn: int  # the worker whose batch comes next
-    marks: tuple[Bookmark | None, ...]
+    states: tuple[WorkerState | None, ...]
 
-    def carried_over(self) -> "Bookmarks":
-        return self._replace(turn=0, marks=tuple(mark and mark.carried_over() for mark in self.marks))
+    def carried_over(self) -> "WorkerStates":
+        return self._replace(turn=0, states=tuple(mark and mark.carried_over() for mark in self.states))

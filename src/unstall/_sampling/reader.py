@@ -7,17 +7,17 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._rng.seeds import mix
-from unstall._transport.messages import Wanted
+from unstall._transport.messages import BatchSpec
 
 _REMEMBERED_BATCHES = 64  # bad samples are replaced from these
 
 _Mark = tuple[int, int, Any, Any]  # a reader's count, offset, first keys and last keys
 
 
-class Request:
+class BatchRequest:
     """One batch that a sampler asked for, or the exception that it raised instead."""
 
-    __slots__ = ("earlier", "error", "keys", "number", "offset", "size", "wide_spares")
+    __slots__ = ("earlier", "error", "keys", "number", "offset", "size", "wide_replacements")
 
     def __init__(self, number: int, offset: int, keys: Any, size: int, error: Exception | None = None) -> None:
         self.number = number
@@ -26,14 +26,14 @@ class Request:
         self.size = size
         self.error = error
         self.earlier: Sequence[list[Any]] = ()  # the keys of the batches before it, unless errors are raised
-        self.wide_spares: list[Any] | None = None  # see `Order.widen_spares`
+        self.wide_replacements: list[Any] | None = None  # see `Order.widen_replacements`
 
-    def wanted(self, seed: int) -> Wanted:
+    def wanted(self, seed: int) -> BatchSpec:
         """As a task names it, with keys that may take the place of bad samples."""
-        spares: Sequence[Any] | None = self.wide_spares
-        if spares is None:
-            spares = self.earlier[mix(seed, self.number) % len(self.earlier)] if self.earlier else ()
-        return Wanted(self.number, self.offset, self.keys, spares, seed)
+        replacements: Sequence[Any] | None = self.wide_replacements
+        if replacements is None:
+            replacements = self.earlier[mix(seed, self.number) % len(self.earlier)] if self.earlier else ()
+        return BatchSpec(self.number, self.offset, self.keys, replacements, seed)
 
 
 def same_keys(one: Any, other: Any) -> bool:
@@ -43,7 +43,7 @@ def same_keys(one: Any, other: Any) -> bool:
         return False
 
 
-class Reader:
+class SamplerReader:
     def __init__(self, source: Iterator[Any], settings: Settings) -> None:
         self.count = 0
         self.first_keys: Any = None
@@ -55,7 +55,7 @@ class Reader:
         self._peeked: deque[Any] = deque()  # keys, and perhaps at the end what the sampler raised
         self._earlier = None if settings.on_error == "raise" else deque[list[Any]](maxlen=_REMEMBERED_BATCHES)
 
-    def read(self) -> Request | None:
+    def read(self) -> BatchRequest | None:
         """Call `confirm` once the result is stored."""
         self._unconfirmed = self._mark()
         try:
@@ -64,7 +64,7 @@ class Reader:
                 raise keys
         except StopIteration:
             return None
-        request = Request(self.count, self._offset, keys, len(keys) if self._batched else 1)
+        request = BatchRequest(self.count, self._offset, keys, len(keys) if self._batched else 1)
         if not self.count:
             self.first_keys = keys
         if self._earlier is not None:

@@ -31,16 +31,16 @@ def _distance(start: torch.Tensor, end: torch.Tensor) -> int | None:
     return None
 
 
-class Stride:
+class RngOffset:
     def __init__(self) -> None:
         self.steps: int | None = None  # the latest distance that was the same twice in a row
-        self._lap: tuple[int, torch.Tensor] | None = None
+        self._pass_info: tuple[int, torch.Tensor] | None = None
         self._latest: int | None = None
         self._failures = 0
 
     def observe(self, number: int, state: torch.Tensor, was_forecast: bool) -> bool:
         """A lap has begun with the generator in this state. Returns whether `steps` led to it."""
-        earlier, self._lap = self._lap, (number, state)
+        earlier, self._pass_info = self._pass_info, (number, state)
         if earlier is None or earlier[0] == number:
             return False
         before, self._latest = self._latest, None

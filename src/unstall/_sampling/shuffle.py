@@ -55,11 +55,11 @@ def _shuffled_batches(batching: Any) -> Iterator[list[int]]:
         return
     count = len(core.data_source)
     generator = core.generator or torch.Generator().manual_seed(_torch.draw_seed(None))
-    order, whole = torch.randperm(count, generator=generator).numpy(), count - count % size
+    cursor, whole = torch.randperm(count, generator=generator).numpy(), count - count % size
     for start in range(0, whole, size):
-        yield order[start : start + size].tolist()
+        yield cursor[start : start + size].tolist()
     # torch shuffles once more as it runs out, and uses that only if the dataset's length has changed meanwhile.
-    rest, extra = order[whole:].tolist(), len(core.data_source) % count
+    rest, extra = cursor[whole:].tolist(), len(core.data_source) % count
     if extra or core.generator is not None:
         rest += torch.randperm(count, generator=generator)[:extra].tolist()
     yield from BatchSampler(rest, size, batching.drop_last)

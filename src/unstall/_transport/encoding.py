@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from unstall._transport.memory import Mapping, round_up, view_of
-from unstall._transport.pickling import Pickler, Source, rebuild_tensor
+from unstall._transport.pickling import ByteSource, Pickler, rebuild_tensor
 
 ALIGNMENT = 64  # as torch's allocator: some kernels round differently on unaligned data
 _LONGEST_INLINE = 1024  # longer pickles go in the block too, to keep the workers' messages small
@@ -20,11 +20,11 @@ _NEXT_SPAN = pickle.PickleBuffer(bytearray())
 Span = tuple[int, int] | bytes
 
 
-class Parcel(NamedTuple):
+class EncodedBatch(NamedTuple):
     stream: Span
     spans: list[Span]
 
-    def open(self, address: int, fetch: Callable[[int, int], Source]) -> Any:
+    def open(self, address: int, fetch: Callable[[int, int], ByteSource]) -> Any:
         """The value, from the block mapped at `address`. `fetch` decides what is copied and what is lent."""
         stream = self.stream
         data = stream if isinstance(stream, bytes) else view_of(address + stream[0], stream[1])
@@ -64,7 +64,7 @@ class Placed:
         return twin
 
 
-class Packer(Pickler):
+class BatchWriter(Pickler):
     """Writes parcels to a region. Bytes that already lie in its block stay where they are."""
 
     def __init__(self, region: Region) -> None:
@@ -75,7 +75,7 @@ class Packer(Pickler):
         self._spans: list[Span] = []
         self.packed_bytes = 0  # of the latest parcel
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any) -> EncodedBatch:
         self._spans, self.packed_bytes = [], 0
         self._file.seek(0)
         self._file.truncate()
@@ -85,7 +85,7 @@ class Packer(Pickler):
             self.clear_memo()
         stream = self._file.getvalue()
         self.packed_bytes += len(stream)
-        return Parcel(stream if len(stream) <= _LONGEST_INLINE else self._write(stream, len(stream)), self._spans)
+        return EncodedBatch(stream if len(stream) <= _LONGEST_INLINE else self._write(stream, len(stream)), self._spans)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Placed:

@@ -64,7 +64,7 @@ class Failure(NamedTuple):
         return error
 
 
-class ShippedError(UserCodeError):
+class CapturedError(UserCodeError):
     """One that another worker has captured already."""
 
     def __init__(self, failure: Failure) -> None:

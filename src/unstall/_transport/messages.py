@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from unstall._config.settings import OnError
-from unstall._rng.seeds import Groups, Lap, TieUse
-from unstall._transport.encoding import Parcel
+from unstall._rng.seeds import Groups, PassInfo, TieUse
+from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.memory import Block
 
 
-class Job(NamedTuple):
+class UserObjects(NamedTuple):
     """The user's objects, which a worker inherits or unpickles."""
 
     dataset: Any
@@ -18,25 +18,25 @@ class Job(NamedTuple):
     worker_init_fn: Callable[[int], None] | None
 
 
-class Bookmark(NamedTuple):
+class WorkerState(NamedTuple):
     # A stream's generators are those of its start, so that a shuffle made there is made again.
     generators: str | None = None  # None if they are as in the last bookmark
     stream: str | None = None
-    trouble: str | None = None  # why a stream has no state
+    problem: str | None = None  # why a stream has no state
     # "earlier": it is from a pass that has ended. "unread": from before the first pass.
     stage: Literal["going", "spent", "earlier", "unread"] = "going"
 
-    def after(self, last: "Bookmark | None") -> "Bookmark":
+    def after(self, last: "WorkerState | None") -> "WorkerState":
         return self._replace(generators=last.generators) if self.generators is None and last is not None else self
 
-    def carried_over(self) -> "Bookmark":
+    def carried_over(self) -> "WorkerState":
         """For a copy of the dataset that lives on into the next pass."""
         if self.stage == "unread":
             return self
-        return self._replace(stage="earlier", stream=None if self.stage == "going" else self.stream, trouble=None)
+        return self._replace(stage="earlier", stream=None if self.stage == "going" else self.stream, problem=None)
 
 
-class Brief(NamedTuple):
+class WorkerConfig(NamedTuple):
     """How one set of workers is to behave."""
 
     workers: int
@@ -50,31 +50,31 @@ class Brief(NamedTuple):
     shared: bool  # each sample gets its own seed
     verify: bool  # refuse a new lap once the worker's copy of the dataset has changed
     keeps_state: bool  # ... but then refuse only laps that have not begun, whose loading may be in vain
-    survey_budget: float
+    inspection_budget: float
     spare_bytes: int  # how much freed memory each may keep
     rank: int
     ranks: int
-    board: Block | None = None
+    status: Block | None = None
     base_seed: int = 0
     pipe_seed: int | None = None
-    bookmarks: tuple[Bookmark | None, ...] = ()  # where each worker is to go on
+    worker_states: tuple[WorkerState | None, ...] = ()  # where each worker is to go on
     own_seeds: dict[int, int] | None = None  # of the stored generators, by the digests of their states
 
 
-class Stamp(NamedTuple):
-    lap: Lap
+class TaskHeader(NamedTuple):
+    pass_info: PassInfo
     attempt: int  # differs whenever a sample may be about to be loaded a second time
     seed_all: bool  # leave no generator unseeded, however idle it seems
     early: bool  # the lap has not begun
     groups: Groups = ()
-    deadly: dict[tuple[int, int], str] | None = None  # once a worker has died with the task: where not to go, and why
+    poisoned: dict[tuple[int, int], str] | None = None  # once a worker has died with the task: where not to go, and why
 
 
-class Wanted(NamedTuple):
+class BatchSpec(NamedTuple):
     number: int
     offset: int
     keys: Any
-    spares: Sequence[Any] = ()  # keys that may take the place of bad samples
+    replacements: Sequence[Any] = ()  # keys that may take the place of bad samples
     seed: int = 0  # which decides between them
 
 
@@ -83,8 +83,8 @@ class LoadBatches(NamedTuple):
 
     id: int
     block: Block
-    stamp: Stamp | None
-    batches: list[Wanted]
+    header: TaskHeader | None
+    batches: list[BatchSpec]
 
 
 class Rows(NamedTuple):
@@ -99,7 +99,7 @@ class LoadSamples(NamedTuple):
 
     id: int
     block: Block
-    stamp: Stamp
+    header: TaskHeader
     rows: Rows
     keys: list[Any]
     offset: int
@@ -112,23 +112,23 @@ class Collate(NamedTuple):
 
     id: int
     block: Block
-    stamp: Stamp
-    batch: Wanted
+    header: TaskHeader
+    batch: BatchSpec
     blocks: list[Block]
-    samples: list[Parcel | Failure]
+    samples: list[EncodedBatch | Failure]
     start: int
 
 
-class Pull(NamedTuple):
+class ReadStream(NamedTuple):
     """Take the next batch from this worker's copy of an iterable dataset."""
 
     id: int
     block: Block
-    lap: int
+    pass_number: int
     pipe_seed: int | None
 
 
-Task = LoadBatches | LoadSamples | Collate | Pull
+Task = LoadBatches | LoadSamples | Collate | ReadStream
 
 
 class Cost(NamedTuple):
@@ -146,10 +146,10 @@ class Cost(NamedTuple):
 
 class Done(NamedTuple):
     id: int
-    outcomes: list[Parcel | Failure]  # one for each batch or sample; none once an iterable dataset has ended
+    outcomes: list[EncodedBatch | Failure]  # one for each batch or sample; none once an iterable dataset has ended
     cost: Cost
     trace: Any = None  # from the worker's `Profiler`
-    bookmark: Bookmark | None = None  # in torch's mode
+    worker_state: WorkerState | None = None  # in torch's mode
     bad: dict[int, list[tuple[Any, Failure]]] | None = None  # for the position of a batch, the keys left out of it
     tie_uses: dict[int, set[TieUse]] | None = None  # for the position of each outcome that used tied generators
 
@@ -165,7 +165,7 @@ class Started(NamedTuple):
     worker: int
     pid: int
     failure: Failure | None
-    caution: str | None = None
+    warning: str | None = None
 
 
 class Exited(NamedTuple):

@@ -25,7 +25,7 @@ _classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary
 _numbers: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
 
 # Where a tensor's bytes come from: an address or `bytes` to copy, or an array of bytes to adopt.
-Source = int | bytes | np.ndarray[Any, np.dtype[np.uint8]]
+ByteSource = int | bytes | np.ndarray[Any, np.dtype[np.uint8]]
 
 
 def register_classes(classes: Iterable[tuple[int, type]]) -> None:
@@ -54,7 +54,9 @@ def _is_view_of_more(tensor: torch.Tensor) -> bool:
     return is_simple and tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
-def rebuild_tensor(source: Source, dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+def rebuild_tensor(
+    source: ByteSource, dtype_name: str, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
     dtype = _DTYPES[dtype_name]
     if isinstance(source, np.ndarray):
         storage = torch.from_numpy(source).untyped_storage()
@@ -66,7 +68,7 @@ def rebuild_tensor(source: Source, dtype_name: str, shape: tuple[int, ...], stri
     return tensor
 
 
-def _array(source: Source, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+def _array(source: ByteSource, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
     if isinstance(source, np.ndarray):
         return np.ndarray(shape, dtype, source, order=order)
     array = np.empty(shape, dtype, order)
@@ -96,7 +98,7 @@ class Pickler(pickle.Pickler):
     """Puts the bytes in the stream itself. Subclasses put them elsewhere by overriding `place`."""
 
     def place(self, address: int, size: int) -> Any:
-        """Take these bytes now, and return what the unpickler will pass on as their `Source`."""
+        """Take these bytes now, and return what the unpickler will pass on as their `ByteSource`."""
         return bytes(view_of(address, size))
 
     def reducer_override(self, value: Any) -> Any:

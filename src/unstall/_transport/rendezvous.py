@@ -21,7 +21,7 @@ _TRIES, _PAUSE_SECONDS = 20, 0.005
 _BACKLOG = 4096  # no guest is accepted, so this is how many there can be
 
 
-def meet(name: str, mine: SharedFile, is_same: Callable[[SharedFile], bool]) -> SharedFile:
+def agree_on_file(name: str, mine: SharedFile, is_same: Callable[[SharedFile], bool]) -> SharedFile:
     """The host's file, if it has the label of `mine` and `is_same` agrees. Otherwise `mine`, perhaps as the host."""
     if use_linux_features():
         address = f"\0unstall-{os.getuid()}-{name}"

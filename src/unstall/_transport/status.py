@@ -4,16 +4,16 @@ import ctypes
 from typing import Any, NamedTuple
 
 from unstall._transport.memory import open_block
-from unstall._transport.messages import Brief
+from unstall._transport.messages import WorkerConfig
 
 # The places that are not a sample's position in its batch:
 AT_ONCE, AT_ONCE_AGAIN, COLLATING, IDLE = -1, -2, -3, -4
 # The words of a lane:
-TASK, BATCH, PLACE = range(3)
+TASK, BATCH, POSITION = range(3)
 _WORD = 8
 
 
-class Spot(NamedTuple):
+class TaskPosition(NamedTuple):
     task: int
     batch: int  # its position in the task
     place: int
@@ -21,45 +21,49 @@ class Spot(NamedTuple):
 
 class Activity(NamedTuple):
     tasks: list[int]  # all that the worker has taken and may not have answered
-    spots: list[Spot]  # where its threads are
+    spots: list[TaskPosition]  # where its threads are
 
 
-class Board:
+class WorkerStatus:
     """One worker's part: a cell for each task that it holds, and a lane for each of its threads."""
 
     def __init__(self, words: memoryview, threads: int) -> None:
         cells = _cells(threads)
         self._words = words
         self.cells = [words[cell : cell + 1] for cell in range(cells)]
-        self.lanes = [words[start : start + 3] for start in range(cells, _words(threads), 3)]
+        self.thread_statuses = [words[start : start + 3] for start in range(cells, _words(threads), 3)]
 
     @classmethod
-    def open(cls, brief: Brief, worker: int, memfd: int | None) -> "Board":
+    def open(cls, config: WorkerConfig, worker: int, memfd: int | None) -> "WorkerStatus":
         """In the worker. Without a block, the board is private."""
-        if brief.board is None:
-            board = cls(memoryview(bytearray(_words(brief.threads) * _WORD)).cast("q"), brief.threads)
+        if config.status is None:
+            status = cls(memoryview(bytearray(_words(config.threads) * _WORD)).cast("q"), config.threads)
         else:
-            mapping = open_block(brief.board, memfd)
-            board = cls.at(mapping.address, brief, worker, mapping)
-        board.clear()  # which also maps its page, so that a dying worker cannot fail to write there
-        return board
+            mapping = open_block(config.status, memfd)
+            status = cls.at(mapping.address, config, worker, mapping)
+        status.clear()  # which also maps its page, so that a dying worker cannot fail to write there
+        return status
 
     @classmethod
-    def at(cls, address: int, brief: Brief, worker: int, owner: Any) -> "Board":
-        size = _row_bytes(brief.threads)
+    def at(cls, address: int, config: WorkerConfig, worker: int, owner: Any) -> "WorkerStatus":
+        size = _row_bytes(config.threads)
         memory: Any = (ctypes.c_char * size).from_address(address + worker * size)
         memory.owner = owner  # a thread may still write to its lane after all else is gone
-        return cls(memoryview(memory).cast("B").cast("q"), brief.threads)
+        return cls(memoryview(memory).cast("B").cast("q"), config.threads)
 
     @staticmethod
-    def bytes_for(brief: Brief) -> int:
-        return _row_bytes(brief.threads) * brief.most_workers
+    def bytes_for(config: WorkerConfig) -> int:
+        return _row_bytes(config.threads) * config.most_workers
 
     def clear(self) -> None:
         self._words[:] = memoryview(bytes(self._words.nbytes)).cast("q")
 
     def activity(self) -> Activity:
-        spots = [Spot(*lane) for lane in self.lanes if lane[TASK] and lane[PLACE] != IDLE]
+        spots = [
+            TaskPosition(*thread_status)
+            for thread_status in self.thread_statuses
+            if thread_status[TASK] and thread_status[POSITION] != IDLE
+        ]
         return Activity([cell[0] for cell in self.cells if cell[0]], spots)
 
 

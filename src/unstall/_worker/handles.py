@@ -9,9 +9,9 @@ import sys
 import threading
 from collections.abc import Iterable
 
-from unstall._inspect.walk import Survey
+from unstall._inspect.walk import Fingerprint
 from unstall._system import kernel
-from unstall._transport.messages import Brief
+from unstall._transport.messages import WorkerConfig
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # Of each open file, as the fork found it. The trainer may read on, but a buffered file remembers where it was.
@@ -27,9 +27,9 @@ def remember_offsets() -> None:
                 _offsets[descriptor] = status, os.lseek(descriptor, 0, os.SEEK_CUR)
 
 
-def caution_for_threads(survey: Survey) -> str | None:
-    kinds = {type(value) for value in survey.pinned}
-    if "seek" not in survey.names or not any(issubclass(kind, io.IOBase) for kind in kinds) or kinds & set(_LOCKS):
+def warning_for_threads(fingerprint: Fingerprint) -> str | None:
+    kinds = {type(value) for value in fingerprint.pinned}
+    if "seek" not in fingerprint.names or not any(issubclass(kind, io.IOBase) for kind in kinds) or kinds & set(_LOCKS):
         return None
     return (
         "The dataset holds an open file and calls seek. With threads_per_worker, the threads share its offset, and "
@@ -40,24 +40,24 @@ def caution_for_threads(survey: Survey) -> str | None:
 class Handles:
     """Forked processes share a file's offset, and would read each other's rows. On Linux a file can be opened anew."""
 
-    def __init__(self, brief: Brief, forked: bool) -> None:
-        self._several = brief.most_workers > 1
+    def __init__(self, config: WorkerConfig, forked: bool) -> None:
+        self._several = config.most_workers > 1
         self._inherited = _open_descriptors()
         self._forked = forked
         # In torch, forked streams that neither seek nor shard share their place in a file: each gets other lines.
-        self._shares_places = forked and brief.iterable
+        self._shares_places = forked and config.iterable
         if not self._shares_places:
             unshare_file_offsets(self._inherited)
 
-    def settle(self, survey: Survey) -> str | None:
+    def settle(self, fingerprint: Fingerprint) -> str | None:
         """Deal with those that the dataset still holds after ``worker_init_fn``. Names one that stays unsafe."""
         if not self._forked:
             return None
-        if self._shares_places and not survey.names.isdisjoint(("seek", "get_worker_info")):
+        if self._shares_places and not fingerprint.names.isdisjoint(("seek", "get_worker_info")):
             self._shares_places = False
             unshare_file_offsets(self._inherited)
         unsafe = None
-        for handle in survey.objects.values():
+        for handle in fingerprint.objects.values():
             if issubclass(type(handle), io.IOBase | socket.socket):
                 with contextlib.suppress(Exception):  # closed, or not a real file
                     unsafe = self._settle(handle) or unsafe

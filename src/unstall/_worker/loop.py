@@ -8,16 +8,16 @@ from typing import Protocol
 
 from unstall._system.causes import limit_behind
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Brief, Job, Started
-from unstall._transport.status import Board
+from unstall._transport.messages import Started, UserObjects, WorkerConfig
+from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply
-from unstall._worker.handles import Handles, caution_for_threads
+from unstall._worker.handles import Handles, warning_for_threads
 from unstall._worker.heap import limit_thread_heaps
 from unstall._worker.runner import Runner
-from unstall._worker.threaded import Threaded
+from unstall._worker.threaded import ThreadedWorker
 
 
-class Link(Protocol):
+class PoolLink(Protocol):
     """A worker's side of its pool. A link may write a task's id to `cell` in the very act of taking the task."""
 
     def receive(self, cell: memoryview) -> bytes | None:
@@ -49,38 +49,40 @@ def encode_failure(error: Exception, doing: str, worker_id: int) -> bytes:
 
 
 def serve(
-    load_job: Callable[[], Job],
-    brief: Brief,
+    load_user_objects: Callable[[], UserObjects],
+    config: WorkerConfig,
     worker_id: int,
     memfd: int | None,
-    board: Board,
-    link: Link,
+    status: WorkerStatus,
+    link: PoolLink,
     forked: bool = False,
 ) -> None:
     """Call it within `reporting_limits`. `forked` says that the dataset is inherited, with whatever it has open."""
-    cell, urgent_cell, *_ = board.cells
+    cell, urgent_cell, *_ = status.cells
     limit_thread_heaps()
 
     @reporting_limits(worker_id, link.send)  # or the error would be taken for a sample's
     def give_way() -> None:
-        while brief.threads == 1 and (payload := link.receive_urgent(urgent_cell)):
+        while config.threads == 1 and (payload := link.receive_urgent(urgent_cell)):
             link.send(encode_reply(runner.run_between_samples(decode_task(payload))))
 
     doing = "unpickling the dataset"
     try:
-        handles = Handles(brief, forked)
-        job = load_job()
+        handles = Handles(config, forked)
+        user_objects = load_user_objects()
         gc.freeze()  # a collection would write to every object, and so copy the pages that workers share
         doing = "starting, or running worker_init_fn"
-        runner = Runner(job, brief, worker_id, memfd, board.lanes[0], give_way)
-        caution = handles.settle(runner.survey) or (caution_for_threads(runner.survey) if brief.threads > 1 else None)
-        threaded = Threaded(runner, job.dataset, board) if brief.threads > 1 else None
+        runner = Runner(user_objects, config, worker_id, memfd, status.thread_statuses[0], give_way)
+        warning = handles.settle(runner.fingerprint) or (
+            warning_for_threads(runner.fingerprint) if config.threads > 1 else None
+        )
+        threaded = ThreadedWorker(runner, user_objects.dataset, status) if config.threads > 1 else None
     except Exception as error:
         link.send(encode_failure(error, doing, worker_id))
         while link.receive(cell) is not None:
             pass
         return
-    link.send(encode_reply(Started(worker_id, os.getpid(), None, caution)))
+    link.send(encode_reply(Started(worker_id, os.getpid(), None, warning)))
     if threaded is not None:
         receive = reporting_limits(worker_id, link.send)(link.receive)  # another thread calls it
         threaded.serve(receive, link.send)

@@ -45,7 +45,7 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def defer_to_trainer() -> None:
+def lower_priority() -> None:
     """Linux only. A worker that is woken by a task then does not push the trainer, which sent it, off its core."""
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:

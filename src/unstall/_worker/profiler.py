@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from unstall._doctor.recording import vitals
 from unstall._doctor.recording.digests import digest_of
-from unstall._doctor.recording.records import LONG_SECONDS, Birth, Notes, Stream
-from unstall._doctor.recording.stack_sampler import Lookout
+from unstall._doctor.recording.records import LONG_SECONDS, Notes, StreamBatch, WorkerStart
+from unstall._doctor.recording.stack_sampler import StackSampler
 
 _T = TypeVar("_T")
 _DIGESTED_SAMPLES = 256  # of a worker's first pass: enough to cover a small stream that each worker shuffles
@@ -24,19 +24,19 @@ class Profiler:
         """With `between_tasks`, samples may be loaded outside `begin` and `end` too, as a worker's threads do."""
         self._worker_id = worker_id
         self._imports = vitals.import_seconds() if in_worker else None  # None once it has been told
-        self._lookout = Lookout(in_worker, between_tasks)
+        self._stack_sampler = StackSampler(in_worker, between_tasks)
         self._open: list[float] = []  # when each task began, moved on by those that ran within it
-        self._queue_period = LONG_SECONDS if Lookout.thorough else _QUEUE_SECONDS
+        self._queue_period = LONG_SECONDS if StackSampler.thorough else _QUEUE_SECONDS
         self._warm = False
         self._queued, self._queued_at = vitals.queued_seconds(), perf_counter()
-        self._stream: Stream | None = None
+        self._stream: StreamBatch | None = None
         self._digests_left, self._digest_seconds = _DIGESTED_SAMPLES if in_worker else 0, 0.0
 
     def begin(self) -> None:
         """A task begins. A collation may run between two samples of another task, so calls can nest."""
         now = perf_counter()
         if not self._open:
-            self._lookout.begin(now)
+            self._stack_sampler.begin(now)
         self._open.append(now)
 
     def end(self, since: float = 0.0) -> Any:
@@ -49,12 +49,12 @@ class Profiler:
         if self._open:
             self._open[-1] += seconds
             return self._worker_id, time.time(), seconds, 0.0, self._warm, None, None
-        lookout, queued, notes = self._lookout, 0.0, None
+        stack_sampler, queued, notes = self._stack_sampler, 0.0, None
         if seconds > LONG_SECONDS or now - self._queued_at > self._queue_period:
             before, self._queued, self._queued_at = self._queued, vitals.queued_seconds(), now
             queued = max(0.0, self._queued - before)
-        lookout.end(now, max(0.0, seconds - queued) if seconds > LONG_SECONDS else seconds)
-        if lookout.sightings or lookout.long_stays or lookout.vitals or self._imports is not None:
+        stack_sampler.end(now, max(0.0, seconds - queued) if seconds > LONG_SECONDS else seconds)
+        if stack_sampler.sightings or stack_sampler.long_stays or stack_sampler.vitals or self._imports is not None:
             notes = self._notes(seconds, queued, since)
         warm, stream, self._warm, self._stream = self._warm, self._stream, True, None
         return self._worker_id, time.time(), seconds, queued, warm, notes, stream
@@ -74,7 +74,7 @@ class Profiler:
             items = samples if batched and type(samples) is list else [samples]
             count, digests, start = len(items), self._digests(items), perf_counter()
             batch = collate_fn(samples)
-            self._stream = Stream(count, perf_counter() - start, digests)
+            self._stream = StreamBatch(count, perf_counter() - start, digests)
             return batch
 
         return collate
@@ -92,14 +92,14 @@ class Profiler:
         return digests
 
     def _notes(self, seconds: float, queued: float, since: float) -> Notes:
-        lookout, birth = self._lookout, None
-        spots = Counter(one.spot for one in _drain(lookout.sightings) if one.when >= since)
-        stays = [stay for stay in _drain(lookout.long_stays) if stay.when >= since and self._warm]
+        stack_sampler, birth = self._stack_sampler, None
+        spots = Counter(one.spot for one in _drain(stack_sampler.sightings) if one.when >= since)
+        stays = [stay for stay in _drain(stack_sampler.long_stays) if stay.when >= since and self._warm]
         excuse = queued / (len(stays) or 1)  # waiting for a core is no fault of a sample's
         long = [(stay.key, stay.seconds - excuse) for stay in stays if stay.seconds - excuse > LONG_SECONDS]
-        (memory, threads), lookout.vitals = lookout.vitals or (None, None), None
+        (memory, threads), stack_sampler.vitals = stack_sampler.vitals or (None, None), None
         if self._imports is not None:
-            birth, self._imports = Birth(time.time() - seconds, self._imports), None
+            birth, self._imports = WorkerStart(time.time() - seconds, self._imports), None
         return Notes(list(spots.items()), long, memory, threads, birth)
 
 

@@ -9,23 +9,23 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from unstall._transport.messages import Done, Pull, Retry, Task
-from unstall._transport.status import Board
+from unstall._transport.messages import Done, ReadStream, Retry, Task
+from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply
 from unstall._worker.fetching.threads import Preload, Threads
 from unstall._worker.runner import Runner
 
 
-class Threaded:
-    def __init__(self, runner: Runner, dataset: Any, board: Board) -> None:
+class ThreadedWorker:
+    def __init__(self, runner: Runner, dataset: Any, status: WorkerStatus) -> None:
         self._runner = runner
         self._inbox: queue.SimpleQueue[Preload | tuple[bytes | None, memoryview]] = queue.SimpleQueue()
         self._cells: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
-        for cell in board.cells:
+        for cell in status.cells:
             self._cells.put(cell)
         self._open: dict[int, tuple[Task, memoryview]] = {}
         self._hungry, self._accepted = threading.Event(), threading.Semaphore(0)
-        self._threads = Threads(dataset, board.lanes[1:], self._hungry.set)
+        self._threads = Threads(dataset, status.thread_statuses[1:], self._hungry.set)
 
     def serve(self, receive: Callable[[memoryview], bytes | None], send: Callable[[bytes], None]) -> None:
         self._send = send
@@ -55,16 +55,16 @@ class Threaded:
             self._inbox.put((None, cell))
 
     def _accept(self, task: Task, cell: memoryview) -> None:
-        assert not isinstance(task, Pull)
-        assert task.stamp is not None
+        assert not isinstance(task, ReadStream)
+        assert task.header is not None
         runner = self._runner
         # After a death a task runs alone, so that a second one can be blamed on a sample.
-        alone = task.stamp.deadly is not None
-        while self._open and (alone or runner.gate.must_verify(task)):
+        alone = task.header.poisoned is not None
+        while self._open and (alone or runner.change_check.must_verify(task)):
             preload = self._inbox.get()
             assert isinstance(preload, Preload)
             self._finish(preload)
-        if not runner.gate.admit(task):
+        if not runner.change_check.admit(task):
             self._reply(Retry(task.id, "changed"), cell)
         elif alone or (batches := runner.begin_preload(task)) is None:
             self._reply(runner.perform(task), cell)

@@ -16,8 +16,8 @@ from torch.utils import data
 from unstall import _startup, _torch
 from unstall._config.arguments import PrefetchFactor, given_factor
 from unstall._inspect.code import names_in
-from unstall._inspect.kinds import Unwatched
-from unstall._iterator.iterator import Epoch
+from unstall._inspect.kinds import NotInspected
+from unstall._iterator.iterator import LoaderIterator
 from unstall._loader import DataLoader
 from unstall._util.package import public
 
@@ -54,7 +54,7 @@ def shadow_of(loader: object) -> DataLoader[Any] | None:
     return seat.shadow if isinstance(seat, _Seat) and seat.owner() is loader else None
 
 
-class _Seat(Unwatched):
+class _Seat(NotInspected):
     """Holds the shadow, inside the stock loader: in a table, a dataset that refers to its loader would never die."""
 
     def __init__(self, owner: object) -> None:
@@ -105,7 +105,7 @@ def _suits_the_engine(loader: Any) -> bool:
     kind, context = type(loader), loader.multiprocessing_context
     return (
         (_iterating.loader is loader or not _needs_torchs_iterator(loader))
-        and _torch.samples_as_stock(kind)
+        and _torch.samples_as_torch(kind)
         # A library's own context may start something other than a process, such as a thread.
         and (context is None or type(context).__module__ == "multiprocessing.context")
         and data.get_worker_info() is None  # there, a shadow would look like a change to the dataset that holds it
@@ -123,7 +123,7 @@ def _needs_torchs_iterator(loader: Any) -> bool:
     if "_reset" in names and not loader.persistent_workers:  # torch then draws no new seed, and the engine would
         return True
     private = names & _torch.private_names_of_iterators()
-    return not all(hasattr(loader, name) or hasattr(Epoch, name) for name in private)
+    return not all(hasattr(loader, name) or hasattr(LoaderIterator, name) for name in private)
 
 
 def _unguarded_names(code: CodeType) -> set[str]:

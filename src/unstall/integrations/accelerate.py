@@ -5,7 +5,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils import data
 
-from unstall._prefetch.conversion import on_engine
+from unstall._prefetch.conversion import as_unstall_loader
 from unstall.integrations._hooks import accelerate_wrappers
 
 __all__ = ["prepare"]
@@ -24,4 +24,4 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> Any:
         )
     accelerate_wrappers.enable()
     is_prepared = not issubclass(type(loader), data.DataLoader)  # Accelerate's wrappers only pass for loaders
-    return accelerator.prepare(loader if is_prepared else on_engine(loader, None))
+    return accelerator.prepare(loader if is_prepared else as_unstall_loader(loader, None))

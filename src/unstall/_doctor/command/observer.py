@@ -24,8 +24,8 @@ from unstall._doctor.loaders import describe
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Setup
-from unstall._doctor.recording.stack_sampler import Lookout
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stack_sampler import StackSampler
+from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED
 from unstall._loader import DataLoader
 from unstall._startup.imports import when_imported
@@ -41,16 +41,16 @@ class _Subject:
     """A loader, or a series of them that one line makes and drops."""
 
     def __init__(self, setup: Setup, is_split: bool) -> None:
-        self.record = Record(setup, Journal(_KEPT))
+        self.record = Record(setup, Stats(_KEPT))
         self.steps, self.is_split = 0, is_split
 
     def follow(self, events: Events, loader: Any) -> None:
         self.loader, self._events = weakref.ref(loader), weakref.ref(events)
-        events.write_to(self.record.journal)
+        events.write_to(self.record.stats)
 
     def catch_up(self) -> None:
         if (events := self._events()) is not None:
-            events.journal()
+            events.stats()
 
 
 class Observer:
@@ -81,7 +81,7 @@ class Observer:
         else:
             subject = subject or alike[-1]
             subject.catch_up()
-            subject.record.journal.loaders += 1
+            subject.record.stats.loaders += 1
         subject.follow(events, loader)
         events.look_back = Profiler(0, in_worker=False).look_back
         events.listener = functools.partial(self._hear, subject)
@@ -142,7 +142,7 @@ def start() -> None:
         return
     _observers.append(observer := Observer(spool))
     Events.observer = observer.meet
-    Lookout.thorough = True
+    StackSampler.thorough = True
     torch_loaders.observe()
     origins.note_making(data.DataLoader)
     wrapper = "unstall._prefetch.wrapper"

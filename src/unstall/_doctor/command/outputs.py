@@ -18,8 +18,8 @@ JSON_VERSION = 1
 
 def cases_of(records: Sequence[Record]) -> list[Case]:
     """In the order of their first use."""
-    used = sorted(records, key=lambda record: record.journal.steps.began or float("inf"))
-    return [examine(setup, journal) for setup, journal in used]
+    used = sorted(records, key=lambda record: record.stats.steps.began or float("inf"))
+    return [examine(setup, stats) for setup, stats in used]
 
 
 def as_json(cases: Sequence[Case]) -> str:

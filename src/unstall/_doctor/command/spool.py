@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from unstall._doctor.recording.records import Setup
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 
 _FOLDER, _STEPS = "UNSTALL_DOCTOR_FOLDER", "UNSTALL_DOCTOR_STEPS"
 _POLL_SECONDS = 0.05
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.05
 
 class Record(NamedTuple):
     setup: Setup
-    journal: Journal
+    stats: Stats
 
 
 class Spool:

@@ -38,7 +38,7 @@ class _Collator:
         return batch
 
 
-class Fetcher:
+class ProfiledFetcher:
     """Takes the place of torch's fetcher, and adds an account of each batch to `accounts`."""
 
     _cpu_time = staticmethod(thread_time)  # the trainer has other threads, with other work
@@ -64,7 +64,7 @@ class Fetcher:
         return batch
 
 
-class WorkerFetcher(Fetcher):
+class WorkerFetcher(ProfiledFetcher):
     _cpu_time = staticmethod(process_time)
 
     def __init__(self, fetcher: Any) -> None:

@@ -13,7 +13,7 @@ from unstall import _torch
 from unstall._doctor.command import torch_fetching
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
-from unstall._inspect.kinds import Unwatched
+from unstall._inspect.kinds import NotInspected
 from unstall._transport.messages import Cost
 from unstall._worker.profiler import Profiler
 
@@ -22,7 +22,7 @@ _TELLING_INDICES = 8  # fewer could be the same in two epochs by chance
 _MOST_INDICES = 64
 
 
-class _Order:
+class _OrderDigest:
     """Stands for the order in which the latest epoch began."""
 
     def __init__(self, sampler: Any) -> None:
@@ -43,36 +43,36 @@ class _Order:
         return None if indices in (sorted(indices), sorted(indices, reverse=True)) else tuple(indices)
 
 
-class _Notes:
+class _LoaderRecord:
     """What is kept for one loader, for as long as it or one of its iterators lives."""
 
     def __init__(self, loader: Any) -> None:
         self.events = Events()
         self.profiler: Profiler | None = None
         sampler = probes.reshuffler_of(loader)
-        self.events.order = self.order = None if sampler is None else _Order(sampler)
+        self.events.order = self.order = None if sampler is None else _OrderDigest(sampler)
         if hasattr(loader, "load_state_dict"):  # there is no telling whether it was called
             self.events.resumed()
 
 
-class _Watch(Unwatched):
+class _IteratorRecord(NotInspected):
     """What is kept on one iterator."""
 
-    def __init__(self, notes: _Notes) -> None:
+    def __init__(self, notes: _LoaderRecord) -> None:
         self.notes = notes
         self.is_opening = False
         self.mail: list[deque[torch_fetching.Account]] = []
 
     def follow(self, iterator: Any) -> None:
-        if workers := _torch.stock_worker_pids(iterator):
+        if workers := _torch.torch_worker_pids(iterator):
             self.mail = list(map(torch_fetching.mail_of, workers))
             weakref.finalize(self, torch_fetching.forget, workers)
         else:
             profiler = self.notes.profiler or Profiler(0, in_worker=False, between_tasks=False)
             self.notes.profiler = profiler
             self.mail = [deque()]
-            _torch.wrap_trainer_fetcher(
-                iterator, lambda fetcher: torch_fetching.Fetcher(fetcher, profiler, self.mail[0])
+            _torch.wrap_main_fetcher(
+                iterator, lambda fetcher: torch_fetching.ProfiledFetcher(fetcher, profiler, self.mail[0])
             )
 
     def read_mail(self) -> None:
@@ -82,11 +82,11 @@ class _Watch(Unwatched):
                 self.notes.events.worked(Cost(samples, collating=collating, cpu=cpu), trace)
 
 
-_notes: dict[int, _Notes] = {}  # by id, since an attribute would be pickled and copied with the loader
+_notes: dict[int, _LoaderRecord] = {}  # by id, since an attribute would be pickled and copied with the loader
 
 
 def observe() -> None:
-    _torch.wrap_stock_iterators(_opening, _stepping, _indexing)
+    _torch.wrap_torch_iterators(_opening, _stepping, _indexing)
     _torch.wrap_worker_fetchers(torch_fetching.WorkerFetcher)
 
 
@@ -95,20 +95,20 @@ def forget_loaders() -> None:
     _notes.clear()
 
 
-def _notes_on(loader: Any) -> _Notes:
+def _notes_on(loader: Any) -> _LoaderRecord:
     if id(loader) not in _notes:
-        _notes[id(loader)] = _Notes(loader)
+        _notes[id(loader)] = _LoaderRecord(loader)
         weakref.finalize(loader, _notes.pop, id(loader), None)
     return _notes[id(loader)]
 
 
 def _opening(iterator: Any, loader: Any, call: Callable[[], None]) -> None:
-    watch: _Watch | None = vars(iterator).get(_WATCH)
+    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
     is_nested = watch is not None and watch.is_opening
     if is_nested or not isinstance(loader, data.DataLoader) or data.get_worker_info() is not None:
         return call()
     if watch is None:
-        watch = vars(iterator)[_WATCH] = _Watch(_notes_on(loader))
+        watch = vars(iterator)[_WATCH] = _IteratorRecord(_notes_on(loader))
     if watch.notes.order is not None:
         watch.notes.order.indices = []
     watch.is_opening, asked = True, perf_counter()
@@ -123,7 +123,7 @@ def _opening(iterator: Any, loader: Any, call: Callable[[], None]) -> None:
 
 
 def _stepping(iterator: Any, call: Callable[[Any], Any]) -> Any:
-    watch: _Watch | None = vars(iterator).get(_WATCH)
+    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
     if watch is None or watch.is_opening:
         return call(iterator)
     asked = perf_counter()
@@ -139,7 +139,7 @@ def _stepping(iterator: Any, call: Callable[[Any], Any]) -> Any:
 
 
 def _indexing(iterator: Any, call: Callable[[Any], Any]) -> Any:
-    watch: _Watch | None = vars(iterator).get(_WATCH)
+    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
     if watch is None:
         return call(iterator)
     start = perf_counter()

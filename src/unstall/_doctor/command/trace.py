@@ -12,14 +12,14 @@ _TRAINER = 0  # the workers' threads follow
 
 
 def chrome_trace(cases: Sequence[Case]) -> dict[str, Any]:
-    origin = min((began for case in cases if (began := case.measures.journal.steps.began) is not None), default=0.0)
+    origin = min((began for case in cases if (began := case.measures.stats.steps.began) is not None), default=0.0)
     events = [{**event, "pid": number} for number, case in enumerate(cases, 1) for event in _events(case, origin)]
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
 def _events(case: Case, origin: float) -> Iterator[dict[str, Any]]:
     measures = case.measures
-    steps, tasks = measures.journal.steps, measures.journal.tasks
+    steps, tasks = measures.stats.steps, measures.stats.tasks
 
     def at(when: float) -> int:
         return max(0, round((when - origin) * 1e6))

@@ -48,7 +48,7 @@ class Finding:
 
 
 def matters(measures: Measures, seconds: float) -> bool:
-    run = measures.journal.steps.span - measures.first_start
+    run = measures.stats.steps.span - measures.first_start
     return seconds >= max(_LEAST_SECONDS, LEAST_SHARE * measures.steady, _LEAST_SHARE_OF_RUN * run)
 
 

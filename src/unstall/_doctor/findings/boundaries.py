@@ -12,7 +12,7 @@ _OFTEN = 0.25  # of the epochs: rarer restarts are not what makes the usual boun
 
 
 def epoch_start(measures: Measures) -> Finding | None:
-    steps, lost = measures.journal.steps, measures.lost_at_boundaries
+    steps, lost = measures.stats.steps, measures.lost_at_boundaries
     boundaries = steps.epochs - 1
     if boundaries < 1:
         return _foreseen(measures)
@@ -35,7 +35,7 @@ def epoch_start(measures: Measures) -> Finding | None:
 
 def _foreseen(measures: Measures) -> Finding | None:
     """A run that was stopped in its first epoch shows what every epoch will pay, if torch starts workers for each."""
-    setup, first = measures.setup, measures.journal.steps.first
+    setup, first = measures.setup, measures.stats.steps.first
     lost = measures.first_start
     if setup.kind != "torch" or setup.persistent or not setup.workers or lost < _LEAST_LONE_START:
         return None
@@ -58,11 +58,11 @@ def _split(parts: dict[str, float], boundaries: int) -> str:
 
 
 def _advice(measures: Measures) -> Advice:
-    setup, journal, load = measures.setup, measures.journal, measures.load
+    setup, stats, load = measures.setup, measures.stats, measures.load
     seamless = measures.rate_with(measures.interval, load.cpu)
     without_restarts = measures.rate_without(measures.lost_at_boundaries - measures.refilling)
-    if journal.loaders > max(1, journal.steps.epochs / 2):
-        again = f"The loader is made anew for each epoch ({journal.loaders} times). Make it once"
+    if stats.loaders > max(1, stats.steps.epochs / 2):
+        again = f"The loader is made anew for each epoch ({stats.loaders} times). Make it once"
         if setup.workers and not setup.iterable:
             return Advice(f"{again}, as an unstall.DataLoader, whose workers then stay.", seamless)
         return Advice(f"{again}{', with persistent_workers=True' * bool(setup.workers)}.", without_restarts)
@@ -81,8 +81,8 @@ def _advice(measures: Measures) -> Advice:
         return Advice(change, seamless, otherwise)
     if setup.persistent is False:
         return Advice("Leave out persistent_workers=False, so that the workers stay.", seamless)
-    restarts = [one for one, _ in journal.decisions.most_common() if one.kind == "workers-started"]
-    if journal.steps.restarts > _OFTEN * journal.steps.epochs and restarts:
+    restarts = [one for one, _ in stats.decisions.most_common() if one.kind == "workers-started"]
+    if stats.steps.restarts > _OFTEN * stats.steps.epochs and restarts:
         change = f"The workers are restarted: {restarts[0].reason}. If they may keep their copy of the dataset"
         longer = "Otherwise steps_per_epoch=N makes epochs longer, and restarts rarer."
         return Advice(f"{change}, set persistent_workers=True.", without_restarts, longer)

@@ -11,10 +11,10 @@ _EXAMPLES = 3
 
 
 def duplicate_stream(measures: Measures) -> Finding | None:
-    setup, journal, workers = measures.setup, measures.journal, measures.workers
+    setup, stats, workers = measures.setup, measures.stats, measures.workers
     if not setup.iterable or workers < 2:
         return None
-    streams, long = list(journal.tasks.digests.values()), journal.overlong
+    streams, long = list(stats.tasks.digests.values()), stats.overlong
     if len(streams) >= 2 and all(_is_same(streams[0], other) for other in streams[1:]):
         evidence = f"The first {min(map(len, streams))} samples were the same in each of {len(streams)} workers."
     elif long is not None and long.length and long.length >= workers and long.batches >= workers * long.length:
@@ -42,16 +42,16 @@ def _is_same(one: list[int | None], other: list[int | None]) -> bool:
 
 
 def short_epoch(measures: Measures) -> Finding | None:
-    setup, journal = measures.setup, measures.journal
-    if not journal.short_epochs:
+    setup, stats = measures.setup, measures.stats
+    if not stats.short_epochs:
         return None
     examples = "; ".join(
         f"pass {one.number} gave {counted(one.batches, 'batch')}" + (f" where len() is {one.length}" * bool(one.length))
-        for one in list(journal.short)[-_EXAMPLES:]
+        for one in list(stats.short)[-_EXAMPLES:]
     )
     if setup.kind == "prefetch":
         advice = "The source itself stops early. Check that it can be read again, and that its len() is right."
-    elif not measures.batches and not any(one.length for one in journal.short):
+    elif not measures.batches and not any(one.length for one in stats.short):
         advice = "Check that the dataset has samples on this rank, and at least batch_size of them if drop_last is set."
     else:
         advice = (
@@ -59,13 +59,13 @@ def short_epoch(measures: Measures) -> Finding | None:
             "A source that resets itself only at its StopIteration needs unstall.prefetch(source). "
             "If passes are meant to differ, steps_per_epoch=N on unstall.DataLoader gives every epoch N batches."
         )
-    evidence = f"{journal.short_epochs} of {counted(journal.passes, 'pass')} ended early: {examples}."
+    evidence = f"{stats.short_epochs} of {counted(stats.passes, 'pass')} ended early: {examples}."
     return Finding("short-epoch", evidence, advice)
 
 
 def same_shuffle(measures: Measures) -> Finding | None:
     """One repeat among several epochs is a pass that was made before training, for statistics or a look."""
-    repeats, later = measures.journal.repeated_orders, measures.journal.steps.epochs - 1
+    repeats, later = measures.stats.repeated_orders, measures.stats.steps.epochs - 1
     if not repeats or (repeats == 1 and later > 1):
         return None
     return Finding(

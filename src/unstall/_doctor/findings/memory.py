@@ -12,7 +12,7 @@ _LEAST_READINGS = 4
 
 
 def memory_copy(measures: Measures) -> Finding | None:
-    tasks, holding = measures.journal.tasks, measures.setup.holding
+    tasks, holding = measures.stats.tasks, measures.setup.holding
     if not tasks.peak_memory:
         return None
     peaks = tasks.peak_memory.values()

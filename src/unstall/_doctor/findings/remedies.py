@@ -82,7 +82,7 @@ def _more_workers(measures: Measures) -> Advice | None:
 def _lacks_cores(measures: Measures) -> bool:
     """Whether the cores of this machine are taken, by this job or by others."""
     load = measures.load
-    in_use = max((load.cpu + measures.trainer_cpu) * measures.rate, load.cpu / measures.interval)
+    in_use = max((load.cpu + measures.main_cpu) * measures.rate, load.cpu / measures.interval)
     return not measures.setup.remote and (load.waits_for_cores or _WORTH_MORE_WORKERS * in_use > measures.cores)
 
 
@@ -107,7 +107,7 @@ def for_computing(measures: Measures) -> Advice:
     if setup.iterable:
         return Advice(f"{why} Do that work once, ahead of training, or on the GPU.")
     if setup.cached:
-        filling = " The cache only fills in the first epoch." * (measures.journal.steps.epochs < 2)
+        filling = " The cache only fills in the first epoch." * (measures.stats.steps.epochs < 2)
         return Advice(
             f"{why} Leave only the random steps in the cache's transform, see that "
             f"its max_bytes holds every sample, and move dear steps to the GPU.{filling}"
@@ -153,7 +153,7 @@ def for_stragglers(measures: Measures) -> Advice:
     mend = "Make those samples cheaper, or leave them out."
     if not _can_share(measures) or not setup.by_sample:
         deeper = "depth=" if setup.kind == "prefetch" else "prefetch_factor="
-        longest = max(task.seconds for task in measures.journal.tasks.latest)
+        longest = max(task.seconds for task in measures.stats.tasks.latest)
         depth = min(_DEEPEST, math.ceil(_HEADROOM * longest / max(measures.step, _SHORTEST_STEP) / measures.lanes))
         worker = "num_workers=1, " * (not measures.overlaps)
         return Advice(
@@ -176,7 +176,7 @@ def for_stragglers(measures: Measures) -> Advice:
 
 
 def for_sampler(measures: Measures) -> Advice:
-    rate = measures.rate_without(measures.journal.steps.sampler)
+    rate = measures.rate_without(measures.stats.steps.sampler)
     if measures.overlaps:
         rate = min(rate, 1 / max(measures.interval, 1e-9))
     return Advice(

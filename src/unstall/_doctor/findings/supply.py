@@ -46,7 +46,7 @@ def _supply_and_demand(measures: Measures) -> str:
 
 def _spots(measures: Measures, collating: bool) -> str:
     lines, transforms = Counter[str](), Counter[str]()
-    for spot, count in measures.journal.tasks.spots.items():
+    for spot, count in measures.stats.tasks.spots.items():
         if spot.collating == collating:
             lines[place(spot.line)] += count
             if spot.transform is not None:
@@ -68,7 +68,7 @@ def _slow_dataset(measures: Measures, lost: float) -> Finding:
     load = measures.load
     queued = f", and {duration(load.queued)} waiting for a free one" * load.waits_for_cores
     times = f"A batch takes {duration(load.seconds)}, with {duration(load.cpu)} on a core{queued}."
-    is_measured = measures.journal.tasks.latest
+    is_measured = measures.stats.tasks.latest
     evidence = [_supply_and_demand(measures), times if is_measured else "", _spots(measures, collating=False)]
     if _is_io_bound(measures):
         return slow(measures, "io-bound", lost, evidence, remedies.for_waiting(measures))
@@ -97,7 +97,7 @@ def _slow_collate(measures: Measures, lost: float) -> Finding:
 
 def _busy_threads(measures: Measures) -> int:
     """Of one worker. Those that load samples take turns at the GIL."""
-    return measures.journal.tasks.busy_threads if measures.setup.threads == 1 else 1
+    return measures.stats.tasks.busy_threads if measures.setup.threads == 1 else 1
 
 
 def _crowding(measures: Measures) -> float:
@@ -122,7 +122,7 @@ def _oversubscribed(measures: Measures, lost: float) -> Finding:
 
 
 def _stragglers(measures: Measures) -> Finding | None:
-    lost, tasks, load = measures.lost_to_stragglers, measures.journal.tasks, measures.load
+    lost, tasks, load = measures.lost_to_stragglers, measures.stats.tasks, measures.load
     if not matters(measures, lost):
         return None
     if measures.has_indices:
@@ -143,7 +143,7 @@ def _stragglers(measures: Measures) -> Finding | None:
 
 
 def _slow_sampler(measures: Measures) -> Finding | None:
-    lost = measures.journal.steps.sampler
+    lost = measures.stats.steps.sampler
     if not matters(measures, lost) or measures.setup.iterable:
         return None
     evidence = [
@@ -157,7 +157,7 @@ def _handover(measures: Measures) -> Finding | None:
     """The workers keep up, and yet every step waits: the trainer is busy receiving the batches."""
     usual = measures.usual_wait()
     lost = min(measures.unexplained, usual * measures.batches)
-    if not measures.workers or not measures.journal.tasks.latest:
+    if not measures.workers or not measures.stats.tasks.latest:
         return None
     if not matters(measures, lost) or lost < _LEAST_HANDOVER * measures.steady:
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
-from unstall._doctor.recording.stats import Journal, Pass
+from unstall._doctor.recording.stats import Stats, WrongLengthEpoch
 
 
 class Leeway(NamedTuple):
@@ -20,8 +20,8 @@ class Leeway(NamedTuple):
 class Audit:
     """One for each loader. Only an epoch that ends by itself can be short: the trainer may leave one at any time."""
 
-    def __init__(self, journal: Journal) -> None:
-        self.journal = journal
+    def __init__(self, stats: Stats) -> None:
+        self.stats = stats
         self.length: Callable[[], int | None] | None = None  # None where the loader cannot be wrong about it
         self.leeway = Leeway()
         self.resumed = False  # the coming epoch starts part-way
@@ -36,7 +36,7 @@ class Audit:
         self._settle_order()
         self._left_after = 0 if self._ended else self.batches
         self.batches, self._ended = 0, False
-        self.journal.passes += 1
+        self.stats.passes += 1
 
     def end(self) -> None:
         if self._ended:
@@ -47,13 +47,13 @@ class Audit:
         if resumed or self.batches == self._sound:
             return
         length = None if self.length is None else self.length()
-        journal = self.journal
-        this = Pass(journal.passes, self.batches, length)
+        stats = self.stats
+        this = WrongLengthEpoch(stats.passes, self.batches, length)
         if not self.batches or (length is not None and self._falls_short(length)):
-            journal.short_epochs += 1
-            journal.short.append(this)
+            stats.short_epochs += 1
+            stats.short.append(this)
         elif length is not None and self.batches > length:
-            journal.overlong = this
+            stats.overlong = this
         else:
             self._sound = self.batches
 
@@ -63,8 +63,8 @@ class Audit:
 
     def ordered(self, order: Hashable) -> None:
         """`order` stands for this epoch's order, which ought to be new."""
-        self._order, last = order, self.journal.last_order
-        self.journal.repeated_orders += last is not None and last == (order, None)
+        self._order, last = order, self.stats.last_order
+        self.stats.repeated_orders += last is not None and last == (order, None)
 
     def _settle_order(self) -> None:
         """A look at a few batches before training repeats the order too, so epochs that were left must be as long."""
@@ -72,5 +72,5 @@ class Audit:
         if order is not None:
             is_whole = self._ended or (self.whole is not None and self.batches >= self.whole)
             this = order, None if is_whole else self.batches
-            self.journal.repeated_orders += not is_whole and self.batches > 1 and this == self.journal.last_order
-            self.journal.last_order = this
+            self.stats.repeated_orders += not is_whole and self.batches > 1 and this == self.stats.last_order
+            self.stats.last_order = this

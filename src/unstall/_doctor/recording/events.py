@@ -1,6 +1,6 @@
 """The one stream of what a loader did and decided. Times are from ``perf_counter``.
 
-A step pays for one append. The events are summed into a `Journal` some hundreds at a time.
+A step pays for one append. The events are summed into a `Stats` some hundreds at a time.
 """
 
 import logging
@@ -18,7 +18,7 @@ from unstall._doctor.recording import probes
 from unstall._doctor.recording.audit import Audit
 from unstall._doctor.recording.places import users_places
 from unstall._doctor.recording.records import Decision, DecisionKind, Trace
-from unstall._doctor.recording.stats import Journal
+from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED, Call
 from unstall._transport.messages import Cost
 
@@ -41,7 +41,7 @@ class Events:
         self.listener: Callable[[int], None] | None = None  # hears the kind of each call before it is recorded
         self.look_back: Callable[[float], Any] | None = None  # gives a trace for a batch that the trainer loaded
         self.order: Callable[[], Hashable | None] | None = None  # asked at each epoch's first batch
-        self._audit = Audit(Journal())
+        self._audit = Audit(Stats())
         self._loader: Callable[[], Any] = _no_loader
         self._attentive = False  # whether anything needs each call as it happens
         self._calls: list[Call] = []
@@ -59,7 +59,7 @@ class Events:
             self._attend(STARTED)
         self._calls.append((STARTED, asked, returned, self.sampler_seconds))
         if len(self._calls) > _SUMMED_AT_ONCE:
-            self.journal()
+            self.stats()
 
     def delivered(self, asked: float, returned: float) -> None:
         """One ``next()`` that gave a batch."""
@@ -67,7 +67,7 @@ class Events:
             self._attend(DELIVERED)
         self._calls.append((DELIVERED, asked, returned, self.sampler_seconds))
         if len(self._calls) > _SUMMED_AT_ONCE:
-            self.journal()
+            self.stats()
 
     def ended(self, asked: float, returned: float) -> None:
         """One ``next()`` that raised StopIteration."""
@@ -75,7 +75,7 @@ class Events:
             self._attend(ENDED)
         self._calls.append((ENDED, asked, returned, self.sampler_seconds))
         if len(self._calls) > _SUMMED_AT_ONCE:
-            self.journal()
+            self.stats()
 
     def resumed(self) -> None:
         """The epoch that is beginning starts part-way, from a loaded state."""
@@ -94,7 +94,7 @@ class Events:
             trace = self.look_back(cost.total)
         self._tasks.append((cost, trace, time.perf_counter()))
         if len(self._tasks) > _SUMMED_AT_ONCE:
-            self.journal()
+            self.stats()
 
     def decide(self, kind: DecisionKind, reason: str) -> None:
         self._decided.append(Decision(kind, reason))
@@ -102,44 +102,44 @@ class Events:
             self._workers = 0
         _LOG.debug("%s: %s", kind, reason)
         if len(self._decided) > _SUMMED_AT_ONCE:
-            self.journal()
+            self.stats()
 
-    def write_to(self, journal: Journal) -> None:
+    def write_to(self, stats: Stats) -> None:
         """For an observer to call, when it is told of the loader."""
-        self._audit.journal = journal
+        self._audit.stats = stats
 
-    def journal(self) -> Journal:
+    def stats(self) -> Stats:
         """Brought up to date."""
         with self._summing:
-            journal, ahead = self._audit.journal, time.time() - time.perf_counter()
+            stats, ahead = self._audit.stats, time.time() - time.perf_counter()
             for cost, trace, heard in _drain(self._tasks):
                 if trace is None:
                     trace = 0, heard + ahead, cost.total, 0.0, cost.warm, None, None
                 trace = _record(Trace, trace)
                 if cost.total > trace.seconds:  # the samples were loaded before the profiler's task began
                     trace = trace._replace(seconds=cost.total)
-                journal.tasks.add(trace, cost.samples, cost.cpu, cost.collating, min(heard, trace.ended - ahead))
+                stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, min(heard, trace.ended - ahead))
                 if trace.notes is not None and (birth := trace.notes.birth) is not None:
-                    journal.steps.births.append(birth._replace(ready=birth.ready - ahead))
-            journal.tasks.workers = self._workers or journal.tasks.workers
+                    stats.steps.births.append(birth._replace(ready=birth.ready - ahead))
+            stats.tasks.workers = self._workers or stats.tasks.workers
             for decision in _drain(self._decided):
-                journal.add_decision(decision)
+                stats.add_decision(decision)
             if self._calls and self._cpu is not None:
                 before, self._cpu = self._cpu, time.process_time()
-                journal.trainer_cpu += self._cpu - before
-            journal.steps.add(_drain(self._calls))
-            return journal
+                stats.main_cpu += self._cpu - before
+            stats.steps.add(_drain(self._calls))
+            return stats
 
-    def snapshot(self) -> Journal:
+    def snapshot(self) -> Stats:
         """A copy that later events leave alone."""
         with self._summing:
-            copy: Journal = pickle.loads(pickle.dumps(self.journal()))  # ten times quicker than deepcopy
+            copy: Stats = pickle.loads(pickle.dumps(self.stats()))  # ten times quicker than deepcopy
             return copy
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # The observer's journal outlives the loader. At exit it has been written, and the modules may be gone.
         if self.listener is not None and not exiting():
-            self.journal()
+            self.stats()
 
     def _meet(self, loader: Any) -> None:
         audit, is_first = self._audit, self._loader is _no_loader

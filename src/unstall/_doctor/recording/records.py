@@ -4,7 +4,7 @@ import operator
 from dataclasses import astuple, dataclass
 from typing import Literal, NamedTuple
 
-from unstall._inspect.python_objects import Holding
+from unstall._inspect.python_objects import PythonObjects
 
 LONG_SECONDS = 0.05  # a sample or a batch that took less is no straggler: a busy machine holds any up as long
 
@@ -18,7 +18,7 @@ class Decision(NamedTuple):
     reason: str
 
 
-class Spot(NamedTuple):
+class CodeLocation(NamedTuple):
     """Where a worker was seen."""
 
     collating: bool
@@ -26,7 +26,7 @@ class Spot(NamedTuple):
     transform: str | None
 
 
-class Birth(NamedTuple):
+class WorkerStart(NamedTuple):
     """How a worker started."""
 
     ready: float  # by ``time.time``
@@ -36,14 +36,14 @@ class Birth(NamedTuple):
 class Notes(NamedTuple):
     """What a worker has to tell only now and then."""
 
-    spots: list[tuple[Spot, int]]  # with how often it was seen there
+    spots: list[tuple[CodeLocation, int]]  # with how often it was seen there
     long_samples: list[tuple[int | str, float]]
     private_bytes: int | None
     busy_threads: int | None
-    birth: Birth | None
+    birth: WorkerStart | None
 
 
-class Stream(NamedTuple):
+class StreamBatch(NamedTuple):
     """One batch of an iterable dataset."""
 
     samples: int
@@ -60,7 +60,7 @@ class Trace(NamedTuple):
     queued: float  # seconds that the worker has waited for a core since it last said so
     warm: bool  # False for the first of a worker or of a stream, which pays for whatever opens lazily
     notes: Notes | None
-    stream: Stream | None
+    stream: StreamBatch | None
 
 
 @dataclass
@@ -109,4 +109,4 @@ class Setup:
     capped: bool = False  # ``prefetch_factor`` was given to unstall's loader
     sampler: str = ""
     collate_fn: str | None = None  # None for torch's default
-    holding: Holding | None = None
+    holding: PythonObjects | None = None

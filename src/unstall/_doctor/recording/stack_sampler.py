@@ -13,7 +13,7 @@ from collections import deque
 from typing import NamedTuple
 
 from unstall._doctor.recording import vitals
-from unstall._doctor.recording.records import LONG_SECONDS, Spot
+from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation
 from unstall._doctor.recording.stacks import read_stack
 
 # A look costs up to 0.4 ms in a virtual machine, mostly to wake up. So looks grow rare until a task is late.
@@ -33,7 +33,7 @@ _THREADS_AT_A_LOOK = 8  # more threads cost more, and are looked at less often
 
 class Sighting(NamedTuple):
     when: float
-    spot: Spot
+    spot: CodeLocation
 
 
 class Stay(NamedTuple):
@@ -45,7 +45,7 @@ class Stay(NamedTuple):
     looks: int
 
 
-class Lookout:
+class StackSampler:
     thorough = False  # ``unstall doctor`` can afford a percent or two, and may have only seconds to learn in
 
     def __init__(self, in_worker: bool, between_tasks: bool) -> None:

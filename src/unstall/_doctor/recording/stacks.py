@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any
 
 from unstall._doctor.recording.places import is_users, place_of
-from unstall._doctor.recording.records import Spot
+from unstall._doctor.recording.records import CodeLocation
 
 # These call the dataset, with the index in a local named `key`, and ``collate_fn``, from a function named for it.
 _CALLING_MODULES = frozenset(
@@ -18,7 +18,7 @@ _KEYS = reprlib.Repr()
 _KEYS.maxstring = _KEYS.maxother = 300
 
 
-def read_stack(innermost: FrameType) -> tuple[Spot | None, int | str | None]:
+def read_stack(innermost: FrameType) -> tuple[CodeLocation | None, int | str | None]:
     """The spot and the index. Neither, unless the thread is in the dataset or in ``collate_fn``."""
     frames = []
     caller: FrameType | None = innermost
@@ -30,7 +30,7 @@ def read_stack(innermost: FrameType) -> tuple[Spot | None, int | str | None]:
     collating = any("collat" in frame.f_code.co_name for frame in (caller, *frames[-1:]))
     key = _name_of(caller.f_locals.get("key"))
     frame = next(filter(is_users, frames), innermost)
-    return Spot(collating, f"{place_of(frame)} in {frame.f_code.co_name}", _transform_in(frames)), key
+    return CodeLocation(collating, f"{place_of(frame)} in {frame.f_code.co_name}", _transform_in(frames)), key
 
 
 def _transform_in(frames: list[FrameType]) -> str | None:

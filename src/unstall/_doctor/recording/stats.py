@@ -12,7 +12,7 @@ _MOST_DECISIONS = 256  # that differ
 _MOST_ODD_EPOCHS = 8
 
 
-class Pass(NamedTuple):
+class WrongLengthEpoch(NamedTuple):
     """An epoch that ended by itself, at another length than the loader gave."""
 
     number: int
@@ -20,16 +20,16 @@ class Pass(NamedTuple):
     length: int | None
 
 
-class Journal:
+class Stats:
     def __init__(self, kept: int = _KEPT) -> None:
         self.steps, self.tasks = Steps(kept), Tasks(kept)
         self.decisions: Counter[Decision] = Counter()
-        self.trainer_cpu = 0.0  # the seconds that this process has computed for, between the first call and the last
+        self.main_cpu = 0.0  # the seconds that this process has computed for, between the first call and the last
         self.loaders = 1  # more, if the script makes its loader anew for each epoch
         self.passes = 0  # calls of ``iter()``
         self.short_epochs = 0
-        self.short: deque[Pass] = deque(maxlen=_MOST_ODD_EPOCHS)
-        self.overlong: Pass | None = None
+        self.short: deque[WrongLengthEpoch] = deque(maxlen=_MOST_ODD_EPOCHS)
+        self.overlong: WrongLengthEpoch | None = None
         self.repeated_orders = 0
         self.last_order: tuple[object, int | None] | None = None  # with its batches, if it was left early
 

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from unstall._doctor.recording.durations import Durations
-from unstall._doctor.recording.records import Birth
+from unstall._doctor.recording.records import WorkerStart
 
 STARTED, DELIVERED, ENDED = range(3)
 _SHORTEST_PAUSE = 0.2  # a shorter gap between two steps is not told from a step
@@ -31,7 +31,7 @@ class Steps:
 
     def __init__(self, kept: int) -> None:
         self.calls: deque[Call] = deque(maxlen=kept)
-        self.births: deque[Birth] = deque(maxlen=kept)  # by the trainer's clock, until their epoch is summed
+        self.births: deque[WorkerStart] = deque(maxlen=kept)  # by the trainer's clock, until their epoch is summed
         self.began: float | None = None
         self.batches = 0
         self.epochs = 0  # that gave a batch
@@ -109,7 +109,7 @@ class Steps:
         opening.refilling += wait
         self.epochs += 1
 
-    def _first_born(self, until: float) -> Birth | None:
+    def _first_born(self, until: float) -> WorkerStart | None:
         """Of the workers that were started for the current epoch."""
         born = [birth for birth in self.births if self._opened <= birth.ready <= until]
         later = [birth for birth in self.births if birth.ready > until]

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from unstall._doctor.recording.durations import Durations
-from unstall._doctor.recording.records import LONG_SECONDS, Notes, Spot, Trace, Work
+from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation, Notes, Trace, Work
 
 _MOST_SPOTS = 512
 _MOST_SLOWEST = 16
@@ -27,7 +27,7 @@ class Tasks:
         self.warm, self.cold = Work(), Work()
         self.long_tasks, self.long_samples = Durations(), Durations()
         self.slowest: dict[int | str, float] = {}
-        self.spots: Counter[Spot] = Counter()
+        self.spots: Counter[CodeLocation] = Counter()
         self.memory: dict[int, list[tuple[float, int]]] = {}  # each worker's private bytes over time
         self.peak_memory: dict[int, int] = {}
         self.digests: dict[int, list[int | None]] = {}  # of the first samples of each worker's stream

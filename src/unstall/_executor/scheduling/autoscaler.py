@@ -15,14 +15,14 @@ _LEAST_GAIN = 0.25  # of what the added workers should have brought
 _CHANGED = 0.6  # once the rate is below this share of what it was, more workers may help after all
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """This rank's share of the machine."""
 
     cores: float
     more_workers: int  # that would fit in memory
 
 
-class Headcount:
+class Autoscaler:
     def __init__(self, workers: int, most: int) -> None:
         self.workers, self.most = workers, most
         self._trial: tuple[int, float] | None = None  # the workers and the rate before the latest growth
@@ -39,7 +39,7 @@ class Headcount:
     def observe_wait(self, seconds: float) -> None:
         self._waited += seconds
 
-    def observe_delivery(self, now: float, starting: bool, room: Callable[[], Room]) -> str | None:
+    def observe_delivery(self, now: float, starting: bool, room: Callable[[], Capacity]) -> str | None:
         """Returns the reason, if `workers` has grown."""
         if starting or self._since is None:
             self._begin(now)
@@ -51,7 +51,7 @@ class Headcount:
         self._begin(None if reason else now)
         return reason
 
-    def _review(self, seconds: float, room: Callable[[], Room]) -> str | None:
+    def _review(self, seconds: float, room: Callable[[], Capacity]) -> str | None:
         workers, rate, wait = self.workers, self._batches / seconds, self._waited / seconds
         trial, self._trial = self._trial, None
         if wait < _WAIT_WORTH_MENDING:

@@ -3,7 +3,7 @@
 import math
 
 from unstall._executor.scheduling.slots import SlotSizes
-from unstall._pool.round_trips import Trips
+from unstall._pool.round_trips import RoundTripEstimator
 from unstall._transport.arena import SMALLEST_SLOT
 from unstall._transport.encoding import ALIGNMENT
 from unstall._transport.memory import round_up
@@ -53,11 +53,11 @@ def _peak(peak: int, value: int) -> int:
     return max(value, int(peak * _SIZE_FADE)) if value else peak
 
 
-class Pace:
+class CostModel:
     """One for each loader, so that what it has learned outlasts the workers."""
 
     def __init__(self) -> None:
-        self.trips = Trips()
+        self.round_trips = RoundTripEstimator()
         self._slots = SlotSizes.here()
         self.shippable = True
         self.seed_all = False
@@ -118,7 +118,9 @@ class Pace:
             return self.shippable and size <= _LARGEST_UNMEASURED_SHARED
         return (
             self.shippable
-            and not (self.trips.seconds and (self.batch_bytes or size * self.sample_bytes) > _LARGEST_SHARED_REMOTELY)
+            and not (
+                self.round_trips.seconds and (self.batch_bytes or size * self.sample_bytes) > _LARGEST_SHARED_REMOTELY
+            )
             and max(self.batch_bytes, size * self.sample_bytes) <= self._slots.largest_shared
             and self._loading >= _CHEAPEST_SHARED_SAMPLE
             and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
@@ -130,7 +132,7 @@ class Pace:
             return min(workers, size)
         seconds = size * self._loading
         longest = max(
-            _PART_SECONDS, _TRIPS_PER_PART * self.trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
+            _PART_SECONDS, _TRIPS_PER_PART * self.round_trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
         )
         most = workers * max(1, min(_MOST_PARTS, int(seconds / _LONG_PART_SECONDS)) // workers)
         return max(1, min(int(seconds / longest), size, most))
@@ -139,7 +141,7 @@ class Pace:
         """How many whole batches to put in one task."""
         if self._whole is None or self._stragglers > _HICCUPS:
             return 1
-        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.trips.seconds) / (self._whole * size + 1e-9)
+        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.round_trips.seconds) / (self._whole * size + 1e-9)
         return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))
 
     def footprint(self, size: int, shared: bool) -> int:
@@ -162,9 +164,9 @@ class Pace:
         depth = max(least, min(2 * workers + 2, _CALM_BYTES // footprint)) * self.bundle(size)
         if self._interval and self._straggle > _SHORTEST_STRAGGLE / 2:
             depth += min(_MOST_STRAGGLE_DEPTH, math.ceil(_STRAGGLE_COVER * self._straggle / self._interval))
-        if self.trips.seconds and self._loading is not None:
+        if self.round_trips.seconds and self._loading is not None:
             interval = max(self._interval or 0.0, size * self._loading / workers, 1e-6)
-            on_the_way = math.ceil(_TRIP_COVER * self.trips.seconds / interval)
+            on_the_way = math.ceil(_TRIP_COVER * self.round_trips.seconds / interval)
             depth += min(on_the_way, _MOST_TRIP_DEPTH, _CALM_BYTES // footprint)
         return depth
 

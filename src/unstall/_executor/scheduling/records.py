@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from unstall._rng.seeds import Lap, TieUse
-from unstall._sampling.reader import Request
-from unstall._transport.encoding import Parcel
+from unstall._rng.seeds import PassInfo, TieUse
+from unstall._sampling.reader import BatchRequest
+from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.messages import Collate, LoadBatches, LoadSamples
 
@@ -17,19 +17,19 @@ class Part:
 
     def __init__(self, task: int, slot: Any) -> None:
         self.task, self.slot = task, slot
-        self.outcomes: list[Parcel | Failure] | None = None
+        self.outcomes: list[EncodedBatch | Failure] | None = None
         self.tie_uses: dict[int, set[TieUse]] = {}  # by the sample's place
 
 
-class Loose(NamedTuple):
+class Uncollated(NamedTuple):
     """Samples for the trainer to collate, each with the slot that it lies in."""
 
     keys: Any
-    samples: list[Parcel]
+    samples: list[EncodedBatch]
     slots: list[Any]
 
 
-Outcome = Parcel | Loose | Failure | Exception | None
+Outcome = EncodedBatch | Uncollated | Failure | Exception | None
 _NO_USES: frozenset[TieUse] = frozenset()
 
 
@@ -37,22 +37,22 @@ class Batch:
     __slots__ = (
         "bad",
         "dropped",
-        "lap",
-        "loose",
         "missing",
         "outcome",
+        "pass_info",
         "pieces",
         "request",
         "sent",
         "slot",
         "start",
         "tie_uses",
+        "uncollated",
     )
 
-    def __init__(self, request: Request, lap: Lap) -> None:
-        self.request, self.lap = request, lap
+    def __init__(self, request: BatchRequest, pass_info: PassInfo) -> None:
+        self.request, self.pass_info = request, pass_info
         self.outcome: Outcome = request.error
-        self.loose: Loose | None = None  # while a worker is asked to collate
+        self.uncollated: Uncollated | None = None  # while a worker is asked to collate
         self.bad: Sequence[tuple[Any, Failure]] = ()
         self.slot: Any = None
         self.start = 0  # where in the slot collation may write
@@ -62,7 +62,7 @@ class Batch:
         self.sent = self.dropped = False
 
 
-class Flight(NamedTuple):
+class PendingTask(NamedTuple):
     """A task that has no reply yet."""
 
     task: LoadBatches | LoadSamples | Collate
@@ -71,9 +71,9 @@ class Flight(NamedTuple):
     slots: list[Any]  # what the task reads and writes may not be reused before it ends
 
     @property
-    def lap(self) -> Lap:
-        assert self.task.stamp is not None
-        return self.task.stamp.lap
+    def pass_info(self) -> PassInfo:
+        assert self.task.header is not None
+        return self.task.header.pass_info
 
 
 class Area(NamedTuple):
@@ -85,9 +85,9 @@ class Area(NamedTuple):
     room: int  # for each sample, beside its rows
 
 
-class Stock(NamedTuple):
+class SamplePrefetch(NamedTuple):
     """Samples of a lap whose order is not known yet."""
 
-    lap: Lap
+    pass_info: PassInfo
     batches: int
     pieces: dict[int, tuple[Part, int]]

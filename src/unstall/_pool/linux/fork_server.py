@@ -33,8 +33,8 @@ from unstall._pool.linux import packets
 from unstall._pool.linux.fork_safety import is_safe_to_fork
 from unstall._system import kernel
 from unstall._system.causes import limit_behind
-from unstall._transport.messages import Brief, Exited, Job
-from unstall._transport.status import Board
+from unstall._transport.messages import Exited, UserObjects, WorkerConfig
+from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import encode_reply
 from unstall._worker import process
 from unstall._worker.loop import encode_failure, reporting_limits, serve
@@ -45,7 +45,7 @@ _LONGEST_SLEEP_SECONDS = 3600.0
 _ENOUGH_DESCRIPTORS = 4096
 
 
-class Surroundings(NamedTuple):
+class ProcessEnvironment(NamedTuple):
     """What a newly spawned process would get from the trainer."""
 
     environment: dict[str, str]
@@ -54,34 +54,34 @@ class Surroundings(NamedTuple):
     modules: list[str]
 
 
-class Hire(NamedTuple):
-    """Sent with descriptors: those of `Wiring` but the line, then one line for each worker."""
+class StartWorkers(NamedTuple):
+    """Sent with descriptors: those of `WorkerSockets` but the line, then one line for each worker."""
 
     pool: int
-    brief: Brief
+    config: WorkerConfig
     worker_ids: range
-    surroundings: Surroundings | None
+    surroundings: ProcessEnvironment | None
 
 
-class Dismissal(NamedTuple):
+class StopWorkers(NamedTuple):
     """A pool's workers have been told to stop, and are to be killed if they do not."""
 
     pool: int
 
 
-class Wiring(NamedTuple):
+class WorkerSockets(NamedTuple):
     """A worker's descriptors, in objects that multiprocessing can pass on."""
 
     urgent: "Connection[Any, Any]"
     common: "Connection[Any, Any]"
     replies: "Connection[Any, Any]"
     arena: "Connection[Any, Any]"
-    cargo: "Connection[Any, Any] | None"
+    pickled_dataset: "Connection[Any, Any] | None"
     line: "Connection[Any, Any]"  # this worker's own tasks; the trainer shuts it down to stop the worker
 
 
 @dataclass
-class _Child:
+class _ForkedWorker:
     pool: int
     id: int
     process: Child
@@ -94,8 +94,12 @@ class _Child:
             self.deadline = time.monotonic() + GRACE_SECONDS
 
 
-def run_nursery(
-    control: socket.socket, trainers_end: socket.socket | None, trainer: int, job: Job | None, inherited: list[Any]
+def run_fork_server(
+    control: socket.socket,
+    trainers_end: socket.socket | None,
+    trainer: int,
+    user_objects: UserObjects | None,
+    inherited: list[Any],
 ) -> None:
     if trainers_end is not None:
         trainers_end.close()
@@ -104,8 +108,10 @@ def run_nursery(
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_DESCRIPTORS)), hard))
     try:
-        nursery = _Nursery(control, psutil.Process(trainer), job, inherited)  # freeing it would warn of its sockets
-        nursery.run()
+        fork_server = _ForkServer(
+            control, psutil.Process(trainer), user_objects, inherited
+        )  # freeing it would warn of its sockets
+        fork_server.run()
     except psutil.NoSuchProcess:
         pass
     except Exception as error:
@@ -118,10 +124,12 @@ def run_nursery(
     os._exit(0)  # nothing here needs an orderly end, and the trainer is waiting
 
 
-class _Nursery:
-    def __init__(self, control: socket.socket, trainer: psutil.Process, job: Job | None, inherited: list[Any]) -> None:
-        self._control, self._trainer, self._job, self._inherited = control, trainer, job, inherited
-        self._children: list[_Child] = []
+class _ForkServer:
+    def __init__(
+        self, control: socket.socket, trainer: psutil.Process, user_objects: UserObjects | None, inherited: list[Any]
+    ) -> None:
+        self._control, self._trainer, self._user_objects, self._inherited = control, trainer, user_objects, inherited
+        self._children: list[_ForkedWorker] = []
         self._open = True
         self._trainers_end: int | None = None  # without it, the nursery must wake now and then to look
         try:
@@ -158,7 +166,7 @@ class _Nursery:
                 seconds = min(seconds, max(0.01, child.deadline - time.monotonic()))
         return {descriptor for descriptor, _ in poller.poll(seconds * 1000)}
 
-    def _supervise(self, child: _Child) -> None:
+    def _supervise(self, child: _ForkedWorker) -> None:
         if not child.process.is_alive():
             self._children.remove(child)
             with contextlib.suppress(OSError):
@@ -175,24 +183,24 @@ class _Nursery:
         if not payload:
             self._open = payload is None
             return
-        request: Hire | Dismissal = pickle.loads(payload)
-        if isinstance(request, Hire):
-            self._hire(request, [Connection(descriptor) for descriptor in descriptors])
+        request: StartWorkers | StopWorkers = pickle.loads(payload)
+        if isinstance(request, StartWorkers):
+            self._start_worker(request, [Connection(descriptor) for descriptor in descriptors])
             return
         for child in self._children:
             if child.pool == request.pool:
                 child.begin_grace()
 
-    def _hire(self, hire: Hire, ends: "list[Connection[Any, Any]]") -> None:
-        lines = ends[-len(hire.worker_ids) :]
-        if hire.surroundings is not None:
-            self._adopt(hire.surroundings)
-        forks = self._job is not None or is_safe_to_fork()
+    def _start_worker(self, start_worker: StartWorkers, ends: "list[Connection[Any, Any]]") -> None:
+        lines = ends[-len(start_worker.worker_ids) :]
+        if start_worker.surroundings is not None:
+            self._adopt(start_worker.surroundings)
+        forks = self._user_objects is not None or is_safe_to_fork()
         if forks:
             process.limit_threads()
             gc.freeze()
-        for worker_id, line in zip(hire.worker_ids, lines, strict=True):
-            wiring = Wiring(ends[0], ends[1], ends[2], ends[3], None if self._job else ends[4], line)
+        for worker_id, line in zip(start_worker.worker_ids, lines, strict=True):
+            wiring = WorkerSockets(ends[0], ends[1], ends[2], ends[3], None if self._user_objects else ends[4], line)
             others = [self._control, self._alarm, self._bell, *(other for other in lines if other is not line)]
             others += [end for child in self._children for end in (child.replies, child.line) if end not in wiring]
             try:
@@ -200,19 +208,26 @@ class _Nursery:
                     multiprocessing.get_context("fork" if forks else "spawn"),
                     f"unstall-worker-{worker_id}",
                     _run_worker,
-                    *(self._job, self._inherited, hire.brief, worker_id, wiring, others if forks else None),
+                    *(
+                        self._user_objects,
+                        self._inherited,
+                        start_worker.config,
+                        worker_id,
+                        wiring,
+                        others if forks else None,
+                    ),
                 )
             except (OSError, MemoryError) as error:  # the workers of other pools go on
                 with contextlib.suppress(ConnectionError):
                     _send(wiring.replies, encode_failure(error, "being started", worker_id))
                 break
-            self._children.append(_Child(hire.pool, worker_id, child, wiring.replies, line))
+            self._children.append(_ForkedWorker(start_worker.pool, worker_id, child, wiring.replies, line))
         kept = [end for child in self._children for end in (child.replies, child.line)]
         for end in ends:
             if end not in kept:
                 end.close()
 
-    def _adopt(self, surroundings: Surroundings) -> None:
+    def _adopt(self, surroundings: ProcessEnvironment) -> None:
         os.environ.clear()
         os.environ.update(surroundings.environment)
         os.chdir(surroundings.folder)
@@ -239,19 +254,24 @@ def _as_socket(end: "Connection[Any, Any]") -> socket.socket:
 
 
 def _run_worker(
-    job: Job | None, inherited: list[Any], brief: Brief, worker_id: int, wiring: Wiring, foreign: list[Any] | None
+    user_objects: UserObjects | None,
+    inherited: list[Any],
+    config: WorkerConfig,
+    worker_id: int,
+    wiring: WorkerSockets,
+    foreign: list[Any] | None,
 ) -> None:
     process.die_with_parent()
-    process.defer_to_trainer()
+    process.lower_priority()
     process.reset_signals()
     for end in foreign or ():
         end.close()
 
-    def load() -> Job:
-        if job is not None:
-            return job
-        assert wiring.cargo is not None
-        return pickled_dataset.unload(wiring.cargo.fileno(), inherited)
+    def load() -> UserObjects:
+        if user_objects is not None:
+            return user_objects
+        assert wiring.pickled_dataset is not None
+        return pickled_dataset.unload(wiring.pickled_dataset.fileno(), inherited)
 
     send = functools.partial(_send, wiring.replies)
     with contextlib.suppress(BrokenPipeError, ConnectionResetError), reporting_limits(worker_id, send):
@@ -259,14 +279,14 @@ def _run_worker(
             process.limit_threads()
         else:
             process.renew_torch_pool()
-        link = _Link(wiring)
+        link = _SocketLink(wiring)
         faulthandler.register(STACK_SIGNAL, wiring.line.fileno(), all_threads=True)
-        board = Board.open(brief, worker_id, wiring.arena.fileno())
-        serve(load, brief, worker_id, wiring.arena.fileno(), board, link, forked=job is not None)
+        status = WorkerStatus.open(config, worker_id, wiring.arena.fileno())
+        serve(load, config, worker_id, wiring.arena.fileno(), status, link, forked=user_objects is not None)
 
 
-class _Link:
-    def __init__(self, wiring: Wiring) -> None:
+class _SocketLink:
+    def __init__(self, wiring: WorkerSockets) -> None:
         line, self._urgent, common, self._replies = map(
             _as_socket, (wiring.line, wiring.urgent, wiring.common, wiring.replies)
         )

@@ -22,16 +22,16 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 from unstall._errors import name_exit
-from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, NurseryLostError, startup_hint
+from unstall._pool.base import GRACE_SECONDS, PATROL_SECONDS, STACK_SECONDS, ForkServerLostError, startup_hint
 from unstall._pool.children import Child, start_process
 from unstall._pool.dataset_file import write_dataset
 from unstall._pool.linux import packets
-from unstall._pool.linux.fork_server import STACK_SIGNAL, Dismissal, Hire, Surroundings, run_nursery
-from unstall._pool.monitoring import Boards, users_frames
+from unstall._pool.linux.fork_server import STACK_SIGNAL, ProcessEnvironment, StartWorkers, StopWorkers, run_fork_server
+from unstall._pool.monitoring import WorkerStatuses, users_frames
 from unstall._system import kernel
 from unstall._system.causes import suspected_limits
 from unstall._transport.arena import Arena
-from unstall._transport.messages import Brief, Job, Reply, Started, Task
+from unstall._transport.messages import Reply, Started, Task, UserObjects, WorkerConfig
 from unstall._transport.status import Activity
 from unstall._transport.wire import decode_reply, decode_task, encode_task
 from unstall._worker.handles import remember_offsets
@@ -39,26 +39,26 @@ from unstall._worker.handles import remember_offsets
 _HIRED_AT_ONCE = 64  # one message carries only so many descriptors
 _pool_numbers = itertools.count()
 # Spawned nurseries hold no dataset, so all the loaders of a process can use one.
-_spawned: "weakref.WeakValueDictionary[Any, _NurseryHandle]" = weakref.WeakValueDictionary()
+_spawned: "weakref.WeakValueDictionary[Any, _ForkServerHandle]" = weakref.WeakValueDictionary()
 
 
-class _NurseryHandle:
-    def __init__(self, context: Any, job: Job | None, inherited: list[Any]) -> None:
+class _ForkServerHandle:
+    def __init__(self, context: Any, user_objects: UserObjects | None, inherited: list[Any]) -> None:
         self.inherited = inherited  # alive for as long as their ids are a key
         self.control, theirs = packets.pair()
         self.has_started_a_worker = False
         with theirs:
-            ours = self.control if job is not None else None
+            ours = self.control if user_objects is not None else None
             try:
                 self.process = start_process(
-                    context, "unstall-nursery", run_nursery, theirs, ours, os.getpid(), job, inherited
+                    context, "unstall-nursery", run_fork_server, theirs, ours, os.getpid(), user_objects, inherited
                 )
             except BaseException:
                 self.control.close()
                 raise
         Finalize(self, _stop_nursery, (self.control, self.process), exitpriority=15)
 
-    def send(self, request: Hire | Dismissal, descriptors: Sequence[int] = ()) -> None:
+    def send(self, request: StartWorkers | StopWorkers, descriptors: Sequence[int] = ()) -> None:
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # its death is reported by itself
             packets.send(self.control, pickle.dumps(request), descriptors=descriptors)
 
@@ -77,33 +77,33 @@ def _stop_nursery(control: socket.socket, process: Child) -> None:
 
 
 class LinuxLauncher:
-    def __init__(self, job: Job, context: Any, arena: Arena) -> None:
+    def __init__(self, user_objects: UserObjects, context: Any, arena: Arena) -> None:
         assert arena.store.memfd is not None
         self._arena, self._descriptors = arena, [arena.store.memfd]
         self._surroundings = None
         if context.get_start_method() == "fork":
             remember_offsets()
-            self._nursery = _NurseryHandle(context, job, [])
+            self._fork_server = _ForkServerHandle(context, user_objects, [])
             return
         descriptor = kernel.memfd_create("unstall-dataset")
         Finalize(self, os.close, (descriptor,))
         self._descriptors.append(descriptor)
-        cargo = write_dataset(job, descriptor)
-        self._surroundings = Surroundings(dict(os.environ), os.getcwd(), list(sys.path), cargo.modules)
-        key = os.getpid(), context.get_start_method(), *map(id, cargo.inherited)
-        nursery = _spawned.get(key)
-        if nursery is None or not nursery.process.is_alive():
-            nursery = _spawned[key] = _NurseryHandle(context, None, cargo.inherited)
-        self._nursery = nursery
+        pickled_dataset = write_dataset(user_objects, descriptor)
+        self._surroundings = ProcessEnvironment(dict(os.environ), os.getcwd(), list(sys.path), pickled_dataset.modules)
+        key = os.getpid(), context.get_start_method(), *map(id, pickled_dataset.inherited)
+        fork_server = _spawned.get(key)
+        if fork_server is None or not fork_server.process.is_alive():
+            fork_server = _spawned[key] = _ForkServerHandle(context, None, pickled_dataset.inherited)
+        self._fork_server = fork_server
 
-    def start(self, brief: Brief) -> "LinuxPool":
-        return LinuxPool(self._nursery, Boards(self._arena, brief), self._descriptors, self._surroundings)
+    def start(self, config: WorkerConfig) -> "LinuxPool":
+        return LinuxPool(self._fork_server, WorkerStatuses(self._arena, config), self._descriptors, self._surroundings)
 
     def is_alive(self) -> bool:
-        return self._nursery.process.is_alive()
+        return self._fork_server.process.is_alive()
 
     def lasting_part(self) -> object:
-        return self._nursery
+        return self._fork_server
 
 
 class _Outlet:
@@ -121,16 +121,20 @@ class _Outlet:
 
 class LinuxPool:
     def __init__(
-        self, nursery: _NurseryHandle, boards: Boards, files: list[int], surroundings: Surroundings | None
+        self,
+        fork_server: _ForkServerHandle,
+        boards: WorkerStatuses,
+        files: list[int],
+        surroundings: ProcessEnvironment | None,
     ) -> None:
-        self._nursery, self._boards, self._surroundings = nursery, boards, surroundings
+        self._fork_server, self._boards, self._surroundings = fork_server, boards, surroundings
         self._heard = False
         self._lines: dict[int, _Outlet] = {}
         self._pids: dict[int, int] = {}
         self._backed_up: set[_Outlet] = set()
         ends: list[Any] = []
         self._number = next(_pool_numbers)
-        self._stop = Finalize(self, _stop_pool, (nursery, self._number, boards, self._lines, ends), exitpriority=20)
+        self._stop = Finalize(self, _stop_pool, (fork_server, self._number, boards, self._lines, ends), exitpriority=20)
         try:
             self._start(files, ends)
         except BaseException:  # the traceback would keep the descriptors and the workers
@@ -145,28 +149,30 @@ class LinuxPool:
         # The dataset's file must outlast its launcher, for the sake of workers that start later.
         ends += [Connection(os.dup(file)) for file in files]
         self._shared = [end.fileno() for end in (their_urgent, self._unclaimed, their_replies, *ends[6:])]
-        workers = self._boards.brief.workers
+        workers = self._boards.config.workers
         for first in range(0, workers, _HIRED_AT_ONCE):
-            self._hire(range(first, min(workers, first + _HIRED_AT_ONCE)))
+            self._start_worker(range(first, min(workers, first + _HIRED_AT_ONCE)))
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
-    def hire(self, worker: int) -> None:
+    def start_worker(self, worker: int) -> None:
         self._pids.pop(worker, None)
         if (line := self._lines.pop(worker, None)) is not None:
             self._backed_up.discard(line)
             line.end.close()
         self._boards.of(worker).clear()
-        self._hire(range(worker, worker + 1))
+        self._start_worker(range(worker, worker + 1))
 
-    def _hire(self, workers: range) -> None:
+    def _start_worker(self, workers: range) -> None:
         with contextlib.ExitStack() as theirs:
             descriptors = list(self._shared)
             for worker in workers:
                 line, their_line = packets.pair()
                 self._lines[worker] = _Outlet(line)
                 descriptors.append(theirs.enter_context(their_line).fileno())
-            self._nursery.send(Hire(self._number, self._boards.brief, workers, self._surroundings), descriptors)
+            self._fork_server.send(
+                StartWorkers(self._number, self._boards.config, workers, self._surroundings), descriptors
+            )
 
     def activity(self, worker: int) -> Activity:
         return self._boards.of(worker).activity()
@@ -208,10 +214,10 @@ class LinuxPool:
             self._backed_up = {outlet for outlet in self._backed_up if outlet.backlog}
         replies: list[Reply] = []
         ready = self._poller.poll(min(timeout, PATROL_SECONDS) * 1000)
-        if not ready and timeout and not self._nursery.process.is_alive():
+        if not ready and timeout and not self._fork_server.process.is_alive():
             raise self._lost()
         while ready and (payload := packets.receive(self._replies)):
-            self._heard = self._nursery.has_started_a_worker = True
+            self._heard = self._fork_server.has_started_a_worker = True
             replies.append(reply := decode_reply(payload))
             if type(reply) is Started:
                 self._pids[reply.worker] = reply.pid
@@ -219,31 +225,31 @@ class LinuxPool:
 
     def close(self) -> None:
         self._stop()
-        vars(self).pop("_nursery", None)  # it stops when its last pool and launcher let go
+        vars(self).pop("_fork_server", None)  # it stops when its last pool and launcher let go
 
     def _lost(self) -> Exception:
-        process = self._nursery.process
+        process = self._fork_server.process
         text = f"The process that starts the DataLoader's workers (pid {process.pid}) {name_exit(process.exitcode)}."
-        if self._nursery.last_words:
-            return RuntimeError(f"{text} {self._nursery.last_words}")
+        if self._fork_server.last_words:
+            return RuntimeError(f"{text} {self._fork_server.last_words}")
         if self._heard or (process.exitcode or 0) < 0:
-            return NurseryLostError(text + suspected_limits())
+            return ForkServerLostError(text + suspected_limits())
         text += suspected_limits() if self._surroundings is None else startup_hint()
         # Without its exit code, only a second try tells a kill from a failure to start.
-        return NurseryLostError(text) if process.exitcode is None else RuntimeError(text)
+        return ForkServerLostError(text) if process.exitcode is None else RuntimeError(text)
 
 
 def _stop_pool(
-    nursery: _NurseryHandle, number: int, boards: Boards, lines: dict[int, _Outlet], ends: list[Any]
+    fork_server: _ForkServerHandle, number: int, boards: WorkerStatuses, lines: dict[int, _Outlet], ends: list[Any]
 ) -> None:
     # Unlike closing, shutting down reaches the other end even if a forked process holds a copy of this one.
     for line in lines.values():
         line.end.shutdown(socket.SHUT_WR)
     if ends:
         ends[0].shutdown(socket.SHUT_RDWR)
-    nursery.send(Dismissal(number))
+    fork_server.send(StopWorkers(number))
     # A line hangs up once its worker is dead. A worker that has yet to start finds no task, and writes only its board.
-    deadline = time.monotonic() + GRACE_SECONDS + (len(lines) + 4 if nursery.has_started_a_worker else 0)
+    deadline = time.monotonic() + GRACE_SECONDS + (len(lines) + 4 if fork_server.has_started_a_worker else 0)
     for line in lines.values():
         if not _wait_for_hang_up(line.end, deadline):
             boards.abandon()

@@ -4,6 +4,6 @@
  pool -> courier (a thread) -- a call for each task --> shell -> resident -> the worker's loop (a thread)
  slot <- one copy <---------- the object store <------- freight <----------- scratch memory
 
-`shipment` takes the dataset to each node, with the globals that `carried` finds, and `drift` checks what stays behind.
-`cluster` knows what the cluster has, and `advice` explains failures.
+`remote_dataset` takes the dataset to each node, and `node_checks` checks what stays behind.
+`cluster` knows what the cluster has, and `errors` explains failures.
 """

@@ -29,7 +29,7 @@ def actor_class() -> Any:
             own = importlib.import_module("unstall._pool.ray.version").VERSION
             if own and version and own != version:
                 raise ImportError(f"it has unstall {own}, and the trainer has {version}")
-            self.resident = importlib.import_module("unstall._pool.ray.actor_worker").Resident()
+            self.resident = importlib.import_module("unstall._pool.ray.actor_worker").ActorWorker()
             return self.resident.begin(*arguments)
 
         def call(self, term: str, method: str, *arguments: Any) -> Any:

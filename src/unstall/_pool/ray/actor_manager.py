@@ -26,25 +26,25 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unstall._pool.ray import actor_class, errors
 from unstall._pool.ray.cluster import Connection
-from unstall._pool.ray.remote_dataset import Shipment
-from unstall._pool.ray.remote_result import Dock, Freight
+from unstall._pool.ray.remote_dataset import RemoteDataset
+from unstall._pool.ray.remote_result import Dock, RemoteResult
 from unstall._pool.ray.version import VERSION
-from unstall._pool.round_trips import Trips
+from unstall._pool.round_trips import RoundTripEstimator
 from unstall._transport.memory import Block
-from unstall._transport.messages import Brief, Done, Exited, Reply, Started
-from unstall._transport.status import IDLE, Spot
+from unstall._transport.messages import Done, Exited, Reply, Started, WorkerConfig
+from unstall._transport.status import IDLE, TaskPosition
 from unstall._transport.wire import decode_reply
 
 _LOG = logging.getLogger("unstall")
 # For the actors to be killed. The collector may stop a courier on the very thread of Ray's that killing needs.
 _STOPPING_SECONDS = 5.0
-_running: "weakref.WeakSet[Courier]" = weakref.WeakSet()
+_running: "weakref.WeakSet[ActorManager]" = weakref.WeakSet()
 
 
 @atexit.register  # after Ray's own, and so it runs first
 def _stop_all() -> None:
-    for courier in list(_running):
-        courier.stop()
+    for actor_manager in list(_running):
+        actor_manager.stop()
 
 
 class Letter(NamedTuple):
@@ -68,7 +68,7 @@ class Post:
         self.line: deque[Letter] = deque()
         self.held: dict[int, Letter] = {}
         self.turn = 0
-        self.spot: Spot | None = None
+        self.spot: TaskPosition | None = None
 
     @property
     def where(self) -> str:
@@ -76,17 +76,26 @@ class Post:
         return f"Ray node {self.greeting['node'][:8]} ({self.greeting['host']})"
 
 
-class Courier:
+class ActorManager:
     def __init__(
-        self, make_actor: Callable[[], Any], shipment: Shipment, brief: Brief, dock: Dock, trips: Trips
+        self,
+        make_actor: Callable[[], Any],
+        remote_dataset: RemoteDataset,
+        config: WorkerConfig,
+        dock: Dock,
+        round_trips: RoundTripEstimator,
     ) -> None:
         self.connection = Connection()
         self.posts: dict[int, Post] = {}
         self.pressing, self.common = deque[Letter](), deque[Letter]()
         self.news: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
         self.progress = monotonic()  # when an actor was last placed, or became ready
-        self._make_actor, self._shipment, self._brief = make_actor, shipment, brief
-        self._dock, self._trips, self._path = dock, trips, [folder for folder in sys.path if type(folder) is str]
+        self._make_actor, self._remote_dataset, self._config = make_actor, remote_dataset, config
+        self._dock, self._round_trips, self._path = (
+            dock,
+            round_trips,
+            [folder for folder in sys.path if type(folder) is str],
+        )
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._stopped, self._writing, self._owner = False, threading.RLock(), os.getpid()
         self._thread = threading.Thread(target=self._work, name="unstall-courier", daemon=True)
@@ -95,8 +104,8 @@ class Courier:
 
     # For the trainer
 
-    def hire(self, post: Post) -> None:
-        self._errands.put(functools.partial(self._hire, post))
+    def start_worker(self, post: Post) -> None:
+        self._errands.put(functools.partial(self._start_worker, post))
 
     def wake(self) -> None:
         if self._errands.empty():
@@ -144,7 +153,7 @@ class Courier:
 
         ref.future().add_done_callback(arrived)
 
-    def _hire(self, post: Post) -> None:
+    def _start_worker(self, post: Post) -> None:
         before, self.posts[post.worker] = self.posts.get(post.worker), post
         restarts = before is not None and before.actor is not None
         post.actor = before.actor if before is not None and restarts else self._make_actor()
@@ -163,12 +172,14 @@ class Courier:
             self._lose(post, error)
         elif error is not None:
             # A replacement that Ray cannot place is like one that waits for room: the others go on without it.
-            if not any(other.ready and not other.ended for other in self.posts.values()) or not self._brief.shared:
+            if not any(other.ready and not other.ended for other in self.posts.values()) or not self._config.shared:
                 raise RuntimeError(f"Ray could not start DataLoader worker {post.worker}: {error}") from error
         else:
-            post.greeting, self.progress, shipment = future.result(), monotonic(), self._shipment
-            orders = pickle.dumps((self._brief, post.worker, shipment.label))
-            begun = post.actor.begin.remote(post.term, self._path, VERSION, orders, shipment.data, shipment.handles)
+            post.greeting, self.progress, remote_dataset = future.result(), monotonic(), self._remote_dataset
+            orders = pickle.dumps((self._config, post.worker, remote_dataset.label))
+            begun = post.actor.begin.remote(
+                post.term, self._path, VERSION, orders, remote_dataset.data, remote_dataset.handles
+            )
             self._when(begun, self._begun, post)
 
     def _begun(self, post: Post, future: Future[Any]) -> None:
@@ -209,8 +220,8 @@ class Courier:
                     self._send(post, letters.popleft())
 
     def _has_room(self, post: Post, letter: Letter) -> bool:
-        at_once = -(-self._brief.threads // letter.calls)
-        return len(post.held) < self._trips.window(at_once) + letter.urgent
+        at_once = -(-self._config.threads // letter.calls)
+        return len(post.held) < self._round_trips.window(at_once) + letter.urgent
 
     def _send(self, post: Post, letter: Letter) -> None:
         post.held[letter.id] = letter
@@ -219,19 +230,19 @@ class Courier:
         self._when(result, self._answered, post, letter, sent)
 
     def _answered(self, post: Post, letter: Letter, sent: float, future: Future[Any]) -> None:
-        freight: Freight | None = self._result(post, future)
-        if freight is None:
+        remote_result: RemoteResult | None = self._result(post, future)
+        if remote_result is None:
             return
         with self._writing:
             if self._stopped:
                 return
-            self._dock.unload(freight, letter.block)
+            self._dock.unload(remote_result, letter.block)
         del post.held[letter.id]
-        reply = decode_reply(freight.reply)
+        reply = decode_reply(remote_result.reply)
         if isinstance(reply, Done):
-            service = None if letter.urgent else reply.cost.total / self._brief.threads
-            size = sum(data.nbytes for _, data in freight.stretches)
-            self._trips.observe(monotonic() - sent - freight.seconds, service, size)
+            service = None if letter.urgent else reply.cost.total / self._config.threads
+            size = sum(data.nbytes for _, data in remote_result.stretches)
+            self._round_trips.observe(monotonic() - sent - remote_result.seconds, service, size)
             reply = errors.explain(reply, post.where)
         self.news.put(reply)
 
@@ -255,8 +266,8 @@ class Courier:
             return
         # A sample may be blamed only if its node outlived the worker, which Ray can take many seconds to find out.
         there = NodeAffinitySchedulingStrategy(post.greeting["node"], soft=False)
-        proof = actor_class.probe().options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
-        self._when(proof, lambda future: self._report_loss(post, future.exception() is None))
+        order_digest = actor_class.probe().options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
+        self._when(order_digest, lambda future: self._report_loss(post, future.exception() is None))
 
     def _report_loss(self, post: Post, node_lives: bool) -> None:
         post.spot = post.spot if node_lives else None

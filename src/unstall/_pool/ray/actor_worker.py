@@ -13,8 +13,8 @@ from typing import Any
 
 from unstall._pool.monitoring import own_stacks
 from unstall._pool.ray import remote_dataset, remote_result
-from unstall._transport.messages import Brief, Collate, Job, Pull, Reply, Started
-from unstall._transport.status import PLACE, Board, Spot
+from unstall._transport.messages import Collate, ReadStream, Reply, Started, UserObjects, WorkerConfig
+from unstall._transport.status import POSITION, TaskPosition, WorkerStatus
 from unstall._transport.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker import process
 from unstall._worker.loop import serve
@@ -66,7 +66,7 @@ class _ReportedLane:
     def __init__(self, words: memoryview) -> None:
         self.suspects: set[int] = set()
         self._words = words
-        self._spots: queue.SimpleQueue[Spot] = queue.SimpleQueue()
+        self._spots: queue.SimpleQueue[TaskPosition] = queue.SimpleQueue()
         self._heard = threading.Semaphore(0)
 
     def __iter__(self) -> Any:
@@ -77,72 +77,74 @@ class _ReportedLane:
 
     def __setitem__(self, word: int, value: int) -> None:
         self._words[word] = value
-        if self.suspects and word == PLACE:
-            self._spots.put(Spot(*self._words))
+        if self.suspects and word == POSITION:
+            self._spots.put(TaskPosition(*self._words))
             self._heard.acquire()
 
-    def next_spot(self, heard: bool) -> Spot:
+    def next_spot(self, heard: bool) -> TaskPosition:
         if heard:
             self._heard.release()
         return self._spots.get()
 
 
-class Resident:
+class ActorWorker:
     def __init__(self) -> None:
         self._mailbox, self._scratch = _Mailbox(), remote_result.Scratch()
-        self._board: Board | None = None
-        self._caution: str | None = None
+        self._status: WorkerStatus | None = None
+        self._warning: str | None = None
 
     def begin(self, orders: bytes, data: Any, handles: list[Any]) -> bytes:
         """Start the worker, and wait until it has said how that went."""
-        brief, worker, label = pickle.loads(orders)
+        config, worker, label = pickle.loads(orders)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        board = Board.open(brief, worker, None)
-        self._lane = _ReportedLane(board.lanes[0])
-        board.lanes[0] = self._lane  # type: ignore[call-overload]
-        self._board, parcel = board, [data]
+        status = WorkerStatus.open(config, worker, None)
+        self._thread_status = _ReportedLane(status.thread_statuses[0])
+        status.thread_statuses[0] = self._thread_status  # type: ignore[call-overload]
+        self._status, encoded = status, [data]
 
-        def load() -> Job:
+        def load() -> UserObjects:
             label.surroundings.adopt()
-            job, self._dataset_file = remote_dataset.unpack(label, parcel.pop(), handles)  # the store may then evict it
-            self._caution = label.expected.caution()
+            user_objects, self._dataset_file = remote_dataset.unpack(
+                label, encoded.pop(), handles
+            )  # the store may then evict it
+            self._warning = label.expected.warning()
             process.limit_threads()
-            return job
+            return user_objects
 
         wait = self._mailbox.expect(_STARTING)
-        threading.Thread(target=self._serve, args=(load, brief, worker, board), name="unstall", daemon=True).start()
+        threading.Thread(target=self._serve, args=(load, config, worker, status), name="unstall", daemon=True).start()
         started, _ = wait()
         assert isinstance(started, Started)
-        return encode_reply(started._replace(caution=self._caution or started.caution))
+        return encode_reply(started._replace(warning=self._warning or started.warning))
 
-    def _serve(self, load: Callable[[], Job], brief: Brief, worker: int, board: Board) -> None:
+    def _serve(self, load: Callable[[], UserObjects], config: WorkerConfig, worker: int, status: WorkerStatus) -> None:
         try:
-            serve(load, brief, worker, self._scratch.file.descriptor, board, self._mailbox)
+            serve(load, config, worker, self._scratch.file.descriptor, status, self._mailbox)
         except BaseException:  # such as sys.exit() in the dataset, which ends a local worker too
             traceback.print_exc()
         finally:
             os._exit(1)
 
-    def run(self, turn: int, payload: bytes, urgent: bool) -> remote_result.Freight:
+    def run(self, turn: int, payload: bytes, urgent: bool) -> remote_result.RemoteResult:
         start, task = perf_counter(), decode_task(payload)
         block, memory = self._scratch.take(task.block.size)
         task = task._replace(block=block)
         if isinstance(task, Collate):
             task = task._replace(blocks=[block] * len(task.blocks))
-        if not isinstance(task, Pull) and task.stamp is not None and task.stamp.deadly is not None:
-            self._lane.suspects.add(task.id)
+        if not isinstance(task, ReadStream) and task.header is not None and task.header.poisoned is not None:
+            self._thread_status.suspects.add(task.id)
         wait = self._mailbox.expect(task.id)
         self._mailbox.put(turn, encode_task(task), urgent)
         reply, payload = wait()
-        self._lane.suspects.discard(task.id)
-        return remote_result.Freight(payload, remote_result.stretches(reply, memory), perf_counter() - start)
+        self._thread_status.suspects.discard(task.id)
+        return remote_result.RemoteResult(payload, remote_result.stretches(reply, memory), perf_counter() - start)
 
-    def follow(self, heard: bool) -> Spot:
+    def follow(self, heard: bool) -> TaskPosition:
         """The worker's next reported step. One such call is always open, so the trainer also hears of a death."""
-        return self._lane.next_spot(heard)
+        return self._thread_status.next_spot(heard)
 
-    def spots(self) -> list[Spot]:
-        return [] if self._board is None else self._board.activity().spots
+    def spots(self) -> list[TaskPosition]:
+        return [] if self._status is None else self._status.activity().spots
 
     def stacks(self) -> str:
         return own_stacks()

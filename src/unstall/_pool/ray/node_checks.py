@@ -36,7 +36,7 @@ class Expected(NamedTuple):
             {name: _variable_digest(name) for name in sorted(read)},
         )
 
-    def caution(self) -> str | None:
+    def warning(self) -> str | None:
         """In the actor, once it has the dataset."""
         texts = []
         if self.versions != (own := _versions()):

@@ -22,8 +22,8 @@ from unstall._pool import pickled_dataset
 from unstall._pool.ray import node_checks
 from unstall._transport.files import SharedFile
 from unstall._transport.memory import view_of
-from unstall._transport.messages import Job
-from unstall._transport.rendezvous import meet
+from unstall._transport.messages import UserObjects
+from unstall._transport.rendezvous import agree_on_file
 
 # These describe the trainer's machine, or its place in the cluster.
 _LOCAL_VARIABLES = ("HOME", "HOSTNAME", "PWD", "TMPDIR")
@@ -35,7 +35,7 @@ class _LocalOnlyError(TypeError):
     pass
 
 
-class _Pickler(pickled_dataset.Pickler):
+class _RemotePickler(pickled_dataset.DatasetPickler):
     """Leaves nothing for a process to inherit, or to find in the main script."""
 
     REFUSAL = (
@@ -64,7 +64,7 @@ class _Pickler(pickled_dataset.Pickler):
 def _pickled_digest(value: Any) -> int | None:
     digest = xxhash.xxh3_128()
     try:
-        _Pickler(types.SimpleNamespace(write=digest.update), 5).dump(value)
+        _RemotePickler(types.SimpleNamespace(write=digest.update), 5).dump(value)
     except _LocalOnlyError:
         return 0  # each actor would make its own, and share nothing: packing it raises the error
     except Exception:
@@ -107,7 +107,7 @@ def _is_local(variable: str) -> bool:
     return variable in _LOCAL_VARIABLES or variable.endswith(_LOCAL_ENDINGS) or variable.startswith("RAY_")
 
 
-class Surroundings(NamedTuple):
+class ProgramSettings(NamedTuple):
     """What the trainer's program has set up around the dataset."""
 
     variables: dict[str, str | None]
@@ -115,7 +115,7 @@ class Surroundings(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of_trainer(cls) -> "Surroundings":
+    def of_trainer(cls) -> "ProgramSettings":
         """The variables that it was started with are its machine's, and may be secrets: they stay here."""
         first: dict[str, str] = {}
         with contextlib.suppress(psutil.Error):
@@ -153,18 +153,18 @@ _IMPORTED_WITH = dict(os.environ)
 
 class Label(NamedTuple):
     name: str
-    surroundings: Surroundings
+    surroundings: ProgramSettings
     manifest: module_globals.Manifest
     expected: node_checks.Expected
 
 
-class Shipment:
-    def __init__(self, job: Job) -> None:
-        file, reached, surroundings = io.BytesIO(), module_globals.reach(job), Surroundings.of_trainer()
+class RemoteDataset:
+    def __init__(self, user_objects: UserObjects) -> None:
+        file, reached, surroundings = io.BytesIO(), module_globals.reach(user_objects), ProgramSettings.of_trainer()
         with _as_ray_pickles():
             manifest, values = module_globals.gather(reached, _pickled_digest)
-            pickler = pickled_dataset.Cargo(job, file, _Pickler, values).pickler
-        assert isinstance(pickler, _Pickler)
+            pickler = pickled_dataset.PickledDataset(user_objects, file, _RemotePickler, values).pickler
+        assert isinstance(pickler, _RemotePickler)
         kept_back = {name for name in os.environ if name not in surroundings.variables and not _is_local(name)}
         self.label = Label(
             uuid.uuid4().hex, surroundings, manifest, node_checks.Expected.of_trainer(reached, kept_back)
@@ -178,15 +178,15 @@ class Shipment:
         return _digest(self._copied) != self._digest
 
 
-def unpack(label: Label, data: Any, handles: list[Any]) -> tuple[Job, SharedFile]:
+def unpack(label: Label, data: Any, handles: list[Any]) -> tuple[UserObjects, SharedFile]:
     """The store's copy is read-only, so a node's actors share a file, whose pages they copy only to write to them.
 
     Later actors find the file for as long as the caller keeps it.
     """
-    file = meet(label.name, SharedFile.create(f"unstall-dataset-{label.name}"), lambda _: True)
+    file = agree_on_file(label.name, SharedFile.create(f"unstall-dataset-{label.name}"), lambda _: True)
     with file.claim(0, _UNPACKING_SECONDS):
         if file.size() < data.nbytes:
             file.write(0, data.data)
-    job, values = pickled_dataset.unload_with_extras(file.descriptor, handles)
+    user_objects, values = pickled_dataset.unload_with_extras(file.descriptor, handles)
     module_globals.restore(label.manifest, values, _pickled_digest)
-    return job, file
+    return user_objects, file

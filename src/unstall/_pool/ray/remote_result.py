@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from unstall._transport.encoding import ALIGNMENT, Parcel, Span
+from unstall._transport.encoding import ALIGNMENT, EncodedBatch, Span
 from unstall._transport.files import SharedFile
 from unstall._transport.memory import Block, Mapping, open_block, view_of
 from unstall._transport.messages import Collate, Done, Reply
@@ -22,7 +22,7 @@ _SPARE_BLOCKS = 4  # of sizes that tasks no longer ask for
 _MAPPINGS_KEPT = 256
 
 
-class Freight(NamedTuple):
+class RemoteResult(NamedTuple):
     reply: bytes
     stretches: list[tuple[int, Bytes]]  # each with its offset in the block
     seconds: float  # for which the actor had the task
@@ -60,8 +60,12 @@ class Scratch:
 
 def stretches(reply: Reply, memory: Bytes) -> list[tuple[int, Bytes]]:
     """The bytes that a reply refers to. Only padding is taken along: other tasks write the rest of the block."""
-    parcels = [outcome for outcome in reply.outcomes if isinstance(outcome, Parcel)] if isinstance(reply, Done) else []
-    spans = [span for parcel in parcels for span in (parcel.stream, *parcel.spans) if not isinstance(span, bytes)]
+    encoded_batches = (
+        [outcome for outcome in reply.outcomes if isinstance(outcome, EncodedBatch)] if isinstance(reply, Done) else []
+    )
+    spans = [
+        span for encoded in encoded_batches for span in (encoded.stream, *encoded.spans) if not isinstance(span, bytes)
+    ]
     merged: list[list[int]] = []
     for start, size in sorted(span for span in spans if span[1]):
         if merged and start - merged[-1][1] < ALIGNMENT:
@@ -77,8 +81,8 @@ class Dock:
     def __init__(self, memfd: int | None) -> None:
         self._map = functools.lru_cache(_MAPPINGS_KEPT)(functools.partial(open_block, memfd=memfd))
 
-    def unload(self, freight: Freight, block: Block) -> None:
-        for start, data in freight.stretches:
+    def unload(self, remote_result: RemoteResult, block: Block) -> None:
+        for start, data in remote_result.stretches:
             mapping = self._map(block)
             mapping.prepare(start, start + data.nbytes)
             ctypes.memmove(mapping.address + start, data.ctypes.data, data.nbytes)  # it lets go of the GIL
@@ -86,8 +90,8 @@ class Dock:
     def with_samples(self, task: Collate) -> Collate:
         """The task with its samples inside it, since no actor can read the blocks that they lie in."""
         samples: list[Any] = [
-            Parcel(self._read(block, sample.stream), [self._read(block, span) for span in sample.spans])
-            if isinstance(sample, Parcel)
+            EncodedBatch(self._read(block, sample.stream), [self._read(block, span) for span in sample.spans])
+            if isinstance(sample, EncodedBatch)
             else sample
             for block, sample in zip(task.blocks, task.samples, strict=True)
         ]

@@ -17,7 +17,7 @@ class Event(Protocol):
     def synchronize(self) -> None: ...
 
 
-class Link(Protocol):
+class GpuLink(Protocol):
     """The way from the host to one GPU. It is used on the consumer's thread alone."""
 
     device: torch.device
@@ -64,13 +64,13 @@ class CudaLink:
         _record_stream(tensor, torch.cuda.current_stream(self.device))
 
 
-def link_to(device: torch.device) -> Link:
+def link_to(device: torch.device) -> GpuLink:
     """Starts CUDA. A device without an index is the one that is current on this thread."""
     return _link(torch.cuda.current_device() if device.index is None else device.index)
 
 
 @functools.cache
-def _link(index: int) -> Link:
+def _link(index: int) -> GpuLink:
     """All loaders share a GPU's side stream: torch caches freed memory for each stream apart."""
     return CudaLink(index)
 

@@ -35,12 +35,12 @@ def same(value: Any) -> Any:
 
 def map_tensors(batch: Any, tensor: Callable[[torch.Tensor], Any], movable: Callable[[Any], Any]) -> Any:
     """The batch, with `tensor` applied to each tensor and `movable` to each object that has a ``to`` of its own."""
-    return _Walk(tensor, same, movable).visit(batch, 0)
+    return _BatchWalk(tensor, same, movable).visit(batch, 0)
 
 
 def map_contents(batch: Any, tensor: Callable[[torch.Tensor], Any], array: Callable[[Any], Any] = same) -> Any:
     """A copy of the batch, which also reaches the tensors and arrays in the attributes of any object."""
-    return _Walk(tensor, array, None).visit(batch, _OBJECT_DEPTH)
+    return _BatchWalk(tensor, array, None).visit(batch, _OBJECT_DEPTH)
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
@@ -60,7 +60,7 @@ def noting(found: list[Any]) -> Callable[[Any], Any]:
     return note
 
 
-class _Walk:
+class _BatchWalk:
     def __init__(
         self, tensor: Callable[[torch.Tensor], Any], array: Callable[[Any], Any], movable: Callable[[Any], Any] | None
     ) -> None:

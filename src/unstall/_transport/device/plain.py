@@ -10,7 +10,7 @@ from unstall._transport.device.nested import map_tensors
 from unstall._transport.device.objects import move_object
 
 
-class PlainMover:
+class PlainTransfer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from unstall._transport.device.cuda import Event, Link
+from unstall._transport.device.cuda import Event, GpuLink
 
 # Each tensor starts on such a boundary, which suits every dtype and the GPU's copy engine.
 _ALIGNMENT = 256
@@ -14,7 +14,7 @@ _SMALLEST_BUFFER = 1 << 20
 _MOST_IN_FLIGHT = 3
 
 
-class Buffer:
+class StagingBuffer:
     """In use for as long as its claimant lives, and then until its event has completed."""
 
     def __init__(self, memory: torch.Tensor) -> None:
@@ -31,9 +31,11 @@ class Buffer:
 
 class Staging:
     def __init__(self) -> None:
-        self._buffers: list[Buffer] = []  # the one claimed longest ago comes first
+        self._buffers: list[StagingBuffer] = []  # the one claimed longest ago comes first
 
-    def claim(self, link: Link, tensors: Sequence[torch.Tensor], claimant: object) -> tuple[Buffer, list[torch.Tensor]]:
+    def claim(
+        self, link: GpuLink, tensors: Sequence[torch.Tensor], claimant: object
+    ) -> tuple[StagingBuffer, list[torch.Tensor]]:
         """A buffer that no copy reads any more, and a place in it for each of the tensors."""
         starts, size = [], 0
         for tensor in tensors:
@@ -42,7 +44,7 @@ class Staging:
         buffer = self._take_idle()
         if buffer is None or len(buffer.memory) < size:
             # torch's allocator of pinned memory rounds up to a power of two in any case.
-            buffer = Buffer(link.pinned(max(_SMALLEST_BUFFER, 1 << (size - 1).bit_length())))
+            buffer = StagingBuffer(link.pinned(max(_SMALLEST_BUFFER, 1 << (size - 1).bit_length())))
         buffer.claimant, buffer.event = weakref.ref(claimant), None
         self._buffers.append(buffer)
         return buffer, [_place(buffer.memory, start, tensor) for start, tensor in zip(starts, tensors, strict=True)]
@@ -51,7 +53,7 @@ class Staging:
         """The memory goes back to torch, which itself holds it back while a copy reads it."""
         self._buffers = []
 
-    def _take_idle(self) -> Buffer | None:
+    def _take_idle(self) -> StagingBuffer | None:
         unclaimed = [buffer for buffer in self._buffers if not buffer.is_claimed()]
         idle = next((buffer for buffer in unclaimed if buffer.event is None or buffer.event.query()), None)
         if idle is None and len(unclaimed) >= _MOST_IN_FLIGHT:

@@ -9,14 +9,14 @@ import torch
 from unstall import _torch
 from unstall._config.devices import check_device, parse_device
 from unstall._transport.device import cuda, openmp
-from unstall._transport.device.plain import PlainMover
+from unstall._transport.device.plain import PlainTransfer
 from unstall._transport.device.uploads import Uploader
 
 # One batch is copied to the device during the step, while the one after it is staged.
-MOVED_AHEAD = 2
+TRANSFERS_AHEAD = 2
 
 
-class Mover(Protocol):
+class Transfer(Protocol):
     """Both methods, and what `start` returns, are called on the consumer's thread, inside ``next()``."""
 
     def move(self, batch: Any) -> Any:
@@ -26,7 +26,7 @@ class Mover(Protocol):
         """Begin to move the batch that comes next. The result gives it; or is dropped, and never called."""
 
 
-class Pinner:
+class PinTransfer:
     """Pinning copies the whole batch, so a thread pins the next one during the step. That copy frees the GIL."""
 
     def __init__(self, pin: Callable[[Any], Any]) -> None:
@@ -52,12 +52,12 @@ def _current_accelerator_index() -> int | None:
     return torch.accelerator.current_device_index() if torch.accelerator.is_available() else None
 
 
-class CudaMover:
+class CudaTransfer:
     """CUDA is first touched at the first batch: on the consumer's thread, and after the workers have been forked."""
 
     def __init__(self, device: torch.device, uploader: Uploader) -> None:
         self._device, self._uploader = device, uploader
-        self._link: cuda.Link | None = None
+        self._link: cuda.GpuLink | None = None
 
     def move(self, batch: Any) -> Any:
         return self._uploader.start(self._linked(), batch, ahead=False)()
@@ -65,31 +65,31 @@ class CudaMover:
     def start(self, batch: Any) -> Callable[[], Any]:
         return self._uploader.start(self._linked(), batch, ahead=True)
 
-    def _linked(self) -> cuda.Link:
+    def _linked(self) -> cuda.GpuLink:
         self._link = self._link or cuda.link_to(self._device)
         return self._link
 
 
-class Movers:
+class Transfers:
     """One for each loader. It owns whatever a mover keeps from epoch to epoch."""
 
     def __init__(self) -> None:
         self._uploader = Uploader()
         self._checked: torch.device | None = None
 
-    def get(self, device: Any, pin_memory: bool, pin_memory_device: str) -> Mover | None:
+    def get(self, device: Any, pin_memory: bool, pin_memory_device: str) -> Transfer | None:
         """The mover for an epoch, or None if batches stay as they are. Called in ``iter()``, before workers start."""
         target = None if device is None else parse_device(device)
         if target is not None and target != self._checked:  # the attribute can be assigned between epochs
             check_device(device)
             self._checked = target
         if target is not None and target.type != "cpu":
-            return CudaMover(target, self._uploader) if target.type == "cuda" else PlainMover(target)
-        plain = None if target is None else PlainMover(target)
+            return CudaTransfer(target, self._uploader) if target.type == "cuda" else PlainTransfer(target)
+        plain = None if target is None else PlainTransfer(target)
         pin = _torch.pinner(pin_memory_device) if pin_memory else None
         if pin is None:
             return plain
-        return Pinner(pin if plain is None else lambda batch: pin(plain.move(batch)))
+        return PinTransfer(pin if plain is None else lambda batch: pin(plain.move(batch)))
 
     def close(self) -> None:
         """Free the buffers. Batches stay valid, and so do the movers of iterators that are still in use."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from unstall._transport.device import openmp
-from unstall._transport.device.cuda import Event, Link
+from unstall._transport.device.cuda import Event, GpuLink
 from unstall._transport.device.nested import map_tensors, noting, tensors_in
 from unstall._transport.device.objects import UseCopies, move_object
 from unstall._transport.device.staging import Staging
@@ -26,7 +26,7 @@ _LARGEST_STAGED_AT_ONCE = 4 << 20
 class Upload:
     """The tensors of one batch on their way. It may be dropped at any stage."""
 
-    def __init__(self, link: Link, staging: Staging, tensors: list[torch.Tensor]) -> None:
+    def __init__(self, link: GpuLink, staging: Staging, tensors: list[torch.Tensor]) -> None:
         self._link, self._tensors = link, tensors
         with _for_any_mode():
             self._buffer, self._places = staging.claim(link, list(map(_bare, tensors)), self)
@@ -76,7 +76,7 @@ class Uploader:
         # For each type with its own `to`: whether that, last time, moved most of what the object held.
         self._moves_most: dict[type, bool] = {}
 
-    def start(self, link: Link, batch: Any, ahead: bool) -> Callable[[], Any]:
+    def start(self, link: GpuLink, batch: Any, ahead: bool) -> Callable[[], Any]:
         self._queue_filled()
         tensors, upload = self._worth_uploading(batch), None
         if tensors:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from unstall._inspect.copies import CopyCheck, UnshippableError, has_identity
-from unstall._transport.encoding import Packer, Parcel, Region, Span
+from unstall._inspect.copies import CopyCheck, NotCopyableError, has_identity
+from unstall._transport.encoding import BatchWriter, EncodedBatch, Region, Span
 from unstall._transport.messages import Rows
 from unstall._worker.collation.stacking import SMALLEST_ROW
 
 
-class SamplePacker(Packer):
+class SampleWriter(BatchWriter):
     """Puts a sample's large tensors in their rows of the batch, where they have the expected size."""
 
     def __init__(self, region: Region, rows: Rows, held_by_dataset: Container[int], check: CopyCheck | None) -> None:
@@ -23,14 +23,14 @@ class SamplePacker(Packer):
         self.row_sizes: list[int] = []  # of the latest sample
         self.bytes_in_rows = 0
 
-    def pack_sample(self, sample: Any, place: int) -> Parcel:
+    def pack_sample(self, sample: Any, place: int) -> EncodedBatch:
         self._row, self.row_sizes, self.bytes_in_rows = self._rows.first + place, [], 0
         try:
             return self.pack(sample if self._check is None else self._check.wrap(sample))
         except MemoryError:
             raise
         except Exception as error:
-            raise UnshippableError from error
+            raise NotCopyableError from error
 
     def store(self, address: int, size: int) -> Span:
         if size >= SMALLEST_ROW:
@@ -46,7 +46,7 @@ class SamplePacker(Packer):
 
     def reducer_override(self, value: Any) -> Any:
         if has_identity(value, self._held_by_dataset):
-            raise UnshippableError
+            raise NotCopyableError
         if self._check is not None and type(value) is np.ndarray and not value.flags.forc:
             return _in_memory_order(value)
         return super().reducer_override(value)

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import Subset, default_collate
 
 from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
-from unstall._transport.status import PLACE
+from unstall._transport.status import POSITION
 from unstall._util.iteration import next_items
 from unstall._worker.fetching.mismatch import find_mismatch
 
@@ -65,11 +65,11 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
     return samples
 
 
-def load_samples_in_view(dataset: Any, keys: Any, lane: Any) -> list[Any]:
+def load_samples_in_view(dataset: Any, keys: Any, thread_status: Any) -> list[Any]:
     """As `load_samples`, showing its place on a lane of the board. That would slow the trainer's own cheap loads."""
     samples, key = [], None
     try:
-        for lane[PLACE], key in enumerate(keys):
+        for thread_status[POSITION], key in enumerate(keys):
             samples.append(dataset[key])
     except Exception as error:
         raise UserCodeError(error, f"loading {name_index(key)}") from None
@@ -113,7 +113,7 @@ def load_batch(dataset: Any, keys: Any, batched: bool) -> Any:
     return load_at_once(dataset, keys) if takes_batches(dataset) else load_samples(dataset, keys)
 
 
-def in_trainer(call: Callable[..., Any], *args: Any) -> Any:
+def in_main_process(call: Callable[..., Any], *args: Any) -> Any:
     """Call one of the functions above, and raise the user's own exception object if it fails."""
     try:
         return call(*args)

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from unstall._config.settings import OnError
 from unstall._errors import Raised, UserCodeError, is_fatal, name_index, name_indices
 from unstall._rng.seeds import mix
-from unstall._transport.messages import Wanted
-from unstall._transport.status import AT_ONCE, AT_ONCE_AGAIN, BATCH, PLACE
+from unstall._transport.messages import BatchSpec
+from unstall._transport.status import AT_ONCE, AT_ONCE_AGAIN, BATCH, POSITION
 from unstall._worker.fetching import fetch
 
 _MOST_FAILED_SPARES = 128
@@ -19,23 +19,23 @@ Bad = list[tuple[Any, UserCodeError]]
 Prepare = Callable[[Purpose, int, Any], None]  # called with what a seed is made from: a purpose, a place and a key
 
 
-class Loader:
+class Fetcher:
     def __init__(
-        self, dataset: Any, batched: bool, on_error: OnError, lane: Any = None, prepare: Prepare | None = None
+        self, dataset: Any, batched: bool, on_error: OnError, thread_status: Any = None, prepare: Prepare | None = None
     ) -> None:
         self._dataset, self._batched, self._on_error, self._prepare = dataset, batched, on_error, prepare
-        self._lane = [0, 0, 0] if lane is None else lane
+        self._thread_status = [0, 0, 0] if thread_status is None else thread_status
         self.takes_batches = batched and fetch.takes_batches(dataset)
-        self.deadly: dict[tuple[int, int], str] = {}  # by batch and place, what has killed workers
+        self.poisoned: dict[tuple[int, int], str] = {}  # by batch and place, what has killed workers
 
     def visit(self, batch: int, place: int, doing: Callable[[Any], str], what: Any) -> None:
         """Show where the worker is, unless it must not go there again."""
-        self._lane[BATCH], self._lane[PLACE] = batch, place
-        if self.deadly and (text := self.deadly.get((batch, place))):
+        self._thread_status[BATCH], self._thread_status[POSITION] = batch, place
+        if self.poisoned and (text := self.poisoned.get((batch, place))):
             raise UserCodeError(RuntimeError(text), f"loading {doing(what)}")
 
     def load(
-        self, wanted: Wanted, batch: int, given: Sequence[Any] | None, bad: Bad, singly: bool = False
+        self, wanted: BatchSpec, batch: int, given: Sequence[Any] | None, bad: Bad, singly: bool = False
     ) -> tuple[Any, Any]:
         """What ``collate_fn`` is to get, and its keys. `given` is what has been loaded elsewhere, perhaps `singly`."""
         if self.takes_batches and not singly:
@@ -52,7 +52,7 @@ class Loader:
         return (samples, used) if self._batched else (samples[0], used[0])
 
     def sample(
-        self, wanted: Wanted, batch: int, place: int, key: Any, given: Sequence[Any] | None, spare: bool = False
+        self, wanted: BatchSpec, batch: int, place: int, key: Any, given: Sequence[Any] | None, spare: bool = False
     ) -> Any:
         if given is not None and not spare:
             self.visit(batch, place, name_index, key)
@@ -64,13 +64,13 @@ class Loader:
         self.visit(batch, place, name_index, key)
         return fetch.load_sample(self._dataset, key)
 
-    def at_once(self, wanted: Wanted, batch: int, place: int, keys: Any, given: Sequence[Any] | None = None) -> Any:
+    def at_once(self, wanted: BatchSpec, batch: int, place: int, keys: Any, given: Sequence[Any] | None = None) -> Any:
         if self._prepare is not None and given is None:
             self._prepare("batch", wanted.number, None)
         self.visit(batch, place, name_indices, keys)
         return fetch.load_at_once(self._dataset, keys) if given is None else _unwrap(given[0])
 
-    def _load_at_once(self, wanted: Wanted, batch: int, given: Sequence[Any] | None, bad: Bad) -> tuple[Any, Any]:
+    def _load_at_once(self, wanted: BatchSpec, batch: int, given: Sequence[Any] | None, bad: Bad) -> tuple[Any, Any]:
         try:
             return self.at_once(wanted, batch, AT_ONCE, wanted.keys, given), wanted.keys
         except UserCodeError as caught:
@@ -81,7 +81,7 @@ class Loader:
         return self.at_once(wanted, batch, AT_ONCE_AGAIN, keys), keys
 
     def _mend(
-        self, wanted: Wanted, keys: list[Any], load: Callable[[int, Any], Any], bad: Bad
+        self, wanted: BatchSpec, keys: list[Any], load: Callable[[int, Any], Any], bad: Bad
     ) -> tuple[list[Any], list[Any]]:
         loaded: list[tuple[Any, Any] | None] = []
         for place, key in enumerate(keys):
@@ -94,17 +94,17 @@ class Loader:
                 loaded.append(None)
         good = [pair for pair in loaded if pair is not None]
         if bad and (self._on_error == "replace" or not good):
-            spares = _Spares(wanted, [key for _, key in good], len(keys), load, bad)
-            good = [pair or spares.take() for pair in loaded]
+            replacements = _Replacements(wanted, [key for _, key in good], len(keys), load, bad)
+            good = [pair or replacements.take() for pair in loaded]
         return [sample for sample, _ in good], [key for _, key in good]
 
 
-class _Spares:
+class _Replacements:
     """Samples of other batches come first, in an order that follows from the seed; then the batch's own good ones."""
 
-    def __init__(self, wanted: Wanted, own: list[Any], size: int, load: Callable[[int, Any], Any], bad: Bad) -> None:
+    def __init__(self, wanted: BatchSpec, own: list[Any], size: int, load: Callable[[int, Any], Any], bad: Bad) -> None:
         draw = random.Random(mix(wanted.seed, wanted.number))
-        self._keys = deque(key for keys in (wanted.spares, own) for key in draw.sample(keys, len(keys)))
+        self._keys = deque(key for keys in (wanted.replacements, own) for key in draw.sample(keys, len(keys)))
         self._place, self._load, self._bad = size, load, bad
 
     def take(self) -> tuple[Any, Any]:

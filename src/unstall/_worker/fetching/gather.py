@@ -36,7 +36,7 @@ class Gatherer:
         for column in columns:
             if not _is_column(column):
                 return None
-        return cls(subsets, columns, as_list) if _torch.is_stock_collation(collate_fn) else None
+        return cls(subsets, columns, as_list) if _torch.is_default_collation(collate_fn) else None
 
     def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
         total = 0

@@ -12,7 +12,7 @@ import torch
 
 from unstall._errors import Raised
 from unstall._transport.device import cuda
-from unstall._transport.status import AT_ONCE, BATCH, IDLE, PLACE, TASK
+from unstall._transport.status import AT_ONCE, BATCH, IDLE, POSITION, TASK
 from unstall._worker.fetching import fetch
 
 
@@ -38,13 +38,15 @@ class Preload:
 class Threads:
     """They are daemons, so that a sample that hangs cannot keep the process from ending. They end with this object."""
 
-    def __init__(self, dataset: Any, lanes: Sequence[Any], hungry: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, dataset: Any, thread_statuses: Sequence[Any], hungry: Callable[[], object] = lambda: None
+    ) -> None:
         """`hungry` is called whenever a thread has taken the last call that was waiting."""
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, _stop, self._calls, len(lanes))
+        self.close = weakref.finalize(self, _stop, self._calls, len(thread_statuses))
         starting = threading.Lock()
-        for lane in lanes:
-            arguments = dataset, self._calls, lane, hungry, starting
+        for thread_status in thread_statuses:
+            arguments = dataset, self._calls, thread_status, hungry, starting
             threading.Thread(target=_work, args=arguments, name="unstall-loader", daemon=True).start()
 
     def submit(self, preload: Preload) -> None:
@@ -67,27 +69,36 @@ def _stop(calls: "queue.SimpleQueue[Any]", threads: int) -> None:
 
 
 def _work(
-    dataset: Any, calls: "queue.SimpleQueue[Any]", lane: Any, hungry: Callable[[], object], starting: threading.Lock
+    dataset: Any,
+    calls: "queue.SimpleQueue[Any]",
+    thread_status: Any,
+    hungry: Callable[[], object],
+    starting: threading.Lock,
 ) -> None:
     with starting:  # in a forked process, torch fails if several threads make their first call at once
         torch.get_num_threads()
     while (call := calls.get()) is not None:
         if calls.empty():
             hungry()
-        _call(dataset, lane, *call)
+        _call(dataset, thread_status, *call)
         del call  # or an idle thread would keep a batch's samples
 
 
-def _call(dataset: Any, lane: Any, preload: Preload, batch: int, place: int, key: Any) -> None:
+def _call(dataset: Any, thread_status: Any, preload: Preload, batch: int, place: int, key: Any) -> None:
     if preload.cancelled:
         return
-    lane[TASK], lane[BATCH], lane[PLACE], start = preload.task, batch, place, perf_counter()
+    thread_status[TASK], thread_status[BATCH], thread_status[POSITION], start = (
+        preload.task,
+        batch,
+        place,
+        perf_counter(),
+    )
     try:
         cuda.select(preload.gpu)
         result = fetch.load_at_once(dataset, key) if place == AT_ONCE else fetch.load_sample(dataset, key)
     except BaseException as error:
         result = Raised(error)
-    lane[PLACE] = IDLE
+    thread_status[POSITION] = IDLE
     preload.results[batch][max(place, 0)] = result
     preload.seconds.append(perf_counter() - start)
     if next(preload.done) == len(preload.calls):

@@ -16,12 +16,12 @@ import torch
 
 from unstall import _torch
 from unstall._inspect.first_use import Trigger, deferrable, trigger_for
-from unstall._inspect.walk import Survey
+from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of, global_generators
-from unstall._rng.seeds import Groups, Series, TieUse
-from unstall._transport.messages import Stamp
+from unstall._rng.seeds import Groups, SeedSeries, TieUse
+from unstall._transport.messages import TaskHeader
 from unstall._worker.fetching.fetcher import Purpose
-from unstall._worker.seeding.sources import Source, Twin
+from unstall._worker.seeding.sources import SeededGenerator, Twin
 from unstall._worker.seeding.ties import Stored, Ties
 
 _TRIAL_CALLS = 64
@@ -43,23 +43,23 @@ class Seeder:
     """One for each worker that shares batches."""
 
     def __init__(
-        self, survey: Survey, own_seeds: Mapping[int, int], untouched: Container[int] | None, threaded: bool
+        self, fingerprint: Fingerprint, own_seeds: Mapping[int, int], untouched: Container[int] | None, threaded: bool
     ) -> None:
         """`own_seeds` are the trainer's, by the digest of a state. `untouched` has the ids of the generators that
         ``worker_init_fn`` left alone, if there is one. Threads use the generators at any moment.
         """
         self.surprises = 0  # how often a parked generator was found to have moved
-        stored = _stored_sources(survey.generators, own_seeds, untouched)
+        stored = _stored_sources(fingerprint.generators, own_seeds, untouched)
         self._groups: Groups = ()
         self._tie_uses: dict[Outcome, set[TieUse]] = {}
-        self._lap_seed = 0
+        self._pass_seed = 0
         self._call: tuple[Purpose, int] | None = None
         self._outcome: Outcome | None = None  # which that call serves, until it has been judged
 
-        lazy = set() if threaded else deferrable(survey.generators, survey.objects.values())
-        self._triggers: dict[Source, Trigger] = {}
-        self._triggered: list[Source] = []
-        self._eager = [Source(number, generator) for number, generator in enumerate(global_generators())]
+        lazy = set() if threaded else deferrable(fingerprint.generators, fingerprint.objects.values())
+        self._triggers: dict[SeededGenerator, Trigger] = {}
+        self._triggered: list[SeededGenerator] = []
+        self._eager = [SeededGenerator(number, generator) for number, generator in enumerate(global_generators())]
         for source, _, _ in stored:
             if id(source.generator) in lazy:
                 self._triggers[source] = trigger_for(source.generator, functools.partial(self._on_use, source))
@@ -70,8 +70,8 @@ class Seeder:
         self._tied_eager = [] if threaded else list(filter(self._ties.is_tied, self._eager))
 
         self._seeded = self._eager
-        self._series: dict[Purpose, list[tuple[Source, Series]]] = {}
-        may_park = not threaded and survey.names.isdisjoint(_TRACELESS)
+        self._series: dict[Purpose, list[tuple[SeededGenerator, SeedSeries]]] = {}
+        may_park = not threaded and fingerprint.names.isdisjoint(_TRACELESS)
         self._on_trial = [Twin(source) for source in self._eager if may_park and source not in self._tied_eager]
         self._parked: list[Twin] = []
         self._trial_calls = 0
@@ -83,18 +83,18 @@ class Seeder:
         """True if `seed` would do nothing."""
         return not (self._seeded or self._triggers)
 
-    def adopt(self, stamp: Stamp) -> None:
+    def adopt(self, header: TaskHeader) -> None:
         """The calls that follow are for a task with this stamp."""
         self._end_call()
-        if stamp.seed_all and (self._parked or self._on_trial):
+        if header.seed_all and (self._parked or self._on_trial):
             self.surprises += any(twin.source_moved() for twin in self._parked)
             self._seed_all()
-        if stamp.groups != self._groups:
-            self._groups = stamp.groups
-            self._ties.regroup(stamp.groups)
+        if header.groups != self._groups:
+            self._groups = header.groups
+            self._ties.regroup(header.groups)
             self._series.clear()
-        if stamp.lap.seed != self._lap_seed:
-            self._lap_seed = stamp.lap.seed
+        if header.pass_info.seed != self._pass_seed:
+            self._pass_seed = header.pass_info.seed
             self._series.clear()
 
     def seed(self, purpose: Purpose, place: int, outcome: Outcome) -> None:
@@ -105,13 +105,13 @@ class Seeder:
         self._outcome = outcome
         series = self._series.get(purpose)
         if series is None:
-            series = [(source, source.series(self._lap_seed, purpose)) for source in self._seeded]
+            series = [(source, source.series(self._pass_seed, purpose)) for source in self._seeded]
             self._series[purpose] = series
         for source, seeds in series:
             source.seed(seeds.at(place))
         if self._on_trial:
             for twin in self._on_trial:
-                twin.seed(twin.source.series(self._lap_seed, purpose).at(place))
+                twin.seed(twin.source.series(self._pass_seed, purpose).at(place))
             self._call_began = perf_counter()
 
     def end_task(self, task: int) -> dict[int, set[TieUse]] | None:
@@ -125,15 +125,15 @@ class Seeder:
         positions = [position for one, position in self._tie_uses if one == task]
         return {position: self._tie_uses.pop((task, position)) for position in positions}
 
-    def _on_use(self, source: Source) -> None:
+    def _on_use(self, source: SeededGenerator) -> None:
         self._triggered.append(source)
         self._ties.note_use(source)
         self._seed_for_call(source)
 
-    def _seed_for_call(self, source: Source) -> None:
+    def _seed_for_call(self, source: SeededGenerator) -> None:
         if self._call is not None:
             purpose, place = self._call
-            source.seed(source.series(self._lap_seed, purpose).at(place))
+            source.seed(source.series(self._pass_seed, purpose).at(place))
 
     def _end_call(self) -> None:
         outcome, self._outcome = self._outcome, None
@@ -177,5 +177,5 @@ def _stored_sources(
         digest = digest_of(generator)
         is_trainers = digest in own_seeds and (untouched is None or id(generator) in untouched)
         own_seed = own_seeds[digest] if is_trainers else positions.setdefault(digest, position)
-        stored.append(Stored(Source(own_seed, generator), own_seed, digest))
+        stored.append(Stored(SeededGenerator(own_seed, generator), own_seed, digest))
     return stored

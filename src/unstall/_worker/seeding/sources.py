@@ -8,35 +8,35 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._rng.seeds import Series
+from unstall._rng.seeds import SeedSeries
 
 _MASK32 = (1 << 32) - 1
 _MASK63 = (1 << 63) - 1  # so that ``torch.initial_seed()`` fits a tensor. torch's draws depend on 32 bits alone
 
 
-class Source:
+class SeededGenerator:
     """Lives as long as its worker. Sources with equal names get equal seeds."""
 
     def __init__(self, name: object, generator: Any) -> None:
         self.name = name
         self.generator = generator
         self.seed, self.draw = _controls(generator)
-        self._series: dict[str, Series] = {}
+        self._series: dict[str, SeedSeries] = {}
         self._made_for: tuple[int, object] | None = None
 
-    def series(self, lap_seed: int, purpose: str) -> Series:
-        if self._made_for != (lap_seed, self.name):
-            self._made_for = lap_seed, self.name
+    def series(self, pass_seed: int, purpose: str) -> SeedSeries:
+        if self._made_for != (pass_seed, self.name):
+            self._made_for = pass_seed, self.name
             self._series = {}
         if purpose not in self._series:
-            self._series[purpose] = Series(lap_seed, self.name, purpose)
+            self._series[purpose] = SeedSeries(pass_seed, self.name, purpose)
         return self._series[purpose]
 
 
 class Twin:
     """A second generator that is seeded as a source is, and so shows what that would give if nothing drew from it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SeededGenerator) -> None:
         self.source = source
         generator = source.generator
         is_torch = isinstance(generator, torch.Generator)

@@ -10,11 +10,11 @@ from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from unstall._rng.seeds import Groups, Positions, TieUse, group_at
-from unstall._worker.seeding.sources import Source
+from unstall._worker.seeding.sources import SeededGenerator
 
 
 class Stored(NamedTuple):
-    source: Source
+    source: SeededGenerator
     own_seed: int
     digest: int  # of its state when the worker started
 
@@ -26,11 +26,11 @@ class Ties:
     for a call that used one member alone, as when each part of a ``ConcatDataset`` has a generator with one seed.
     """
 
-    def __init__(self, stored: list[Stored], lazy: Container[Source]) -> None:
+    def __init__(self, stored: list[Stored], lazy: Container[SeededGenerator]) -> None:
         self._stored = stored
         self._positions = {one.source: position for position, one in enumerate(stored)}
         self._eager_seeds = {one.own_seed for one in stored if one.source not in lazy}
-        self._group_of: dict[Source, Positions] = {}
+        self._group_of: dict[SeededGenerator, Positions] = {}
         self._used: dict[int, dict[int, int]] = {}  # in this call, for each own seed: the number of each group's first
         self.regroup(())
 
@@ -47,13 +47,13 @@ class Ties:
                 source.name = own_seed, number
                 self._group_of[source] = group
 
-    def is_tied(self, source: Source) -> bool:
+    def is_tied(self, source: SeededGenerator) -> bool:
         return len(self._group_of.get(source, ())) > 1
 
     def begin_call(self) -> None:
         self._used.clear()
 
-    def note_use(self, source: Source) -> None:
+    def note_use(self, source: SeededGenerator) -> None:
         """The call is about to use a source for the first time."""
         group = self._group_of[source]
         own_seed = self._stored[group[0]].own_seed
@@ -61,7 +61,7 @@ class Ties:
             numbers = self._used.setdefault(own_seed, {})
             source.name = own_seed, numbers.setdefault(group[0], len(numbers))
 
-    def judge(self, seeded: Iterable[Source], seed_again: Callable[[Source], None]) -> list[TieUse]:
+    def judge(self, seeded: Iterable[SeededGenerator], seed_again: Callable[[SeededGenerator], None]) -> list[TieUse]:
         """What the call that has just ended did with tied generators. It draws from them."""
         next_draws: dict[Positions, dict[int, object]] = defaultdict(dict)
         for source in filter(self.is_tied, seeded):
@@ -73,7 +73,9 @@ class Ties:
             uses.append((members, () if is_in_step else self._parts(draws, seed_again)))
         return uses
 
-    def _parts(self, next_draws: dict[int, object], seed_again: Callable[[Source], None]) -> tuple[Positions, ...]:
+    def _parts(
+        self, next_draws: dict[int, object], seed_again: Callable[[SeededGenerator], None]
+    ) -> tuple[Positions, ...]:
         any_one = self._stored[next(iter(next_draws))].source
         seed_again(any_one)
         first_draw = any_one.draw()

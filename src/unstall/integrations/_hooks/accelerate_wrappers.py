@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from accelerate import accelerator, data_loader
 
-from unstall._iterator.checkpointing import Mark
+from unstall._iterator.checkpointing import LazyState
 
 _ITERATION = "accelerate_iteration"
 
@@ -30,7 +30,7 @@ def _carry(loader: Any, prepared: bool) -> _Carrier:
     return timeout
 
 
-class _Keeping:
+class _KeepsLoader:
     """Comes before one of Accelerate's wrappers, in the bases of each class below."""
 
     base_dataloader: Any
@@ -55,7 +55,7 @@ class _Keeping:
         if loader.device is not None:
             self.device = torch.device(loader.device)
         self.timeout = _carry(self.base_dataloader, prepared=True)
-        self._ahead_of: tuple[Mark, int] | None = None
+        self._ahead_of: tuple[LazyState, int] | None = None
 
     def __len__(self) -> int:
         length: int = super().__len__()  # type: ignore[misc]
@@ -88,7 +88,7 @@ class _Keeping:
     def _update_state_dict(self) -> None:
         self._ahead_of = self._state_now(self.end_of_dataloader)
 
-    def _state_now(self, is_last: bool = False) -> tuple[Mark, int]:
+    def _state_now(self, is_last: bool = False) -> tuple[LazyState, int]:
         """With the number that Accelerate will give to ``set_epoch``, which it does not save itself."""
         return self.base_dataloader._state_for_later(), self.iteration + is_last
 
@@ -96,11 +96,11 @@ class _Keeping:
         return object.__new__, (type(self),), vars(self)
 
 
-class _Shard(_Keeping, data_loader.DataLoaderShard):  # type: ignore[misc]
+class _PreparedShard(_KeepsLoader, data_loader.DataLoaderShard):  # type: ignore[misc]
     """Each process loads its own share."""
 
 
-class _Dispatcher(_Keeping, data_loader.DataLoaderDispatcher):  # type: ignore[misc]
+class _PreparedDispatcher(_KeepsLoader, data_loader.DataLoaderDispatcher):  # type: ignore[misc]
     """The first process loads for all."""
 
     def _fetch_batches(self, iterator: Any) -> Any:
@@ -121,7 +121,7 @@ def _with_sampling_of(stock: Any, loader: Any) -> Any:
 
 @functools.cache
 def enable(loader_class: type[Any]) -> None:
-    kinds = {data_loader.DataLoaderShard: _Shard, data_loader.DataLoaderDispatcher: _Dispatcher}
+    kinds = {data_loader.DataLoaderShard: _PreparedShard, data_loader.DataLoaderDispatcher: _PreparedDispatcher}
     prepare = accelerator.prepare_data_loader
 
     def new(kind: type, *args: Any, timeout: Any = None, **kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ def enable(loader_class: type[Any]) -> None:
         carrying = copy.copy(dataloader)
         vars(carrying)["timeout"] = _carry(dataloader, prepared=False)
         prepared = prepare(carrying, *args, **kwargs)
-        if dataloader._epochs().progress.loaded is not None:
+        if dataloader._iterators().checkpointer.loaded is not None:
             prepared.load_state_dict(dataloader.state_dict())
         return prepared
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from torch.utils import data
 
-from unstall._iterator.checkpointing import Mark
+from unstall._iterator.checkpointing import LazyState
 from unstall._iterator.compatibility import without_position
-from unstall._iterator.state_format import seal, unseal
+from unstall._iterator.state_format import decode_state, encode_state
 from unstall._startup.imports import when_imported
 from unstall._util.lengths import length_of
 
@@ -98,7 +98,7 @@ class _TrainingLoaders:
         # A training_step that takes the iterator fetches as many batches as it likes.
         is_counted = "dataloader_iter" not in inspect.signature(loop.trainer.lightning_module.training_step).parameters
         self._followed = self._ours if is_counted else {}
-        self._before: dict[int, dict[int, Mark]] = {}  # each untrained batch, by its number in the run
+        self._before: dict[int, dict[int, LazyState]] = {}  # each untrained batch, by its number in the run
         self._next = self._resumed_at = progress.total.processed
         self._loaded: dict[int, dict[str, Any]] = {}
         self._taken_in_epoch = 0
@@ -116,13 +116,13 @@ class _TrainingLoaders:
         self._taken_in_epoch = counts.processed if goes_on else 0
         for place, loader in self._ours.items():
             try:
-                saved = unseal(states[place])
+                saved = decode_state(states[place])
             except ValueError:  # it is another loader's, and is ignored or refused as it would be without us
                 continue
             # Lightning stops at len() or at a batch limit, and never finishes the pass.
             if not goes_on:
                 saved = without_position(saved) if loader.steps_per_epoch is None else saved._replace(steps=0)
-            states[place] = self._loaded[place] = seal(saved)
+            states[place] = self._loaded[place] = encode_state(saved)
         if not loop.restarting:
             self._load()
             loop._combined_loader_states_to_load = []

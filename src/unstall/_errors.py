@@ -5,11 +5,14 @@ import re
 import reprlib
 import signal
 import sys
+import traceback
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from unstall._system.causes import limit_behind
+from unstall._util import package
 
 _USUAL_CAUSES = {
     "SIGKILL": " (most often, the system ran out of memory)",
@@ -103,3 +106,13 @@ class Raised(NamedTuple):
     """Stands in for a sample that another thread or worker failed to load."""
 
     error: BaseException
+
+
+def warn_user(text: str) -> None:
+    """Warn at the line that called into unstall, however many of its frames lie between."""
+    level = 1
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if not frame.f_code.co_filename.startswith(package.FOLDER):
+            break
+        level += 1
+    warnings.warn(text, stacklevel=level)

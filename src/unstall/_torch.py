@@ -199,24 +199,17 @@ def release_cuda_share(share: CudaShare) -> None:
         torch.UntypedStorage._release_ipc_counter_cuda(share.counter_file, share.counter_offset)
 
 
-def world() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
 def draw_seed(generator: torch.Generator | None) -> int:
     """One draw, which moves the generator as torch's loader and samplers move it for a seed."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
+def draw_pipe_seed(dataset: Any, generator: torch.Generator | None, world_size: int) -> int | None:
     """The seed that all ranks shuffle a DataPipe with. None, and no draw, for any other dataset."""
     if not isinstance(dataset, IterDataPipe):
         return None
     seed = torch.tensor(draw_seed(generator), device="cpu")
-    if world()[1] > 1:
+    if world_size > 1:
         group: Any = dist.new_group(backend="gloo")
         dist.broadcast(seed, src=0, group=group)
         dist.destroy_process_group(group)

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from unstall._system.topology import Topology, current_topology
+
 TORCH_PREFETCH_FACTOR = 2
 OnError = Literal["raise", "skip", "replace"]
 
@@ -39,3 +41,8 @@ class Settings(NamedTuple):
     def epoch_holder(self) -> Any:
         """What ``set_epoch`` is called on."""
         return self.dataset if self.iterable else self.index_sampler
+
+    @property
+    def topology(self) -> Topology:
+        """The ranks that divide this loader's data. All seeding, sharding and resuming asks here."""
+        return current_topology()

@@ -16,7 +16,8 @@ from unstall._datasets.samples import Codec, Name
 from unstall._errors import UsageError, name_index
 from unstall._inspect.draws import Generators
 from unstall._inspect.kinds import NotInspected
-from unstall._system import free_bytes, local_ranks
+from unstall._system import free_bytes
+from unstall._system.topology import local_ranks
 from unstall._transport.files import HoldsFiles, SharedFile
 from unstall._transport.rendezvous import agree_on_file
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall import _system, _torch
+from unstall import _system
 from unstall._config.arguments import given_factor
 from unstall._datasets.caching import CachedDataset
 from unstall._doctor.recording import probes
@@ -14,6 +14,7 @@ from unstall._doctor.recording.records import Setup
 from unstall._doctor.report import Report, report_on
 from unstall._inspect.python_objects import heaviest
 from unstall._sampling import samplers
+from unstall._system.topology import current_topology, local_ranks
 from unstall._worker.fetching import fetch
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
@@ -29,8 +30,8 @@ def describe(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
     common: dict[str, Any] = {
         "made_at": made_at,
         "rank": _rank(),
-        "local_ranks": _system.local_ranks(),
-        "cores": _CLUSTER_CORES if is_remote else _system.cores_of_this_rank() * _system.local_ranks(),
+        "local_ranks": local_ranks(),
+        "cores": _CLUSTER_CORES if is_remote else _system.cores_of_this_rank() * local_ranks(),
     }
     if not isinstance(loader, data.DataLoader):
         return Setup("prefetch", _name_of(probes.source_of(loader)), iterable=True, by_sample=False, **common)
@@ -62,7 +63,7 @@ def describe(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
 
 
 def _rank() -> int:
-    rank, ranks = _torch.world()
+    rank, ranks = current_topology()
     given = os.environ.get("RANK", "")  # by a launcher, to a script that may make no process group
     return int(given) if ranks == 1 and given.isdecimal() else rank
 

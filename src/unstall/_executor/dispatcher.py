@@ -14,6 +14,7 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import OrderPredictor, PassOrigin
 from unstall._sampling.reader import BatchRequest
 from unstall._sampling.rng_offset import RngOffset
+from unstall._system.topology import local_ranks
 from unstall._transport.failure import Failure
 from unstall._transport.messages import Collate, Done, Retry
 
@@ -143,12 +144,12 @@ class Dispatcher:
     def _room(self) -> Capacity:
         if (cluster := self.factory.cluster) is not None:  # each actor brings the cores that it asks for
             most = self.factory.most_workers
-            return Capacity(most, int(min(most, cluster.room() / _torch.world()[1])))
+            return Capacity(most, int(min(most, cluster.room() / self.cursor.settings.topology.world_size)))
         pid = self.supervisor.pids.get(0)
         each = (
             max(_SMALLEST_WORKER_BYTES, 0 if pid is None else _system.private_bytes(pid)) + self._cost_model.batch_bytes
         )
-        free = int(_system.free_bytes() * _WORKERS_MEMORY_SHARE) // _system.local_ranks()
+        free = int(_system.free_bytes() * _WORKERS_MEMORY_SHARE) // local_ranks()
         return Capacity(_system.cores_of_this_rank(), free // each)
 
     def top_up(self, lazily: bool = False) -> None:

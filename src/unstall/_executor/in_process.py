@@ -14,8 +14,8 @@ from unstall._sampling.reader import BatchRequest
 from unstall._transport.device.transfer import Transfer
 from unstall._transport.messages import Cost, WorkerState
 from unstall._worker.fetching import fetch
+from unstall._worker.fetching.fast import FastFetcher, fast_fetcher_for
 from unstall._worker.fetching.fetcher import Bad, Fetcher
-from unstall._worker.fetching.gather import Gatherer
 from unstall._worker.fetching.threads import Preload
 from unstall._worker.saved_state import GeneratorSaver, InProcessStream, resume_stream, save_stream
 
@@ -24,19 +24,19 @@ _LARGEST_BATCH = 512 << 10
 _LARGEST_DATASET = 32 << 20
 
 
-def is_small(settings: Settings, gatherer: Gatherer) -> bool:
+def is_small(settings: Settings, fast_fetcher: FastFetcher) -> bool:
     """Whether the trainer should stand in for the workers."""
     if settings.batch_size is None or settings.worker_init_fn is not None or settings.ray is not None:
         return False
-    return gatherer.fits(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
+    return fast_fetcher.fits(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
 
 
-def freeze_if_small(settings: Settings) -> Gatherer | None:
-    gatherer = Gatherer.of(settings.dataset, settings.collate_fn)
-    return gatherer.frozen() if gatherer is not None and is_small(settings, gatherer) else None
+def freeze_if_small(settings: Settings) -> FastFetcher | None:
+    fast_fetcher = fast_fetcher_for(settings.dataset, settings.collate_fn)
+    return fast_fetcher.frozen() if fast_fetcher is not None and is_small(settings, fast_fetcher) else None
 
 
-def load_here(settings: Settings, frozen: Gatherer | None, keys: Any, events: Events) -> Any:
+def load_here(settings: Settings, frozen: FastFetcher | None, keys: Any, events: Events) -> Any:
     dataset = settings.dataset if frozen is None else frozen.dataset()
     start, cpu = perf_counter(), thread_time()
     samples = fetch.in_main_process(fetch.load_batch, dataset, keys, settings.batched)
@@ -81,7 +81,7 @@ class InProcessState:
             mark = WorkerState(problem="its state was taken while a batch was being read")
         else:
             mark = save_stream(settings.dataset, stream.spent, None)
-        return WorkerStates(_torch.world()[0], 0, 0, 0, (mark,))
+        return WorkerStates(settings.topology.rank, 0, 0, 0, (mark,))
 
 
 class InProcessExecutor:
@@ -91,19 +91,19 @@ class InProcessExecutor:
         cursor: SamplerCursor,
         events: Events,
         transfer: Transfer | None,
-        frozen: Gatherer | None = None,
+        frozen: FastFetcher | None = None,
         saved: WorkerStates | None = None,
         own: InProcessStream | None = None,
     ) -> None:
         self.closed, self._events, self._own = False, events, own or InProcessStream()
         self._settings, self._cursor, self._transfer, self._frozen = settings, cursor, transfer, frozen
         self._stream: fetch.StreamBatches | None = None
-        self._gathers = frozen is not None or (
-            settings.batched and Gatherer.of(settings.dataset, settings.collate_fn) is not None
+        self._has_fast_fetcher = frozen is not None or (
+            settings.batched and fast_fetcher_for(settings.dataset, settings.collate_fn) is not None
         )
         if frozen is None:
             _torch.seed_pipe(settings.dataset, cursor.pipe_seed)
-            _torch.shard_pipe(settings.dataset, *_torch.world())
+            _torch.shard_pipe(settings.dataset, *settings.topology)
         mark = None if saved is None else self._own.applicable(saved.states[0])
         if mark is not None and mark.generators is not None:
             _generator_saver(settings).restore_generators(mark)
@@ -155,9 +155,9 @@ class InProcessExecutor:
         settings = self._settings
         if request.error is not None:
             raise request.error
-        if self._gathers:
-            gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
-            if gatherer is not None and (batch := gatherer.gather(request.keys)) is not None:
+        if self._has_fast_fetcher:
+            fast_fetcher = self._frozen or fast_fetcher_for(settings.dataset, settings.collate_fn)
+            if fast_fetcher is not None and (batch := fast_fetcher.fetch(request.keys)) is not None:
                 return batch
         if settings.on_error == "raise" and settings.threads == 1:
             return load_here(settings, self._frozen, request.keys, self._events)

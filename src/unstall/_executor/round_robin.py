@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from typing import Any
 
-from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._errors import name_indices
 from unstall._executor.base import lacks_replacements
@@ -38,7 +37,8 @@ class _PendingBatch:
 class _DeliveredStates:
     """What the delivered batches say of the workers. It outlives them, for ``state_dict``."""
 
-    def __init__(self, supervisor: Supervisor, turn: int) -> None:
+    def __init__(self, supervisor: Supervisor, turn: int, rank: int) -> None:
+        self._rank = rank
         self.states, self.turn, self._base_seed = supervisor.states, turn, supervisor.base_seed
         self.last_words: dict[int, WorkerState] = {}  # from workers whose streams have ended
         self._before: tuple[int, int, int, WorkerState | None] | None = None
@@ -62,7 +62,7 @@ class _DeliveredStates:
         if self._before is not None and self._before[0] == delivered:
             _, turn, worker, mark = self._before
             states[worker] = mark
-        return WorkerStates(_torch.world()[0], len(states), self._base_seed, turn, tuple(states))
+        return WorkerStates(self._rank, len(states), self._base_seed, turn, tuple(states))
 
 
 class RoundRobinExecutor:
@@ -101,7 +101,10 @@ class RoundRobinExecutor:
         supervisor = self._supervisor
         if supervisor.used:
             supervisor.states = [mark and mark.carried_over() for mark in supervisor.states]
-        supervisor.used, self._progress = True, _DeliveredStates(supervisor, self._first_turn)
+        supervisor.used, self._progress = (
+            True,
+            _DeliveredStates(supervisor, self._first_turn, self._settings.topology.rank),
+        )
         self._cursor.worker_states = self._progress.worker_states
         self._tickets, self._awaited, self._turns = deque(), {}, deque(range(supervisor.workers))
         self._turns.rotate(-self._first_turn)

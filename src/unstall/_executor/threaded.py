@@ -57,7 +57,7 @@ class ThreadedExecutor(InProcessExecutor):
         self._drop()
 
     def _preload(self, request: BatchRequest) -> Preload | None:
-        if self._gathers:
+        if self._has_fast_fetcher:
             return None
         if self._ahead and not same_keys(self._ahead[0].keys, request.keys):
             self._drop()

@@ -4,7 +4,6 @@ import multiprocessing
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._inspect.fingerprint import fingerprint_main, thread_modes
@@ -114,7 +113,7 @@ class WorkerFactory:
         self.supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
         thorough = fingerprint.generators or fingerprint.doubt is None
-        rank, ranks = _torch.world()
+        rank, ranks = settings.topology
         self.most_workers = most_auto_workers(settings) if settings.auto else settings.workers
         self._config = WorkerConfig(
             workers=settings.workers,

@@ -1,11 +1,10 @@
 """Counts an epoch's bad samples against ``max_errors``."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 from unstall._config.settings import Settings
-from unstall._errors import name_index
+from unstall._errors import name_index, warn_user
 from unstall._sampling import samplers
 from unstall._util.lengths import length_of
 from unstall._util.package import public
@@ -39,11 +38,10 @@ class BadSampleLog:
             ) from last.error
         if first:
             index, error = self.samples[0]
-            warnings.warn(
+            warn_user(
                 f"A bad sample was {'skipped' if settings.on_error == 'skip' else 'replaced'}: {name_index(index)} "
                 f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]!r}. "
-                "loader.bad_samples lists those of this epoch.",
-                stacklevel=4,
+                "loader.bad_samples lists those of this epoch."
             )
 
     def _default_most(self) -> int:

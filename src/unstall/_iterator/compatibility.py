@@ -1,12 +1,11 @@
 """Whether a saved pass can go on in this loader."""
 
-import warnings
 from typing import Any
 
 import torch
 
-from unstall import _torch
 from unstall._config.settings import Settings
+from unstall._errors import warn_user
 from unstall._iterator.state_format import LoaderShape, SavedState
 from unstall._rng.generators import untouched
 from unstall._sampling import samplers
@@ -14,7 +13,7 @@ from unstall._util.lengths import length_of
 
 
 def shape_of(settings: Settings) -> LoaderShape:
-    sampler, world_size = settings.index_sampler, _torch.world()[1]
+    sampler, world_size = settings.index_sampler, settings.topology.world_size
     if settings.iterable:
         return LoaderShape(True, None, None, settings.batch_size, world_size, "", ())
     core = samplers.known_core(sampler, settings.batched)
@@ -42,31 +41,34 @@ def fit(saved: SavedState, settings: Settings) -> SavedState:
             raise ValueError(
                 f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
                 f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
-                + (" If the ranks' loaders differ, each must load its own state." if _torch.world()[1] > 1 else "")
+                + (
+                    " If the ranks' loaders differ, each must load its own state."
+                    if settings.topology.world_size > 1
+                    else ""
+                )
             )
         return without_position(saved)._replace(worker_states=None)
     if worker_states is not None and (worker_states.rank, worker_states.workers) != (
-        _torch.world()[0],
+        settings.topology.rank,
         settings.workers,
     ):
         saved = saved._replace(worker_states=None)
         if position is not None and not settings.iterable and 0 != worker_states.workers != settings.workers:
-            warnings.warn(
+            warn_user(
                 f"This state was saved in torch's mode with num_workers={worker_states.workers}. "
                 f"With {settings.workers}, the order goes on exactly, "
-                "but the dataset's random draws differ from those of the unbroken run.",
-                stacklevel=4,
+                "but the dataset's random draws differ from those of the unbroken run."
             )
     if position is not None and settings.iterable and (problem := _why_stream_restarts(saved, worker_states)):
         if position.delivered:
-            warnings.warn(f"The IterableDataset restarts its pass from the beginning, since {problem}.", stacklevel=4)
+            warn_user(f"The IterableDataset restarts its pass from the beginning, since {problem}.")
         return without_position(saved)
     return saved
 
 
 def saver_of(settings: Settings) -> tuple[int, int] | None:
     """This rank and its sampler's seed, if there are other ranks and the order comes from a generator."""
-    rank, ranks = _torch.world()
+    rank, ranks = settings.topology
     core = None if ranks == 1 or settings.iterable else samplers.known_core(settings.index_sampler, settings.batched)
     if type(core) not in samplers.DRAWING:
         return None
@@ -79,11 +81,10 @@ def warn_if_seeded_otherwise(saved: SavedState, settings: Settings) -> None:
     if own is None or other is None or (saved.position is None and not saved.generators):
         return
     if own[0] != other[0] and own[1] != other[1]:
-        warnings.warn(
+        warn_user(
             f"Rank {own[0]} has loaded the DataLoader state of rank {other[0]}, whose shuffle has another seed. "
             f"It will now take its samples in the order of rank {other[0]}. Save a state for each rank. "
-            'With torch.distributed.checkpoint, give each its own key, such as f"loader-{rank}".',
-            stacklevel=4,
+            'With torch.distributed.checkpoint, give each its own key, such as f"loader-{rank}".'
         )
 
 

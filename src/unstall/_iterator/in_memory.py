@@ -16,7 +16,7 @@ from unstall._executor.in_process import freeze_if_small, is_small, load_here
 from unstall._iterator.passes import LoaderState
 from unstall._sampling.position import Position
 from unstall._sampling.shuffle import has_default_order
-from unstall._worker.fetching.gather import Gatherer
+from unstall._worker.fetching.fast import FastFetcher, fast_fetcher_for
 
 _Pass = TypeVar("_Pass", "IndexedPass", "PreloadedPass")
 
@@ -35,11 +35,11 @@ class InMemoryPasses:
         if not has_default_order(batching) or getattr(batching.sampler, "generator", None) is not None:
             return None
         if self._small_dataset is None or not self._small_dataset.holds_for(settings):
-            gatherer, self._small_dataset = Gatherer.of(settings.dataset, settings.collate_fn), None
-            if gatherer is None or (settings.workers and not is_small(settings, gatherer)):
+            fast_fetcher, self._small_dataset = fast_fetcher_for(settings.dataset, settings.collate_fn), None
+            if fast_fetcher is None or (settings.workers and not is_small(settings, fast_fetcher)):
                 return None
             if not _SmallDataset.suits(settings):
-                return IndexedPass(self._state, settings, gatherer)
+                return IndexedPass(self._state, settings, fast_fetcher)
             self._small_dataset = _SmallDataset(settings)
         return PreloadedPass(self._state, self._small_dataset)
 
@@ -161,17 +161,17 @@ class IndexedPass:
 
     worker_states = None
 
-    def __init__(self, state: LoaderState, settings: Settings, gatherer: Gatherer) -> None:
+    def __init__(self, state: LoaderState, settings: Settings, fast_fetcher: FastFetcher) -> None:
         self._state, self._settings, self._generation = state, settings, state.generation
         self._next = 0
         self._order: Any = None
-        self._frozen: Gatherer | None = None
+        self._frozen: FastFetcher | None = None
         self._seed: int | None = None
         state.history.begin(settings)
         self._number = state.history.count
         if settings.workers:  # torch then shuffles inside iter(), and later edits do not reach its workers
             self._shuffle()
-            self._frozen = gatherer.frozen()
+            self._frozen = fast_fetcher.frozen()
 
     @property
     def cursor(self) -> "IndexedPass":
@@ -206,8 +206,8 @@ class IndexedPass:
         if self._generation != self._state.generation and settings.workers:
             self._frozen, self._generation = freeze_if_small(settings), self._state.generation
         keys = self._order[start : start + self._size]
-        gatherer = self._frozen or Gatherer.of(settings.dataset, settings.collate_fn)
-        batch = None if gatherer is None else gatherer.gather(keys)
+        fast_fetcher = self._frozen or fast_fetcher_for(settings.dataset, settings.collate_fn)
+        batch = None if fast_fetcher is None else fast_fetcher.fetch(keys)
         self._next = start + self._size
         return load_here(settings, self._frozen, keys.tolist(), self._state.events) if batch is None else batch
 

@@ -4,7 +4,6 @@ import multiprocessing.util
 import os
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -14,7 +13,7 @@ import torch
 
 from unstall import _torch
 from unstall._config.settings import Settings
-from unstall._errors import name_limit
+from unstall._errors import name_limit, warn_user
 from unstall._inspect.kinds import NotInspected
 from unstall._iterator.bad_samples import BadSampleLog
 from unstall._iterator.checkpointing import Checkpointer, ResumedPass
@@ -111,10 +110,9 @@ class LoaderIterator(Iterator[Any], NotInspected):
         self._taken += 1
         state.events.delivered(asked, perf_counter())
         if self._reported is not None and self._taken == self._reported + 1 and self._steps is None:
-            warnings.warn(
+            warn_user(
                 f"The IterableDataset reported a length of {self._reported}, but has given more batches than that. "
-                "With several workers, each must read only its own share: see torch.utils.data.get_worker_info.",
-                stacklevel=3,
+                "With several workers, each must read only its own share: see torch.utils.data.get_worker_info."
             )
         self._checkpointer.call = None
         return batch

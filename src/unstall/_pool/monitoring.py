@@ -1,6 +1,7 @@
 """How a pool sees what its workers are doing: their boards, and their stacks."""
 
 import ctypes
+import itertools
 import re
 import sys
 import traceback
@@ -9,7 +10,9 @@ from unstall._transport.arena import Arena
 from unstall._transport.messages import WorkerConfig
 from unstall._transport.status import WorkerStatus
 from unstall._util import package
+from unstall._util.user_calls import is_declared
 
+_FRAME = re.compile(r'^  File "(?P<file>.*)", line \S+ in (?P<function>.*)$', re.MULTILINE)
 _MOST_THREADS = 3
 
 
@@ -44,11 +47,15 @@ def users_frames(dump: str) -> str:
     """Of the threads that are in code which the loader called, the frames above that call, most recent last."""
     stacks: dict[str, None] = {}
     for thread in dump.split("\n\n"):
-        frames = re.findall(r'^  File ".*$', thread, re.MULTILINE)
-        ours = next((place for place, frame in enumerate(frames) if package.FOLDER in frame), len(frames))
-        is_idle = ours < len(frames) and not re.search(
-            r"fetch\.py|saved_state\.py|_datasets|initialise\.py", frames[ours]
-        )
-        if frames[:ours] and not is_idle:
-            stacks["\n".join(reversed(frames[:ours]))] = None
+        frames = list(_FRAME.finditer(thread))
+        ours = [frame for frame in frames if _is_ours(frame)]
+        if ours and not any(is_declared(frame["file"], frame["function"]) for frame in ours):
+            continue  # the thread waits for work
+        above = [frame.group() for frame in itertools.takewhile(lambda frame: not _is_ours(frame), frames)]
+        if above:
+            stacks["\n".join(reversed(above))] = None
     return "\n\n".join(list(stacks)[:_MOST_THREADS])
+
+
+def _is_ours(frame: re.Match[str]) -> bool:
+    return frame["file"].startswith(package.FOLDER)

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
@@ -14,6 +13,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from unstall._doctor.recording.events import Events
+from unstall._errors import warn_user
 from unstall._inspect.kinds import NotInspected
 from unstall._prefetch.background import GRACE_SECONDS, Background, Setting
 from unstall._prefetch.buffer import Buffer, BufferPosition
@@ -129,7 +129,7 @@ class PrefetchState(NotInspected):
             )
         else:
             return
-        warnings.warn(text, stacklevel=4)
+        warn_user(text)
 
     def _follow(self, setting: Setting) -> None:
         """The thread takes its setting once: a generator may have changed it for itself, as with ``no_grad``."""

@@ -16,6 +16,7 @@ from unstall._transport.device.cuda import Handover
 from unstall._transport.device.nested import map_contents
 from unstall._transport.messages import Cost
 from unstall._transport.pickling import is_plain
+from unstall._util.user_calls import calls_user_code
 
 # A length can be wrong by a few batches. A source that runs on to twice its length, and this many more, has no end.
 _SPARE_BATCHES = 100
@@ -45,6 +46,7 @@ class Source:
         kind, plain = type(self.iterable), Iterator.__iter__.__code__
         return getattr(kind.__iter__, "__code__", plain).co_code != plain.co_code and not hasattr(kind, "__len__")
 
+    @calls_user_code("loading")
     def open(self, stopping: Callable[[], bool]) -> SourcePass:
         last = self.trail.source_pass
         if last is not None and last.pulled and last.length is not None:
@@ -62,6 +64,7 @@ class Source:
         )
         return source_pass
 
+    @calls_user_code("loading")
     def pull(self, source_pass: SourcePass) -> Loaded | None:
         """The next batch, or None at the end. The source is never asked again after its StopIteration."""
         began, cpu = perf_counter(), thread_time()

@@ -70,7 +70,11 @@ class SamplerCursor:
 
     def _draw(self, history: PassHistory) -> None:
         settings = self.settings
-        self.pipe_seed = _torch.draw_pipe_seed(settings.dataset, settings.generator) if settings.iterable else None
+        self.pipe_seed = (
+            _torch.draw_pipe_seed(settings.dataset, settings.generator, settings.topology.world_size)
+            if settings.iterable
+            else None
+        )
         self.epochs = samplers.epochs_of(settings.epoch_holder)
         anew = history.draws_for(settings)
         source = self._open(settings.index_sampler) if anew else None
@@ -81,7 +85,7 @@ class SamplerCursor:
             self._source = source
         elif anew and self.pipe_seed is not None:
             # With workers, torch throws away that first iterator, and a DataPipe's second seed.
-            _torch.draw_pipe_seed(settings.dataset, settings.generator)
+            _torch.draw_pipe_seed(settings.dataset, settings.generator, settings.topology.world_size)
 
     def _open(self, sampler: Iterable[Any]) -> Iterator[Any]:
         if type(sampler) is not BatchSampler:  # which does nothing until it is read
@@ -134,7 +138,7 @@ class SamplerCursor:
         """With the spares that shared workers would be given."""
         if self.settings.on_error == "raise":
             return request.wanted(0)
-        ranks = _torch.world()[0], samplers.rank_of(self.settings.index_sampler)
+        ranks = self.settings.topology.rank, samplers.rank_of(self.settings.index_sampler)
         return request.wanted(self._history.predict(*self.seeded_as(), ranks, False).seed)
 
     def upcoming(self, after: int = -1) -> Iterator[Any]:
@@ -224,7 +228,7 @@ class SamplerCursor:
         if type(core) in (RandomSampler, SequentialSampler) or not reader.count:
             return None
         digest = repr((reader.first_keys, reader.last_keys))
-        rank = _torch.world()[0] or samplers.rank_of(settings.index_sampler)
+        rank = self.settings.topology.rank or samplers.rank_of(settings.index_sampler)
         return None if " at 0x" in digest else (rank, mix(digest))
 
     def _replay(self, saved: Position) -> None:

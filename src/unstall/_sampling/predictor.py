@@ -24,7 +24,7 @@ class PassOrigin:
         settings = self.settings = cursor.settings
         self.core: Any = samplers.known_core(settings.index_sampler, settings.batched)
         self.indices = samplers.shuffled_indices(self.core)
-        self._ranks = _torch.world()[0], samplers.rank_of(settings.index_sampler)
+        self._ranks = settings.topology.rank, samplers.rank_of(settings.index_sampler)
         self.settled = False
         self.state: torch.Tensor | None = None
         self.shares_generator = False  # whether each lap's base seed is drawn from the sampler's generator

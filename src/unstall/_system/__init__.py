@@ -10,16 +10,14 @@ import socket
 import sys
 
 import psutil
-import torch
 
-from unstall import _torch
 from unstall._system import cgroups, kernel, limits
+from unstall._system.topology import local_ranks
 
 _LOG = logging.getLogger("unstall")
 # The default bound on undelivered batches is this share of the free memory, split between local ranks.
 _BUFFER_SHARE = 1 / 8
 _SLOT_BYTES_PER_BYTE = 4  # of a batch, at most, when address space is short
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 # The limit, the use, and the prefix of the names in memory.stat: in version 2 of cgroups, and in version 1.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
@@ -56,16 +54,6 @@ def _kernel_has_features() -> bool:
 def default_buffer_bytes() -> int:
     share = int(free_bytes() * _BUFFER_SHARE) // local_ranks()
     return max(1, min(share, limits.mapping_budget() // _SLOT_BYTES_PER_BYTE))
-
-
-def local_ranks() -> int:
-    """How many ranks share this machine."""
-    for name in _LOCAL_RANKS:
-        if (value := os.environ.get(name, "")).isdecimal():
-            return max(1, int(value))
-    # Lightning and mp.spawn do not say. There is at most one for each GPU.
-    ranks = _torch.world()[1]
-    return 1 if ranks == 1 else min(ranks, torch.cuda.device_count() or ranks)
 
 
 def usable_cores() -> float:

@@ -13,6 +13,7 @@ from unstall._inspect.fingerprint import fingerprint_data, fingerprint_worker
 from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of, global_generators
 from unstall._transport.messages import UserObjects, WorkerConfig
+from unstall._util.user_calls import calls_user_code
 
 # Chance that leaves the global generators as they were. These names only ever cost a restart.
 _CHANCE = re.compile("seed|rand|rng|uuid|^time|^now$|getpid")
@@ -23,6 +24,7 @@ class Effects(NamedTuple):
     untouched: set[int] | None = None  # the ids of the trainer's stored generators that it did not use; None for all
 
 
+@calls_user_code("other")
 def initialise(user_objects: UserObjects, config: WorkerConfig, worker_id: int) -> Effects:
     if user_objects.worker_init_fn is None:
         return Effects()

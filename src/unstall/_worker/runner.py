@@ -36,8 +36,8 @@ from unstall._worker.collation.sample_writer import SampleWriter
 from unstall._worker.collation.small_fields import FieldWriter
 from unstall._worker.collation.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
 from unstall._worker.fetching import fetch
+from unstall._worker.fetching.fast import fast_fetcher_for
 from unstall._worker.fetching.fetcher import Bad, Fetcher, Purpose
-from unstall._worker.fetching.gather import Gatherer
 from unstall._worker.fetching.normalising import shorten_transforms
 from unstall._worker.fetching.threads import Preload
 from unstall._worker.heap import Heap
@@ -75,7 +75,7 @@ class Runner:
         effects = initialise(user_objects, config, worker_id)
         shorten_transforms()
 
-        self._gatherer = Gatherer.of(dataset, user_objects.collate_fn) if config.batched else None
+        self._fast_fetcher = fast_fetcher_for(dataset, user_objects.collate_fn) if config.batched else None
         self._default_collation = _torch.is_default_collation(user_objects.collate_fn)
         self._stacker, self._fields = Stacker(), FieldWriter(user_objects.collate_fn)
         _torch.replace_tensor_collation(self._stacker.stack)
@@ -135,7 +135,7 @@ class Runner:
 
     def begin_preload(self, task: LoadBatches | LoadSamples | Collate) -> list[Any] | None:
         """The keys of each batch that threads are to load for a task, if they can help with it."""
-        if isinstance(task, Collate) or (self._gatherer is not None and isinstance(task, LoadBatches)):
+        if isinstance(task, Collate) or (self._fast_fetcher is not None and isinstance(task, LoadBatches)):
             return None
         assert task.header is not None
         self._adopt(task.header)
@@ -257,10 +257,10 @@ class Runner:
         return not self._config.shared or (self._seeder.idle and not self._slow and not self._loader.poisoned)
 
     def _gathered(self, wanted: BatchSpec, region: Region) -> Any:
-        if self._gatherer is None:
+        if self._fast_fetcher is None:
             return None
         self._stacker.write_to(region)
-        batch = self._gatherer.gather(wanted.keys, self._stacker.allocate)
+        batch = self._fast_fetcher.fetch(wanted.keys, self._stacker.allocate)
         self._stacker.write_to(None)
         return batch
 

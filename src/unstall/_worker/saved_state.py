@@ -9,6 +9,7 @@ from unstall._rng import generators as _generators
 from unstall._rng.generators import global_generators
 from unstall._transport.messages import WorkerState
 from unstall._util import typed_json as _text
+from unstall._util.user_calls import calls_user_code
 from unstall._worker import huggingface
 
 
@@ -26,6 +27,7 @@ class GeneratorSaver:
             _generators.set_states(self._generators, _text.read(worker_state.generators))
 
 
+@calls_user_code("other")
 def save_stream(dataset: Any, spent: bool, generators: str | None) -> WorkerState:
     worker_state = WorkerState(generators, stage="spent" if spent else "going")
     if not (callable(getattr(dataset, "state_dict", None)) and callable(getattr(dataset, "load_state_dict", None))):

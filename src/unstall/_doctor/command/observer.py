@@ -17,7 +17,6 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall import _torch
 from unstall._doctor.command import origins, torch_loaders
 from unstall._doctor.command.spool import Record, Spool
 from unstall._doctor.loaders import describe
@@ -29,6 +28,7 @@ from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED
 from unstall._loader import DataLoader
 from unstall._startup.imports import when_imported
+from unstall._system.topology import current_topology
 from unstall._worker.profiler import Profiler
 
 _KEPT = 1 << 14  # steps and tasks for the page and the trace: more than a loader keeps by itself
@@ -99,7 +99,9 @@ class Observer:
 
     def _is_private(self, subject: _Subject) -> bool:
         """Whether it may be one rank's own, as for validation. To stop there would leave the others waiting."""
-        return not subject.is_split and _torch.world()[1] > 1 and any(one.is_split for one in self._subjects)
+        return (
+            not subject.is_split and current_topology().world_size > 1 and any(one.is_split for one in self._subjects)
+        )
 
     def _stop(self) -> None:
         if not self._stopped:

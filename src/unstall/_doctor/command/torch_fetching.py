@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
+from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching import fetch
 from unstall._worker.profiler import Profiler
 
@@ -22,6 +23,7 @@ class _ByIndex:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
+    @calls_user_code("loading", key_variable="key")
     def __getitem__(self, key: Any) -> Any:
         return self._dataset[key]
 
@@ -31,6 +33,7 @@ class _Collator:
         self._collate_fn = collate_fn
         self.seconds = 0.0
 
+    @calls_user_code("collating")
     def collate(self, samples: Any) -> Any:
         start = perf_counter()
         batch = self._collate_fn(samples)
@@ -52,6 +55,7 @@ class ProfiledFetcher:
         elif not (fetcher.auto_collation and fetch.takes_batches(fetcher.dataset)):
             fetcher.dataset = _ByIndex(fetcher.dataset)
 
+    @calls_user_code("loading")
     def fetch(self, keys: Any) -> Any:
         self._profiler.begin()
         cpu = self._cpu_time()

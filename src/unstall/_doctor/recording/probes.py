@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from unstall import _torch
 from unstall._doctor.recording.audit import Leeway
 from unstall._sampling import samplers
+from unstall._system.topology import current_topology
 
 
 def is_stream(loader: Any) -> bool:
@@ -69,7 +69,7 @@ def claimed_length(loader: Any) -> Callable[[], int | None]:
 def leeway_of(loader: Any) -> Leeway:
     if not is_stream(loader):
         return Leeway()
-    return Leeway(max(0, loader.num_workers - 1) if loader.drop_last else 0, _torch.world()[1])
+    return Leeway(max(0, loader.num_workers - 1) if loader.drop_last else 0, current_topology().world_size)
 
 
 def _ask(length: Callable[[], int]) -> int | None:

@@ -2,16 +2,14 @@
 
 import operator
 import reprlib
+import traceback
 from types import FrameType
 from typing import Any
 
 from unstall._doctor.recording.places import is_users, place_of
 from unstall._doctor.recording.records import CodeLocation
+from unstall._util.user_calls import declaration_of
 
-# These call the dataset, with the index in a local named `key`, and ``collate_fn``, from a function named for it.
-_CALLING_MODULES = frozenset(
-    {"unstall._worker.fetching.fetch", "unstall._doctor.command.torch_fetching", "unstall._prefetch.source"}
-)
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
 # Keys may be paths. Cut to reprlib's 30 characters, they name no file, and different ones pass for one slow sample.
 _KEYS = reprlib.Repr()
@@ -19,18 +17,17 @@ _KEYS.maxstring = _KEYS.maxother = 300
 
 
 def read_stack(innermost: FrameType) -> tuple[CodeLocation | None, int | str | None]:
-    """The spot and the index. Neither, unless the thread is in the dataset or in ``collate_fn``."""
-    frames = []
-    caller: FrameType | None = innermost
-    while caller is not None and caller.f_globals.get("__name__") not in _CALLING_MODULES:
-        frames.append(caller)
-        caller = caller.f_back
-    if caller is None:
-        return None, None
-    collating = any("collat" in frame.f_code.co_name for frame in (caller, *frames[-1:]))
-    key = _name_of(caller.f_locals.get("key"))
-    frame = next(filter(is_users, frames), innermost)
-    return CodeLocation(collating, f"{place_of(frame)} in {frame.f_code.co_name}", _transform_in(frames)), key
+    """The location and the dataset index. Neither, unless the thread is in the dataset or in ``collate_fn``."""
+    above: list[FrameType] = []
+    for frame, _ in traceback.walk_stack(innermost):
+        call = declaration_of(frame.f_code)
+        if call is not None and call.purpose != "other":
+            key = None if call.key_variable is None else frame.f_locals.get(call.key_variable)
+            shown = next(filter(is_users, above), innermost)
+            line = f"{place_of(shown)} in {shown.f_code.co_name}"
+            return CodeLocation(call.purpose == "collating", line, _transform_in(above)), _name_of(key)
+        above.append(frame)
+    return None, None
 
 
 def _transform_in(frames: list[FrameType]) -> str | None:

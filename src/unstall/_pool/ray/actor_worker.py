@@ -11,7 +11,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from unstall._pool.monitoring import own_stacks
+from unstall._pool.monitoring import own_stacks, users_frames
 from unstall._pool.ray import remote_dataset, remote_result
 from unstall._transport.messages import Collate, ReadStream, Reply, Started, UserObjects, WorkerConfig
 from unstall._transport.status import POSITION, TaskPosition, WorkerStatus
@@ -147,4 +147,4 @@ class ActorWorker:
         return [] if self._status is None else self._status.activity().spots
 
     def stacks(self) -> str:
-        return own_stacks()
+        return users_frames(own_stacks())

@@ -11,7 +11,6 @@ from ray.exceptions import RayError
 
 from unstall._config.settings import Settings
 from unstall._pool.base import PATROL_SECONDS, STACK_SECONDS
-from unstall._pool.monitoring import users_frames
 from unstall._pool.ray import actor_class, errors
 from unstall._pool.ray.actor_manager import ActorManager, Letter, Post
 from unstall._pool.ray.cluster import Connection, Needs
@@ -117,7 +116,7 @@ class RayPool:
         post = self._posts[worker]
         if post.greeting is None:
             return f"  Ray has not placed it yet. {self._needs.describe()}"
-        return users_frames(self._ask(post, "stacks") or "")
+        return self._ask(post, "stacks") or ""
 
     def _ask(self, post: Post, method: str) -> Any:
         if post.greeting is not None and (actor := post.actor) is not None and self._actor_manager.connection.is_open():

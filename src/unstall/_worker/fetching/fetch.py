@@ -11,6 +11,7 @@ from torch.utils.data import Subset, default_collate
 from unstall._errors import UserCodeError, is_fatal, name_index, name_indices
 from unstall._transport.status import POSITION
 from unstall._util.iteration import next_items
+from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching.mismatch import find_mismatch
 
 
@@ -48,6 +49,7 @@ def _lacks_numbers(array: Any) -> bool:
     return bool(array.null_count) and not any(word in str(array.type) for word in ("string", "binary"))
 
 
+@calls_user_code("loading", key_variable="key")
 def load_sample(dataset: Any, key: Any) -> Any:
     try:
         return dataset[key]
@@ -55,6 +57,7 @@ def load_sample(dataset: Any, key: Any) -> Any:
         raise UserCodeError(error, f"loading {name_index(key)}") from None
 
 
+@calls_user_code("loading", key_variable="key")
 def load_samples(dataset: Any, keys: Any) -> list[Any]:
     samples, key = [], None
     try:
@@ -65,6 +68,7 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
     return samples
 
 
+@calls_user_code("loading", key_variable="key")
 def load_samples_in_view(dataset: Any, keys: Any, thread_status: Any) -> list[Any]:
     """As `load_samples`, showing its place on a lane of the board. That would slow the trainer's own cheap loads."""
     samples, key = [], None
@@ -76,6 +80,7 @@ def load_samples_in_view(dataset: Any, keys: Any, thread_status: Any) -> list[An
     return samples
 
 
+@calls_user_code("loading")
 def load_at_once(dataset: Any, keys: Any) -> Any:
     try:
         return dataset.__getitems__(keys)
@@ -83,6 +88,7 @@ def load_at_once(dataset: Any, keys: Any) -> Any:
         raise UserCodeError(error, f"loading {name_indices(keys)}") from None
 
 
+@calls_user_code("collating")
 def collate(collate_fn: Callable[[Any], Any], samples: Any, keys: Any) -> Any:
     try:
         return collate_fn(samples)
@@ -128,6 +134,7 @@ def in_main_process(call: Callable[..., Any], *args: Any) -> Any:
 class StreamBatches:
     """The batches of one pass over an iterable dataset. Not a generator, since it goes on after an exception."""
 
+    @calls_user_code("loading")
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
         self._items: Iterator[Any] = iter(dataset)
         self._collate_fn, self._batch_size, self._drop_last = collate_fn, batch_size, drop_last
@@ -143,12 +150,17 @@ class StreamBatches:
         self.in_mid_batch = False
         return batch
 
+    @calls_user_code("loading")
     def _next(self, size: int) -> Any:
         items = next_items(self._items, size)
         if len(items) < size:
             self._items, self.spent = iter(()), True  # an iterator that rewinds by itself must not be asked again
             if not items or self._drop_last:
                 raise StopIteration
+        return self._collate(items)
+
+    @calls_user_code("collating")
+    def _collate(self, items: list[Any]) -> Any:
         try:
             return self._collate_fn(items if self._batch_size else items[0])
         except Exception as error:

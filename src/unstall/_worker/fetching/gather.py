@@ -51,7 +51,7 @@ class Gatherer:
         return Gatherer(list(map(_freeze, self._subsets)), list(map(_freeze, self._columns)), self._as_list)
 
     def dataset(self) -> Any:
-        """The same data as a dataset, for the batches that `gather` declines."""
+        """The same data as a dataset, for the batches that `fetch` declines."""
         dataset = TensorDataset.__new__(TensorDataset) if self._as_list else self._columns[0]
         if self._as_list:
             dataset.tensors = self._columns
@@ -59,7 +59,7 @@ class Gatherer:
             dataset = Subset(dataset, indices)
         return dataset
 
-    def gather(self, keys: Any, allocate: Allocate | None = None) -> Any | None:
+    def fetch(self, keys: Any, allocate: Allocate | None = None) -> Any | None:
         """The batch; or None for unusual keys, which loading one by one will serve or name in an error."""
         try:
             positions = _positions(keys)

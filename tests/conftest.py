@@ -21,6 +21,22 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests of trainers, Ray, libraries and examples")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the trainers alone takes long. A file that is named on the command line runs all the same."""
+    if collection_path.name == "integration" and not config.getoption("--slow"):
+        return True
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def cheap_collections():
     gc.freeze()  # several tests collect, which takes long with all of torch to look through

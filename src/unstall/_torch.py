@@ -1,4 +1,4 @@
-"""Every use of a private name of torch. ``tests/test_torch_internals.py`` pins each."""
+"""Every use of a private name of torch. ``tests/unit/test_torch.py`` pins each."""
 
 import functools
 import sys

@@ -56,7 +56,7 @@ class _ForkServerHandle:
             except BaseException:
                 self.control.close()
                 raise
-        Finalize(self, _stop_nursery, (self.control, self.process), exitpriority=15)
+        Finalize(self, _stop_fork_server, (self.control, self.process), exitpriority=15)
 
     def send(self, request: StartWorkers | StopWorkers, descriptors: Sequence[int] = ()) -> None:
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # its death is reported by itself
@@ -69,7 +69,7 @@ class _ForkServerHandle:
         return (packets.receive(self.control) or packets.receive(self.control) or b"").decode()
 
 
-def _stop_nursery(control: socket.socket, process: Child) -> None:
+def _stop_fork_server(control: socket.socket, process: Child) -> None:
     """Its pools are closed by now, so it has nothing left to do; and it may be in the middle of its imports."""
     control.close()
     process.kill()

@@ -3,7 +3,7 @@
 Accelerate builds a wrapper in ``prepare``, and another in ``skip_first_batches``, which scripts import by name. Both
 pass on the loader's ``timeout``, so that value carries the loader along. Other loaders are prepared as before.
 
-``tests/test_accelerate.py`` pins each private name of Accelerate that is used here.
+``tests/integration/test_accelerate.py`` pins each private name of Accelerate that is used here.
 """
 
 import copy

@@ -1,6 +1,6 @@
 """Every use of a private name of Lightning, which this module does not import.
 
-``tests/test_lightning.py`` and ``tests/test_stall_monitor.py`` pin each.
+``tests/integration/test_lightning.py`` and ``tests/integration/test_stall_monitor.py`` pin each.
 """
 
 import functools

@@ -21,7 +21,7 @@ from toys import Apply
 SOURCE = os.path.dirname(unstall.__file__)
 SIZE = 12
 # What the collector or a fork calls cannot pass an exception on.
-UNRAISABLE = ("__del__", "_before_fork", "_in_parent", "_stop_pool", "_stop_nursery")
+UNRAISABLE = ("__del__", "_before_fork", "_in_parent", "_stop_pool", "_stop_fork_server")
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),

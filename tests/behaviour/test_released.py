@@ -1,7 +1,6 @@
 """What earlier versions stored still opens, and a seeded run still gives the same draws."""
 
 import json
-import pathlib
 import pickle
 
 import pytest
@@ -10,8 +9,8 @@ import torch
 import unstall
 
 import released
+from paths import SAVED
 
-SAVED = pathlib.Path(__file__).parent / "saved"
 PICKLES = SAVED / "pickles-1"
 SEEDS = json.loads((SAVED / "seeds.json").read_text())
 BATCHES = [[0, 1], [2, 3]]

@@ -24,6 +24,7 @@ from unstall._system import kernel, limits
 from unstall._transport.arena import Arena
 from unstall._transport.memory import view_of
 
+import paths
 import seccomp
 from toys import Apply, descendants, kill_descendant, pid, slowly, values, wait_until
 
@@ -31,7 +32,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="simulates them 
 needs_seccomp = pytest.mark.skipif(not seccomp.IS_AVAILABLE, reason="needs the numbers of this machine's system calls")
 HEADER = f"""
 import logging, os, sys, threading, warnings
-sys.path.insert(0, {os.path.dirname(__file__)!r})
+sys.path.insert(0, {str(paths.SUPPORT)!r})
 import seccomp
 warnings.filterwarnings("ignore", "This DataLoader will create")
 """

@@ -1,6 +1,5 @@
 import multiprocessing
 import os
-import pathlib
 import pickle
 import shutil
 import signal
@@ -14,9 +13,10 @@ from torch.utils import data
 
 import unstall
 
+import paths
 from toys import Apply, Diary, plain
 
-SAVED = pathlib.Path(__file__).parent / "saved" / "cache-1"
+SAVED = paths.SAVED / "cache-1"
 needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
 

@@ -1,7 +1,6 @@
 """``unstall.prefetch`` on the real NVIDIA DALI, which runs on a CPU."""
 
 import itertools
-import pathlib
 import re
 import warnings
 
@@ -9,6 +8,8 @@ import numpy as np
 import pytest
 
 import unstall
+
+import paths
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -66,7 +67,7 @@ def test_an_endless_pipeline_goes_on(numbers):
 
 def test_the_example_runs_every_step_and_learns(run):
     pytest.importorskip("lightning")
-    done = run((pathlib.Path(__file__).parent.parent / "examples" / "dali.py").read_text())
+    done = run((paths.ROOT / "examples" / "dali.py").read_text())
     epochs = re.findall(r"(\d+) steps, accuracy (\S+)", done.stdout)
     assert [steps for steps, _ in epochs] == ["10"] * 4, done.stderr
     assert float(epochs[-1][1]) > 0.9

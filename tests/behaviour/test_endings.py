@@ -17,6 +17,7 @@ import pytest
 import unstall
 from unstall._worker.process import is_running
 
+import paths
 from toys import Apply, descendants, slowly, starts, values, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process groups and /proc")
@@ -197,7 +198,7 @@ def test_an_idle_loader_never_wakes(threads):
 
 
 def test_a_short_soak_loses_nothing_and_stays_flat():
-    soak = pathlib.Path(__file__).parent.parent / "benchmarks" / "soak.py"
+    soak = paths.ROOT / "benchmarks" / "soak.py"
     command = [sys.executable, soak, "--epochs", "300", "--kills", "20"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0, done.stdout + done.stderr

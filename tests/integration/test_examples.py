@@ -5,9 +5,10 @@ import re
 
 import pytest
 
+import paths
 from rebuilt import python
 
-EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
+EXAMPLES = paths.ROOT / "examples"
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import gc
 import io
 import multiprocessing
 import os
-import pathlib
 import pickle
 import random
 import subprocess
@@ -23,9 +22,10 @@ from hypothesis import strategies as st
 import unstall
 from unstall._inspect.fingerprint import fingerprint_main
 
+import paths
 from toys import plain, starts, values
 
-SAVED = pathlib.Path(__file__).parent / "saved" / "packed-list-1.pickle"
+SAVED = paths.SAVED / "packed-list-1.pickle"
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.binary()
 ITEMS = st.recursive(ATOMS, lambda inner: st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text(), inner))
 EDGES = st.sampled_from([2**63 - 1, 2**63, -(2**63), -(2**63) - 1, "", "\x80", "\ud800", -0.0])

@@ -26,6 +26,7 @@ import unstall
 from unstall._inspect import module_globals
 from unstall._pool.ray import actor_manager, pool
 
+import paths
 from toys import Apply, Diary, decisions, draws, epoch, slowly, values, wait_until
 
 pytestmark = [pytest.mark.usefixtures("nodes"), pytest.mark.timeout(600)]
@@ -373,7 +374,7 @@ def test_two_ddp_ranks_join_by_address_and_train_as_with_local_workers(nodes, ru
 
 
 def test_the_ray_train_example_keeps_the_engine(nodes, run, tmp_path):
-    source = (Path(__file__).parents[1] / "examples/ray_train.py").read_text()
+    source = (paths.ROOT / "examples/ray_train.py").read_text()
     arguments = "--loaders", 1, "--epochs", 2, "--storage", tmp_path
     done = run(source, *arguments, RAY_ADDRESS=nodes.address, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr

@@ -1,7 +1,6 @@
 import html.parser
 import itertools
 import json
-import pathlib
 
 from unstall._doctor import page, text
 from unstall._doctor.command import outputs
@@ -10,10 +9,11 @@ from unstall._doctor.command.trace import chrome_trace
 from unstall._doctor.recording.records import Decision
 from unstall._inspect.python_objects import PythonObjects
 
+import paths
 from pretend import Run
 
 MARKUP = '<script>alert("x")</script>\x1b[2J\udcff'
-SAMPLE = pathlib.Path(__file__).parent / "samples" / "doctor-1.json"
+SAMPLE = paths.SAVED / "doctor-1.json"
 
 
 def cases(*runs):

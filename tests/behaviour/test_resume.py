@@ -4,7 +4,6 @@ import copy
 import io
 import itertools
 import json
-import pathlib
 import random
 from collections import OrderedDict, deque
 
@@ -19,9 +18,8 @@ from torch.utils import data
 import unstall
 from unstall._util import typed_json as _text
 
+from paths import SAVED
 from toys import Apply, Diary, draws, plain, slowly
-
-SAMPLES = pathlib.Path(__file__).parent / "saved"
 
 
 class NumPyShuffle(data.Sampler):
@@ -516,7 +514,7 @@ def rest_after(name, state):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_saved_states_still_resume(version):
-    for name, sample in json.loads((SAMPLES / f"state-{version}.json").read_text()).items():
+    for name, sample in json.loads((SAVED / f"state-{version}.json").read_text()).items():
         assert sample["state"]["version"] == version
         assert rest_after(name, sample["state"]) == sample["rest"]
 
@@ -524,7 +522,7 @@ def test_saved_states_still_resume(version):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_version_1_resumes_from_a_distributed_checkpoint(tmp_path):
     """It reads only the keys that a state has today, which leaves out the checksum."""
-    sample = json.loads((SAMPLES / "state-1.json").read_text())["shuffle"]
+    sample = json.loads((SAVED / "state-1.json").read_text())["shuffle"]
     checkpoint.save({"loader": sample["state"]}, checkpoint_id=tmp_path, no_dist=True)
     loader = sample_loaders()["shuffle"]()
     checkpoint.load({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)

@@ -1,10 +1,11 @@
 import json
-import pathlib
 import sys
 
 import pytest
 
-BENCHMARKS = pathlib.Path(__file__).parents[1] / "benchmarks"
+import paths
+
+BENCHMARKS = paths.ROOT / "benchmarks"
 PROGRAM = """
     import os, signal, sys, time
     sys.path.insert(0, sys.argv[1])

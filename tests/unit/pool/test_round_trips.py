@@ -1,10 +1,11 @@
 """How the schedule adapts to workers that are a round trip away, on a simulated clock."""
 
 import pytest
-from test_schedule import SIZE, Simulation
 
 from unstall._pool.round_trips import MOST_SPARE_TASKS, RoundTripEstimator
 from unstall._transport.messages import Collate, LoadBatches, LoadSamples
+
+from unit.executor.scheduling.test_scheduler import SIZE, Simulation
 
 
 class Remote(Simulation):

@@ -13,13 +13,14 @@ import unstall
 from unstall._pool.linux import fork_server
 from unstall._system import cgroups
 
+import paths
 import seccomp
 from toys import Apply
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's limits")
 HEADER = f"""
 import os, resource, signal, sys, warnings
-sys.path.insert(0, {os.path.dirname(__file__)!r})
+sys.path.insert(0, {str(paths.SUPPORT)!r})
 import psutil, seccomp, torch, unstall
 from toys import Apply, slowly
 warnings.simplefilter("ignore")

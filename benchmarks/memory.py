@@ -2,8 +2,8 @@
 
 python benchmarks/memory.py [--records N ...] [--workers N ...]
 
-Memory is that of the trainer and all its workers, with each shared page counted once. A figure that would not fit in
-this machine is left out.
+Memory is that of the main process and all its workers, with each shared page counted once. A figure that would not fit
+in this machine is left out.
 """
 
 import argparse

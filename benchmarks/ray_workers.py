@@ -99,8 +99,8 @@ def scaling(seconds):
 
 
 def intake(seconds, raylet):
-    print("samples that cost nothing, from 2 actors: CPU ms for each batch on the trainer's node", flush=True)
-    print(f"  {'batch':<10}{'trainer':>10}{'raylet':>10}{'batches/s':>11}{'trainer, local workers':>24}")
+    print("samples that cost nothing, from 2 actors: CPU ms for each batch on the main process's node", flush=True)
+    print(f"  {'batch':<10}{'main':>10}{'raylet':>10}{'batches/s':>11}{'main, local workers':>24}")
     for name, (shape, size) in INTAKES.items():
         run = functools.partial(ours, Ready(shape), size, 2, seconds / 5)
         (rate, own, store), local = run([raylet]), run(backend="local")[1]

@@ -23,7 +23,7 @@ import xxhash
 import unstall
 
 WORKERS = 3
-MOST_GROWTH_MB = 30  # workers that replace the first ones share fewer pages with the trainer
+MOST_GROWTH_MB = 30  # workers that replace the first ones share fewer pages with the main process
 MOST_MORE_DESCRIPTORS = 2 * WORKERS * WORKERS  # and inherit descriptors for all others, the one just killed included
 
 
@@ -49,7 +49,7 @@ def own_bytes(process):
 
 
 def usage():
-    """Megabytes and descriptors of the trainer and all below it."""
+    """Megabytes and descriptors of the main process and all below it."""
     while True:
         with contextlib.suppress(psutil.Error, OSError):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]

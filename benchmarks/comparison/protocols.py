@@ -1,4 +1,4 @@
-"""Ways to time a loader, in the trainer's process.
+"""Ways to time a loader, in the main process.
 
 Each returns its figures, named as in `results.FIGURES`, and something that keeps the loader running.
 """

@@ -27,7 +27,7 @@ FIGURES = {
     "rate": Figure("batches/s", True),
     "evenness": Figure("mean step / 95th percentile", True),
     "right": Figure("% of steps with the right batch", True),
-    "cpu": Figure("trainer's CPU ms a batch"),
+    "cpu": Figure("main process's CPU ms a batch"),
     "first": Figure("ms to the first batch"),
     "second": Figure("ms between epochs"),
     "epoch": Figure("ms for the first epoch"),

@@ -125,10 +125,10 @@ SCENARIOS = {
     ),
     "no-workers": Scenario(
         "num_workers=0",
-        "rows that cost nothing, batch 32, loaded in the trainer",
+        "rows that cost nothing, batch 32, loaded in the main process",
         lambda _: Ready(50_000, 128),
         Job(32, 0),
-        left_out=_only("torch", "Grain, one process", why="this compares loading in the trainer's own thread"),
+        left_out=_only("torch", "Grain, one process", why="this compares loading in the main process's own thread"),
     ),
     "large": Scenario(
         "Large batches",

@@ -25,7 +25,7 @@ from torch.utils import data
 
 import unstall
 from unstall._system import usable_cores
-from unstall._worker import runner
+from unstall._worker import worker_context
 
 from workloads import Waits
 
@@ -195,7 +195,7 @@ def recording_cost():
     with unstall.DataLoader(dataset, **options) as on, unstall.DataLoader(dataset, **options) as off:
         events = off._iterators().state.events
         events.started = events.delivered = events.worked = lambda *event: None
-        with mock.patch.object(runner, "Profiler", NoProfiler):
+        with mock.patch.object(worker_context, "Profiler", NoProfiler):
             next(without := iter(off))
         recorded, costs = iter(on), []
         for number in range(RECORDING_ROUNDS):

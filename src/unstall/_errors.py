@@ -18,21 +18,66 @@ _USUAL_CAUSES = {
     "SIGKILL": " (most often, the system ran out of memory)",
     "SIGBUS": " (most often, a mapped file was cut short, or its disk is full)",
 }
+# What torch says when memory runs out, and Python when threads do. Both raise a plain RuntimeError.
+_EXHAUSTION_TEXTS = ("can't allocate memory", "can't start new thread")
 _NAMES_A_LIMIT = re.compile(r"\(RLIMIT_|pids\.max\)")
-_SHORT = reprlib.Repr()
-_SHORT.maxlist = _SHORT.maxtuple = 16
-_SHORT.maxstring = _SHORT.maxother = 200
+
+_KEY_REPR = reprlib.Repr()
+_KEY_REPR.maxlist = 16
+_KEY_REPR.maxtuple = 16
+_KEY_REPR.maxstring = 200
+_KEY_REPR.maxother = 200
+
+
+class UsageError(ValueError):
+    """A mistake in the program, raised while loading a sample. It is never skipped as a bad sample."""
+
+
+class UserCodeError(Exception):
+    """Takes an exception of the user's, and what was being done, up to the code that reports it.
+
+    That code unwraps it, so the user never sees this class.
+    """
+
+    def __init__(self, error: Exception, doing: str) -> None:
+        """`doing` follows the word "while" in a message, as in "loading dataset index 3"."""
+        if isinstance(error, StopIteration):  # it would end the user's loop as if the epoch were over
+            stop_iteration = error
+            error = RuntimeError("StopIteration was raised in the middle of an epoch")
+            error.__cause__ = stop_iteration
+        self.error = error
+        self.doing = doing
+
+    def annotated(self) -> Exception:
+        """Add what was being done to the user's own exception object, in its text or as a note, and return it."""
+        error = self.error
+        args = error.args
+        has_one_text = len(args) == 1 and type(args[0]) is str
+        if has_one_text and _prints_its_args(error):
+            error.args = (f"{args[0]} (while {self.doing})",)
+        else:
+            add_note(error, f"Raised while {self.doing}.")
+        return error
+
+
+class Raised(NamedTuple):
+    """Stands in a list of samples for one that another thread or worker failed to load."""
+
+    error: BaseException
 
 
 def name_index(key: Any) -> str:
-    return f"dataset index {_SHORT.repr(key)}"
+    """Name one sample in a message, as in "dataset index 3". A long key is cut short."""
+    return f"dataset index {_KEY_REPR.repr(key)}"
 
 
 def name_indices(keys: Any) -> str:
-    return f"dataset indices {_SHORT.repr(keys)}"
+    """Name the samples of a batch in a message, as in "dataset indices [3, 4]". A long list is cut short."""
+    return f"dataset indices {_KEY_REPR.repr(keys)}"
 
 
 def name_exit(code: int | None) -> str:
+    """Say how a process ended, as in "exited with status 1". A negative code is a signal, and None is unknown."""
     if code is None:
         return "was lost"
     if code >= 0:
@@ -44,17 +89,15 @@ def name_exit(code: int | None) -> str:
     return f"was killed by {name}{_USUAL_CAUSES.get(name, '')}"
 
 
-class UsageError(ValueError):
-    """A mistake in the program, raised while loading a sample. It is never skipped as a bad sample."""
-
-
 def is_fatal(error: Exception) -> bool:
     """Whether an error is no fault of the sample, so that skipping the sample would only hide it."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
-    is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in text_of(error)
-    lacks_a_thread = isinstance(error, RuntimeError) and "can't start new thread" in text_of(error)
-    return is_torchs or lacks_a_thread or isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
+    if isinstance(error, RuntimeError):
+        text = text_of(error)
+        if any(words in text for words in _EXHAUSTION_TEXTS):
+            return True
+    return isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
 
 
 def name_limit(error: Exception) -> None:
@@ -64,55 +107,38 @@ def name_limit(error: Exception) -> None:
         return
     if isinstance(error, OSError) and error.strerror:
         error.strerror = f"{error.strerror.rstrip('.')}. {limit}"
-    elif type(error).__str__ is BaseException.__str__:
-        error.args = (f"{text_of(error).rstrip('.') or 'Out of memory'}. {limit}",)
+    elif _prints_its_args(error):
+        text = text_of(error).rstrip(".") or "Out of memory"  # a MemoryError has no text
+        error.args = (f"{text}. {limit}",)
     elif limit not in getattr(error, "__notes__", ()):
         add_note(error, limit)
 
 
-class UserCodeError(Exception):
-    """Takes an exception of the user's, and what was being done, up to the code that reports it."""
-
-    def __init__(self, error: Exception, doing: str) -> None:
-        if isinstance(error, StopIteration):  # it would end the user's loop as if the epoch were over
-            cause, error = error, RuntimeError("StopIteration was raised in the middle of an epoch")
-            error.__cause__ = cause
-        self.error, self.doing = error, doing
-
-    def annotated(self) -> Exception:
-        """The user's own exception object, now naming the sample."""
-        error, args = self.error, self.error.args
-        if len(args) == 1 and type(args[0]) is str and type(error).__str__ is BaseException.__str__:
-            error.args = (f"{args[0]} (while {self.doing})",)
-        else:
-            add_note(error, f"Raised while {self.doing}.")
-        return error
-
-
 def add_note(error: Exception, note: str) -> None:
+    """Add a line that is printed with an exception's traceback, on every version of Python."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
     if sys.version_info < (3, 11) and error.__cause__ is None:  # notes are not printed
         error.__cause__ = RuntimeError(note)
 
 
 def text_of(error: Exception) -> str:
+    """Return ``str(error)``, or the name of its class if that raises."""
     try:
         return str(error)
     except Exception:
         return type(error).__name__
 
 
-class Raised(NamedTuple):
-    """Stands in for a sample that another thread or worker failed to load."""
-
-    error: BaseException
+def _prints_its_args(error: Exception) -> bool:
+    """Whether an exception's text is made from its ``args`` in the usual way, so that changing them changes it."""
+    return type(error).__str__ is BaseException.__str__
 
 
 def warn_user(text: str) -> None:
     """Warn at the line that called into unstall, however many of its frames lie between."""
-    level = 1
+    stack_level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not frame.f_code.co_filename.startswith(package.FOLDER):
             break
-        level += 1
-    warnings.warn(text, stacklevel=level)
+        stack_level += 1
+    warnings.warn(text, stacklevel=stack_level)

@@ -14,47 +14,56 @@ from torch.utils.data._utils import collate, pin_memory, worker
 ITERATOR_HOOK = "_get_iterator"  # the method with which a loader's ``__iter__`` makes an iterator
 KEPT_ITERATOR = "_iterator"  # where it keeps a persistent one. Trainers clear it to release the workers
 
+# The function with which ``default_collate`` collates each type. Users and libraries may add to this dict.
 _COLLATORS: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
-_STOCK_COLLATORS = {kind: how for kind, how in _COLLATORS.items() if how.__module__ == collate.__name__}
+_DEFAULT_COLLATORS = {
+    kind: collator for kind, collator in _COLLATORS.items() if collator.__module__ == collate.__name__
+}
 
 
 def publish_worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
+    """Set what ``get_worker_info()`` returns in this process."""
     worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
 
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
+    """Return what torch's worker would seed NumPy's global generator with."""
     return list(worker._generate_state(base_seed, worker_id))
 
 
 def is_default_collation(collate_fn: Any) -> bool:
-    """True for ``default_collate``, unless the user has registered a collator of their own with it."""
-    return collate_fn is collate.default_collate and _COLLATORS == _STOCK_COLLATORS
+    """Whether this is ``default_collate``, and nobody has registered a collator of their own with it."""
+    return collate_fn is collate.default_collate and _COLLATORS == _DEFAULT_COLLATORS
 
 
 def added_collators() -> dict[Any, Any]:
-    """What the user has registered with ``default_collate``."""
-    return {kind: how for kind, how in _COLLATORS.items() if how is not _STOCK_COLLATORS.get(kind)}
+    """Return the collators that the user has registered with ``default_collate``, by type."""
+    return {kind: collator for kind, collator in _COLLATORS.items() if collator is not _DEFAULT_COLLATORS.get(kind)}
 
 
 def print_options() -> dict[str, Any]:
+    """Return the settings of ``torch.set_printoptions``."""
     return dict(vars(torch._tensor_str.PRINT_OPTS))
 
 
 def global_forward_hooks() -> list[int]:
-    """The number of each hook that runs around every module's ``forward``."""
-    everywhere = torch.nn.modules.module
-    return [*everywhere._global_forward_pre_hooks, *everywhere._global_forward_hooks]
+    """Return the id of each hook that runs around every module's ``forward``."""
+    registry = torch.nn.modules.module
+    return [*registry._global_forward_pre_hooks, *registry._global_forward_hooks]
 
 
 def replace_tensor_collation(stack: Callable[[Any], Any]) -> None:
-    """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm."""
+    """Make ``default_collate`` call `stack` for dense tensors, where it would allocate in /dev/shm.
+
+    It holds for the whole process. A collator that the user has registered for tensors is left in place.
+    """
     if _COLLATORS[torch.Tensor] is collate.collate_tensor_fn:
         _COLLATORS[torch.Tensor] = functools.partial(_collate_tensors, stack)
 
 
 def collate_with(stack: Callable[[Any], Any], samples: list[Any]) -> Any:
-    """The stock ``default_collate``, with `stack` for dense tensors."""
-    collators: Any = {**_STOCK_COLLATORS, torch.Tensor: functools.partial(_collate_tensors, stack)}
+    """Collate as ``default_collate`` does with no added collators, but call `stack` for dense tensors."""
+    collators: Any = {**_DEFAULT_COLLATORS, torch.Tensor: functools.partial(_collate_tensors, stack)}
     return collate.collate(samples, collate_fn_map=collators)
 
 
@@ -65,7 +74,7 @@ def _collate_tensors(stack: Callable[[Any], Any], batch: Any, *, collate_fn_map:
 
 
 def pinner(device: str) -> Callable[[Any], Any] | None:
-    """The function that pins a batch; or a warning and None, where torch would not pin."""
+    """Return the function that pins a batch. Where torch would not pin, it warns and returns None."""
     if not torch.accelerator.is_available():
         warnings.warn("pin_memory is set, but no accelerator is found: batches are not pinned.", stacklevel=2)
         return None
@@ -79,32 +88,35 @@ def pinner(device: str) -> Callable[[Any], Any] | None:
 
 
 def reported_length(loader: Any) -> int | None:
-    """The length that an iterable dataset gave when ``len(loader)`` was last called."""
+    """Return the length that an iterable dataset gave when ``len(loader)`` was last called."""
     length: int | None = loader._IterableDataset_len_called
     return length
 
 
 @functools.cache
 def loader_attributes() -> tuple[str, ...]:
-    """What torch's constructor stores, but for the iterator."""
+    """Return the names of the attributes that torch's constructor stores, but for the iterator."""
     return tuple(name for name in vars(dataloader.DataLoader(Dataset())) if name != KEPT_ITERATOR)
 
 
 def samples_as_torch(kind: type[dataloader.DataLoader[Any]]) -> bool:
     """Whether a class of loader takes its indices from ``sampler`` and ``batch_sampler``, as torch's does."""
-    stock = dataloader.DataLoader
-    return kind._index_sampler is stock._index_sampler and kind._auto_collation is stock._auto_collation
+    base = dataloader.DataLoader
+    return kind._index_sampler is base._index_sampler and kind._auto_collation is base._auto_collation
 
 
 @functools.cache
 def private_names_of_iterators() -> frozenset[str]:
-    """The methods of torch's iterators, and the names that their constructors use."""
-    kinds = (
+    """Return the private methods of torch's iterators, and the private names that their constructors use."""
+    iterator_types = (
         dataloader._BaseDataLoaderIter,
         dataloader._SingleProcessDataLoaderIter,
         dataloader._MultiProcessingDataLoaderIter,
     )
-    names = {name for kind in kinds for name in (*vars(kind), *kind.__init__.__code__.co_names)}
+    names: set[str] = set()
+    for iterator_type in iterator_types:
+        names.update(vars(iterator_type))
+        names.update(iterator_type.__init__.__code__.co_names)
     names.update(dataloader._MultiProcessingDataLoaderIter._reset.__code__.co_names)
     return frozenset(name for name in names if name.startswith("_") and not name.endswith("__"))
 
@@ -121,46 +133,57 @@ def has_default_device() -> bool:
 
 def is_hooked(module: Any) -> bool:
     """Whether calling a module runs anything but the ``forward`` of its class."""
-    everywhere = torch.nn.modules.module
-    hooks = module._forward_hooks, module._forward_pre_hooks, everywhere._global_forward_hooks
-    return any(hooks) or bool(everywhere._global_forward_pre_hooks) or "forward" in vars(module)
+    if module._forward_hooks or module._forward_pre_hooks:
+        return True
+    registry = torch.nn.modules.module
+    if registry._global_forward_hooks or registry._global_forward_pre_hooks:
+        return True
+    return "forward" in vars(module)
 
 
 def is_profiling() -> bool:
+    """Whether torch's profiler is recording."""
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
 def tensor_version(tensor: torch.Tensor) -> int:
-    """How often torch has edited the tensor in place."""
+    """Return how often torch has edited the tensor in place. It does not count that for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[str, tuple[torch.Tensor, ...], tuple[int, ...], bool] | None:
-    """The layout, the dense tensors and the shape of a sparse tensor, and whether it is coalesced."""
+    """Return the layout, the dense tensors and the shape of a sparse tensor, and whether it is coalesced.
+
+    It returns None for a tensor that is not sparse, or that requires a gradient.
+    """
     layout = str(tensor.layout).removeprefix("torch.")
     if tensor.requires_grad or not layout.startswith("sparse"):
         return None
     if layout == "sparse_coo":
         return layout, (tensor._indices(), tensor._values()), tuple(tensor.shape), tensor.is_coalesced()
-    by_rows = layout in ("sparse_csr", "sparse_bsr")
-    indices = (
-        (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
-    )
+    if layout in ("sparse_csr", "sparse_bsr"):
+        indices = tensor.crow_indices(), tensor.col_indices()
+    else:
+        indices = tensor.ccol_indices(), tensor.row_indices()
     return layout, (*indices, tensor.values()), tuple(tensor.shape), False
 
 
 def is_on_cpu(storage: torch.TypedStorage) -> bool:
+    """Whether a storage is on the CPU. Its public ``device`` would warn that ``TypedStorage`` is deprecated."""
     return bool(storage._untyped_storage.device.type == "cpu")
 
 
 def is_on_cuda(storage: torch.TypedStorage) -> bool:
+    """Like `is_on_cpu`, for a CUDA device."""
     return bool(storage._untyped_storage.device.type == "cuda")
 
 
 def reduce_typed_storage(storage: torch.TypedStorage) -> tuple[Any, ...]:
+    """Tell pickle to rebuild a typed storage from its untyped one and its dtype."""
     return _typed_storage, (storage._untyped_storage, storage.dtype)
 
 
+# Users' pickles and cache files name this function. Keep its module, its name and the order of its arguments.
 def _typed_storage(untyped: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     return torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
@@ -179,11 +202,12 @@ class CudaShare(NamedTuple):
 
 
 def share_cuda_storage(storage: torch.UntypedStorage) -> CudaShare:
+    """Lend a CUDA storage to another process. Its memory stays in use until `release_cuda_share` is called."""
     return CudaShare(*storage._share_cuda_())
 
 
 def open_cuda_storage(share: CudaShare) -> torch.UntypedStorage:
-    """In another process. Dropping the result leaves the share's counter as it is."""
+    """Open a shared storage in another process. Dropping the result leaves the share's counter as it is."""
     if share.memory is None:
         return torch.UntypedStorage(0, device=torch.device("cuda", share.gpu))
     torch.cuda.init()
@@ -194,18 +218,18 @@ def open_cuda_storage(share: CudaShare) -> torch.UntypedStorage:
 
 
 def release_cuda_share(share: CudaShare) -> None:
-    """In the process that made the share, once no other uses it."""
+    """End a loan. Call it in the process that made the share, once no other process uses the storage."""
     if share.memory is not None:
         torch.UntypedStorage._release_ipc_counter_cuda(share.counter_file, share.counter_offset)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    """One draw, which moves the generator as torch's loader and samplers move it for a seed."""
+    """Draw one seed, and so move the generator just as torch's loader and samplers do. None is the global one."""
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
 def draw_pipe_seed(dataset: Any, generator: torch.Generator | None, world_size: int) -> int | None:
-    """The seed that all ranks shuffle a DataPipe with. None, and no draw, for any other dataset."""
+    """Draw the seed that all ranks shuffle a DataPipe with. For any other dataset, draw nothing and return None."""
     if not isinstance(dataset, IterDataPipe):
         return None
     seed = torch.tensor(draw_seed(generator), device="cpu")
@@ -217,11 +241,13 @@ def draw_pipe_seed(dataset: Any, generator: torch.Generator | None, world_size: 
 
 
 def seed_pipe(dataset: Any, seed: int | None) -> None:
+    """Seed the shuffling of a DataPipe with the result of `draw_pipe_seed`. With None it does nothing."""
     if seed is not None:
         graph_settings.apply_random_seed(dataset, torch.Generator().manual_seed(seed))
 
 
 def shard_pipe(dataset: Any, shard: int, shards: int) -> None:
+    """Make a DataPipe give only one of several shards. It does nothing to any other dataset."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         graph_settings.apply_sharding(dataset, shards, shard)
 
@@ -252,33 +278,36 @@ def wrap_torch_iterators(
         for subclass in cls.__subclasses__():
             wrap_class(subclass)
 
-    step, index = base.__next__, base._next_index
+    next_batch = base.__next__
+    next_index = base._next_index
     wrap_class(base)
-    base.__init_subclass__ = classmethod(wrap_class)
-    base.__next__ = functools.wraps(step)(lambda self: stepping(self, step))
-    base._next_index = functools.wraps(index)(lambda self: indexing(self, index))
+    base.__init_subclass__ = classmethod(wrap_class)  # for the subclasses that are defined later
+    base.__next__ = functools.wraps(next_batch)(lambda self: stepping(self, next_batch))
+    base._next_index = functools.wraps(next_index)(lambda self: indexing(self, next_index))
 
 
 def torch_worker_pids(iterator: Any) -> list[int]:
+    """Return the process ids of the workers of one of torch's iterators. It may have none."""
     return [process.pid for process in getattr(iterator, "_workers", ())]
 
 
 def wrap_worker_fetchers(wrap: Callable[[Any], Any]) -> None:
-    """Give torch's own workers `wrap` of their fetcher.
+    """Make each of torch's own workers use ``wrap(fetcher)`` in place of its fetcher.
 
     A fetcher has ``dataset``, ``collate_fn``, ``auto_collation`` and ``fetch(keys)``.
     """
-    kinds: Any = dataloader._DatasetKind
-    create = kinds.create_fetcher
+    dataset_kind: Any = dataloader._DatasetKind
+    original = dataset_kind.create_fetcher
 
     def create_fetcher(*args: Any, **kwargs: Any) -> Any:
-        fetcher = create(*args, **kwargs)
-        return wrap(fetcher) if sys._getframe(1).f_globals is vars(worker) else fetcher
+        fetcher = original(*args, **kwargs)
+        is_called_by_worker = sys._getframe(1).f_globals is vars(worker)
+        return wrap(fetcher) if is_called_by_worker else fetcher
 
-    kinds.create_fetcher = staticmethod(create_fetcher)
+    dataset_kind.create_fetcher = staticmethod(create_fetcher)
 
 
 def wrap_main_fetcher(iterator: Any, wrap: Callable[[Any], Any]) -> None:
-    """The same for a new iterator, if it is torch's own and has no workers."""
+    """Like `wrap_worker_fetchers`, for one new iterator, if it is torch's own and has no workers."""
     if type(iterator) is dataloader._SingleProcessDataLoaderIter:
         iterator._dataset_fetcher = wrap(iterator._dataset_fetcher)

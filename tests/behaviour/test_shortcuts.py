@@ -90,7 +90,7 @@ def shortcuts_taken(monkeypatch, transform, image):
     for kind in (transforms.Compose, transforms.ToTensor):
         monkeypatch.setattr(kind, "__call__", kind.__call__)
     monkeypatch.setattr(normalising, "_as_tensor", lambda *given: calls.append(given) or original(*given))
-    normalising.shorten_transforms()
+    normalising.patch_transforms()
     found = transform(image)
     assert (found.numpy().tobytes(), found.stride()) == (expected.numpy().tobytes(), expected.stride())
     return [scaling for one, scaling in calls if one is image]

@@ -11,54 +11,62 @@ from unstall._inspect.first_use import deferrable, trigger_for
 
 
 class CallTrace:
-    """A context manager around the call. Its attributes are complete once it has been left."""
+    """A context manager that notes which generators the code within it uses, and what that code can assign to.
+
+    It serves one call, and the caller owns it. Its attributes are final once the ``with`` block has been left.
+    """
 
     def __init__(self, generators: list[Any]) -> None:
-        self.untouched = set(map(id, generators))
-        # What the functions that ran can assign to:
-        self.attributes: set[str] = set()
-        self.globals: list[tuple[dict[str, Any], str]] = []  # a namespace and a name
+        self.unused_generators = set(map(id, generators))
+        # What the functions that ran can assign to, whether or not they reached the assignment:
+        self.assigned_attributes: set[str] = set()
+        self.assigned_globals: list[tuple[dict[str, Any], str]] = []  # a namespace and a name
         self.stores_items = False  # or anything else that has no name in the code
-        self.is_complete = sys.getprofile() is None  # a thread can have only one profiler
-        self._functions: dict[CodeType, dict[str, Any]] = {}
-        lazy = deferrable(generators, ())
+        # Whether every function that ran was seen. A thread can have only one profiler, and the user's comes first.
+        self.is_complete = sys.getprofile() is None
+        self._globals_of_code: dict[CodeType, dict[str, Any]] = {}  # for each function that ran
+        triggerable = deferrable(generators, ())
         self._triggers = [
-            trigger_for(generator, functools.partial(self.untouched.discard, id(generator)))
+            trigger_for(generator, functools.partial(self.unused_generators.discard, id(generator)))
             for generator in generators
-            if id(generator) in lazy
+            if id(generator) in triggerable
         ]
 
     def __enter__(self) -> "CallTrace":
         for trigger in self._triggers:
             trigger.arm()
         if self.is_complete:
-            sys.setprofile(self._observe)
+            sys.setprofile(self._on_profile_event)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.is_complete = sys.getprofile() == self._observe
+        self.is_complete = sys.getprofile() == self._on_profile_event  # the traced code may have set its own
         if self.is_complete:
             sys.setprofile(None)
         for trigger in self._triggers:
             trigger.disarm()
-        for code, space in self._functions.items():
+        for code, namespace in self._globals_of_code.items():
             # A constructor fills a new object, which a comparison does see.
-            if code.co_name not in ("__init__", "<module>") and not is_foundation(space.get("__name__")):
-                self._read_stores(code, space)
+            fills_new_object = code.co_name in ("__init__", "<module>")
+            if not fills_new_object and not is_foundation(namespace.get("__name__")):
+                self._read_assignments(code, namespace)
 
-    def _observe(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_profile_event(self, frame: FrameType, event: str, c_function: Any) -> None:
         if event == "call":
-            self._functions[frame.f_code] = frame.f_globals
+            self._globals_of_code[frame.f_code] = frame.f_globals
         elif event == "c_call":
-            self.untouched.discard(id(getattr(function, "__self__", None)))
-            if function is setattr and not is_foundation(frame.f_globals.get("__name__")):
+            self.unused_generators.discard(id(getattr(c_function, "__self__", None)))
+            if c_function is setattr and not is_foundation(frame.f_globals.get("__name__")):
                 self.stores_items = True
 
-    def _read_stores(self, code: CodeType, space: dict[str, Any]) -> None:
-        for step in dis.get_instructions(code):
-            if step.opname == "STORE_ATTR":
-                self.attributes.add(step.argval)
-            elif step.opname == "STORE_GLOBAL":
-                self.globals.append((space, step.argval))
-            elif step.opname == "STORE_SUBSCR" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
+    def _read_assignments(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        for instruction in dis.get_instructions(code):
+            operation = instruction.opname
+            name = instruction.argval
+            assigns_nonlocal = operation == "STORE_DEREF" and name in code.co_freevars
+            if operation == "STORE_ATTR":
+                self.assigned_attributes.add(name)
+            elif operation == "STORE_GLOBAL":
+                self.assigned_globals.append((namespace, name))
+            elif operation == "STORE_SUBSCR" or assigns_nonlocal:
                 self.stores_items = True

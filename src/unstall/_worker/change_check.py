@@ -1,4 +1,4 @@
-"""Lets a worker begin a lap, or load a sample a second time, only while its copy of the dataset is unchanged."""
+"""Lets a worker begin a pass, or load a sample a second time, only while its copy of the dataset is unchanged."""
 
 from typing import Any
 
@@ -8,34 +8,52 @@ from unstall._transport.messages import Collate, ReadStream, Task, TaskHeader, W
 
 
 class ChangeCheck:
-    def __init__(self, roots: list[Any], config: WorkerConfig, baseline: Fingerprint, changed: bool) -> None:
-        self.attempt: int | None = None
-        self._roots, self._config, self._baseline, self._changed = roots, config, baseline, changed
+    """Compares a worker's dataset and ``collate_fn`` with what they were when the worker started.
 
-    def must_verify(self, task: Task) -> bool:
-        """Whether `admit` will check the dataset, which no other thread may be using meanwhile."""
-        header = self._new_attempt(task)
-        return header is not None and self._config.verify and (header.early or not self._config.keeps_state)
+    It looks only when the `attempt` in a task's header changes, which it does whenever a sample may be about to be
+    loaded again. The worker's context owns it, and it lasts as long as the worker.
+    """
+
+    def __init__(self, roots: list[Any], config: WorkerConfig, baseline: Fingerprint, changed: bool) -> None:
+        """`baseline` is the first fingerprint of `roots`. With `changed`, they count as changed whatever they hold."""
+        self.attempt: int | None = None  # the one that the worker is in; None before its first task
+        self._roots = roots
+        self._config = config
+        self._baseline = baseline
+        self._changed = changed
 
     def admit(self, task: Task) -> bool:
-        """Returns False if the dataset is no longer as a new worker's would be."""
+        """Return whether the task may run. It may not if the dataset is no longer as a new worker's would be."""
         if isinstance(task, ReadStream) or task.header is None:
             return True
-        if self.attempt is None or self._new_attempt(task):
+        if self.attempt is None:
+            self.attempt = task.header.attempt
+        elif self._begins_attempt(task, task.header):
             if self.must_verify(task) and self._has_changed():
                 return False
             self.attempt = task.header.attempt
         return True
 
-    def _new_attempt(self, task: Task) -> TaskHeader | None:
-        header = None if isinstance(task, ReadStream) else task.header
-        if header is None or self.attempt is None or header.attempt == self.attempt:
-            return None
-        return header if header.attempt > self.attempt or not isinstance(task, Collate) else None
+    def must_verify(self, task: Task) -> bool:
+        """Whether `admit` will check the dataset for this task. No other thread may use the dataset meanwhile."""
+        if isinstance(task, ReadStream) or task.header is None:
+            return False
+        if not self._begins_attempt(task, task.header) or not self._config.verify:
+            return False
+        # A worker that is meant to keep its state refuses only a pass that has not begun, whose loading may be in vain.
+        return task.header.early or not self._config.keeps_state
+
+    def _begins_attempt(self, task: Task, header: TaskHeader) -> bool:
+        """Whether a task takes the worker from one attempt to another. Collating for an earlier attempt does not."""
+        if self.attempt is None or header.attempt == self.attempt:
+            return False
+        return header.attempt > self.attempt or not isinstance(task, Collate)
 
     def _has_changed(self) -> bool:
-        if not self._changed:
-            now = fingerprint_worker(self._roots, self._config.inspection_budget, True, self._baseline)
-            doubtful = now.doubt is not None and not self._config.keeps_state
-            self._changed = doubtful or now.digest != self._baseline.digest
+        """Once the answer is yes, it stays so."""
+        if self._changed:
+            return True
+        current = fingerprint_worker(self._roots, self._config.inspection_budget, hashing=True, baseline=self._baseline)
+        may_hide_change = current.doubt is not None and not self._config.keeps_state
+        self._changed = may_hide_change or current.digest != self._baseline.digest
         return self._changed

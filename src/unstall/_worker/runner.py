@@ -1,21 +1,12 @@
-"""Carries out a worker's tasks."""
+"""Runs one task in a worker: checks that it may run, has its work done, and makes the reply with its cost."""
 
-import contextlib
-import operator
-from collections.abc import Callable
 from time import perf_counter, process_time
 from typing import Any
 
-from unstall import _torch
-from unstall._errors import Raised, UserCodeError, name_indices
-from unstall._inspect.copies import CopyCheck, NotCopyableError
-from unstall._inspect.fingerprint import fingerprint_worker, scan_contents
-from unstall._inspect.unpicklable import path_to_unpicklable
-from unstall._transport.encoding import BatchWriter, EncodedBatch, Region
-from unstall._transport.failure import CapturedError, Failure
-from unstall._transport.memory import Mappings
+from unstall._errors import UserCodeError
+from unstall._inspect.copies import NotCopyableError
+from unstall._transport.failure import Failure
 from unstall._transport.messages import (
-    BatchSpec,
     Collate,
     Cost,
     Done,
@@ -25,337 +16,172 @@ from unstall._transport.messages import (
     Retry,
     Task,
     TaskHeader,
-    UserObjects,
-    WorkerConfig,
-    WorkerState,
 )
-from unstall._transport.pickling import ByteSource, dumps
-from unstall._transport.status import AT_ONCE, BATCH, COLLATING, IDLE, POSITION, TASK
-from unstall._worker.change_check import ChangeCheck
-from unstall._worker.collation.sample_writer import SampleWriter
-from unstall._worker.collation.small_fields import FieldWriter
-from unstall._worker.collation.stacking import SMALLEST_ROW, Stacker, as_rows, bytes_at
-from unstall._worker.fetching import fetch
-from unstall._worker.fetching.fast import fast_fetcher_for
-from unstall._worker.fetching.fetcher import Bad, Fetcher, Purpose
-from unstall._worker.fetching.normalising import shorten_transforms
+from unstall._transport.status import BATCH, COLLATING, IDLE, POSITION, TASK
 from unstall._worker.fetching.threads import Preload
-from unstall._worker.heap import Heap
-from unstall._worker.initialise import initialise
-from unstall._worker.profiler import Profiler
-from unstall._worker.saved_state import GeneratorSaver
-from unstall._worker.seeding.seeder import Seeder, seed_as_torch
-from unstall._worker.streams import StreamReader
+from unstall._worker.tasks.collate import collate
+from unstall._worker.tasks.context import PAUSE_EVERY_SECONDS, RunUrgentTasks, TaskContext
+from unstall._worker.tasks.load_batches import load_batches
+from unstall._worker.tasks.load_samples import load_samples
+from unstall._worker.tasks.outcomes import Outcomes, failure_of
+from unstall._worker.tasks.read_stream import read_stream
+from unstall._worker.worker_context import WorkerContext
 
-_PAUSE_EVERY_SECONDS = 1e-3
-
-Outcomes = list[EncodedBatch | Failure]
+# Quicker samples than this may be loaded without looking for urgent tasks between them.
+_SLOW_SAMPLE_SECONDS = PAUSE_EVERY_SECONDS / 10
 
 
 class Runner:
-    def __init__(
-        self,
-        user_objects: UserObjects,
-        config: WorkerConfig,
-        worker_id: int,
-        memfd: int | None,
-        thread_status: memoryview,
-        give_way: Callable[[], None],
-    ) -> None:
-        """`give_way` is called between slow samples, to run any urgent task that is waiting."""
-        self._give_way, self._thread_status = give_way, thread_status
-        self._user_objects, self._config, self._id = user_objects, config, worker_id
-        dataset = self._dataset = user_objects.dataset
-        self._heap = Heap(config.spare_bytes)
-        seed_as_torch(config.base_seed, worker_id)
-        self._publish(config.base_seed)
-        _torch.seed_pipe(dataset, config.pipe_seed)
-        _torch.shard_pipe(dataset, worker_id * config.ranks + config.rank, config.workers * config.ranks)
-        self._profiler = Profiler(worker_id)
-        effects = initialise(user_objects, config, worker_id)
-        shorten_transforms()
+    """Turns tasks into replies. The worker's loop owns it, and it lasts as long as the worker.
 
-        self._fast_fetcher = fast_fetcher_for(dataset, user_objects.collate_fn) if config.batched else None
-        self._default_collation = _torch.is_default_collation(user_objects.collate_fn)
-        self._stacker, self._fields = Stacker(), FieldWriter(user_objects.collate_fn)
-        _torch.replace_tensor_collation(self._stacker.stack)
-        batched = config.batched and not config.iterable
-        self._loader = Fetcher(
-            dataset, batched, config.on_error, thread_status, self._prepare if config.shared else None
-        )
-        self.takes_batches = self._loader.takes_batches
-        self._plain = batched and not self.takes_batches and config.on_error == "raise"
-        self._map = Mappings(memfd).open
-        self._header: TaskHeader | None = None
-        self._outcome = 0, 0  # the task, and the position in its reply, that is being worked on
-        self._warm = self._slow = False
-        self._loading = self._collating = self._last_pause = self._paused = 0.0
-        self._bad: dict[int, list[tuple[Any, Failure]]] = {}
-        roots = [dataset, user_objects.collate_fn]
-        if config.shared:
-            self.fingerprint = fingerprint_worker(roots, config.inspection_budget, config.verify)
-            self._seeder = Seeder(self.fingerprint, config.own_seeds or {}, effects.untouched, config.threads > 1)
-        else:
-            self.fingerprint = scan_contents(roots)
-            self._generator_saver = GeneratorSaver(self.fingerprint.generators, in_worker=True)
-            resumed = config.worker_states[worker_id] if config.worker_states else None
-            if resumed is not None:
-                self._generator_saver.restore_generators(resumed)
-            self._puller = StreamReader(user_objects, config, self._generator_saver, resumed, self._profiler)
-        self._copy_check = (
-            None if self._default_collation else CopyCheck(user_objects.collate_fn, self.fingerprint.objects)
-        )
-        self.change_check = ChangeCheck(roots, config, self.fingerprint, effects.may_differ)
-        self._cpu = process_time()
+    It holds nothing of the task that is running, which is all in a `TaskContext`. So tasks can nest.
+    """
+
+    def __init__(self, worker: WorkerContext, run_urgent_tasks: RunUrgentTasks) -> None:
+        """`run_urgent_tasks` is called between slow samples. It passes each waiting task to `run_between_samples`."""
+        self._worker = worker
+        self._run_urgent_tasks = run_urgent_tasks
+        self._applied_header: TaskHeader | None = None  # what the seeder and ``get_worker_info()`` are set up for
+        self._is_warm = False
+        self._cpu_at_last_reply = process_time()
 
     def run(self, task: Task) -> Done | Retry:
-        return self.perform(task) if self.change_check.admit(task) else Retry(task.id, "changed")
+        """Run a task, unless the worker's copy of the dataset has changed."""
+        if not self._worker.change_check.admit(task):
+            return Retry(task.id, "changed")
+        return self.run_admitted(task)
 
-    def run_between_samples(self, task: Task) -> Done | Retry:
-        state = self.change_check.attempt, self._collating, self._bad, self._loader.poisoned, self._thread_status[TASK]
-        header, loading, paused, start = self._header, self._loading, self._paused, perf_counter()
-        outcome = self._outcome
+    def run_between_samples(self, task: Task, paused: TaskContext) -> Done | Retry:
+        """Run an urgent task in the middle of another, then set the worker up for the paused one again."""
+        worker = self._worker
+        attempt = worker.change_check.attempt
+        start = perf_counter()
         reply = self.run(task)
-        self._outcome = outcome
-        assert header is not None
-        self._adopt(header)
-        spent = perf_counter() - start
-        self.change_check.attempt, self._collating, self._bad, self._loader.poisoned, self._thread_status[TASK] = state
-        self._loading, self._paused = loading - spent, paused + spent
+        assert paused.header is not None
+        self._apply_header(paused.header)
+        paused.record_pause(perf_counter() - start)
+        worker.change_check.attempt = attempt
+        worker.thread_status[TASK] = paused.task_id
         return reply
 
-    def _adopt(self, header: TaskHeader) -> None:
-        if header != self._header:
-            self._header = header
-            self._publish(header.pass_info.worker_seed)
-            self._seeder.adopt(header)
-
-    def _publish(self, base_seed: int) -> None:
-        _torch.publish_worker_info(self._id, self._config.most_workers, base_seed + self._id, self._dataset)
-
     def begin_preload(self, task: LoadBatches | LoadSamples | Collate) -> list[Any] | None:
-        """The keys of each batch that threads are to load for a task, if they can help with it."""
-        if isinstance(task, Collate) or (self._fast_fetcher is not None and isinstance(task, LoadBatches)):
+        """Seed the generators for the worker's threads, and return the keys that they are to load for each batch.
+
+        It returns None, and seeds nothing, if threads cannot help with the task.
+        """
+        worker = self._worker
+        if isinstance(task, Collate):
+            return None
+        if isinstance(task, LoadBatches) and worker.fast_fetcher is not None:
             return None
         assert task.header is not None
-        self._adopt(task.header)
+        assert worker.seeder is not None
+        self._apply_header(task.header)
         # Threads share the generators, so this only keeps different workers, ranks and epochs apart.
-        self._seeder.seed("spare", ~task.id, (task.id, 0))
+        worker.seeder.seed("spare", ~task.id, (task.id, 0))
         if isinstance(task, LoadSamples):
             return [task.keys]
-        return [wanted.keys if self._config.batched else [wanted.keys] for wanted in task.batches]
+        if worker.config.batched:
+            return [spec.keys for spec in task.batches]
+        return [[spec.keys] for spec in task.batches]
 
-    def perform(self, task: Task, preload: Preload | None = None) -> Done | Retry:
-        self._profiler.begin()
-        self._thread_status[TASK], self._thread_status[BATCH], self._thread_status[POSITION] = task.id, 0, COLLATING
-        reply = self._perform(task, preload)
-        self._thread_status[POSITION] = IDLE
-        trace = self._profiler.end()
-        return reply if trace is None or isinstance(reply, Retry) else reply._replace(trace=trace)
+    def run_admitted(self, task: Task, preload: Preload | None = None) -> Done | Retry:
+        """Run a task that the change check has admitted. `preload` holds its samples, if threads have loaded them."""
+        profiler = self._worker.profiler
+        thread_status = self._worker.thread_status
+        profiler.begin()
+        thread_status[TASK] = task.id
+        thread_status[BATCH] = 0
+        thread_status[POSITION] = COLLATING
+        reply = self._make_reply(task, preload)
+        thread_status[POSITION] = IDLE
+        trace = profiler.end()
+        if trace is None or isinstance(reply, Retry):
+            return reply
+        return reply._replace(trace=trace)
 
-    def _perform(self, task: Task, preload: Preload | None) -> Done | Retry:
-        header, start = None if isinstance(task, ReadStream) else task.header, perf_counter()
-        self._loading = threaded = 0.0 if preload is None else sum(preload.seconds)
-        self._collating, self._last_pause, self._paused, self._bad = 0.0, start, 0.0, {}
+    def _apply_header(self, header: TaskHeader) -> None:
+        """Set up ``get_worker_info()`` and the seeder for a task's pass, unless they are set up for it already."""
+        if header == self._applied_header:
+            return
+        assert self._worker.seeder is not None
+        self._applied_header = header
+        self._worker.publish_worker_info(header.pass_info.worker_seed)
+        self._worker.seeder.adopt(header)
+
+    def _make_reply(self, task: Task, preload: Preload | None) -> Done | Retry:
+        worker = self._worker
+        seeder = worker.seeder
+        header = None if isinstance(task, ReadStream) else task.header
+        context = TaskContext(task.id, header, seeder, self._run_urgent_tasks)
+        preloaded = None
+        thread_seconds = 0.0
+        if preload is not None:
+            preloaded = preload.results
+            thread_seconds = sum(preload.seconds)
+            context.loading_seconds = thread_seconds
         if header is not None:
-            self._adopt(header)
-            self._loader.poisoned = header.poisoned or {}
-        self._outcome, tie_uses = (task.id, 0), None
-        surprises = self._seeder.surprises if header is not None else 0
+            self._apply_header(header)
+        surprises_before = 0 if seeder is None else seeder.surprises
+
         try:
-            outcomes, cost = self._outcomes(task, None if preload is None else preload.results)
+            outcomes, cost = self._do_work(task, context, preloaded)
         except NotCopyableError:
             return Retry(task.id, "unshippable")
-        if not isinstance(task, LoadSamples):
-            self._heap.observe(0 if isinstance(task, Collate) and self._default_collation else cost.largest)
-        if header is not None:
-            tie_uses = self._seeder.end_task(task.id)
-            if self._seeder.surprises != surprises:
-                return Retry(task.id, "unseeded")
-            worker_state = None
-        else:
-            worker_state = (
-                self._puller.worker_state()
-                if self._config.iterable
-                else WorkerState(self._generator_saver.generators())
-            )
-        total, cpu = perf_counter() - start - self._paused + threaded, process_time()
-        cost = cost._replace(
-            loading=self._loading, total=total, warm=self._warm, collating=self._collating, cpu=cpu - self._cpu
-        )
-        self._warm, self._cpu = True, cpu
-        self._slow = self._loading > _PAUSE_EVERY_SECONDS / 10 * cost.samples if cost.samples else self._slow
-        return Done(task.id, outcomes, cost, None, worker_state, self._bad or None, tie_uses)
+        if isinstance(task, Collate) and worker.has_default_collation:
+            worker.heap.record_batch(0)  # it was collated within shared memory
+        elif not isinstance(task, LoadSamples):
+            worker.heap.record_batch(cost.largest)
 
-    def _outcomes(self, task: Task, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
+        tie_uses = None
+        worker_state = None
+        if seeder is None:
+            worker_state = worker.worker_state()
+        else:
+            tie_uses = seeder.end_task(task.id)
+            if seeder.surprises != surprises_before:  # a generator was drawn from that had not been seeded
+                return Retry(task.id, "unseeded")
+        cost = self._record_times(cost, context, thread_seconds)
+        return Done(task.id, outcomes, cost, worker_state=worker_state, bad=context.bad or None, tie_uses=tie_uses)
+
+    def _do_work(self, task: Task, context: TaskContext, preloaded: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
+        """Call the function for this kind of task. An error that it lets through becomes every outcome of the task."""
+        worker = self._worker
         try:
             if isinstance(task, LoadBatches):
-                return self._load_batches(task, given)
+                return load_batches(worker, context, task, preloaded)
             if isinstance(task, LoadSamples):
-                return self._load_samples(task, given and given[0])
-            return self._collate(task) if isinstance(task, Collate) else self._pull(task)
+                return load_samples(worker, context, task, preloaded)
+            if isinstance(task, Collate):
+                return collate(worker, context, task)
+            return read_stream(worker, context, task)
         except MemoryError as error:
-            failure = Failure.capture(error, "making room for a batch", self._id)
+            failure = Failure.capture(error, "making room for a batch", worker.id)
         except UserCodeError as caught:
-            failure = self._failure(caught)._replace(fatal=True)
-        parts = task.batches if isinstance(task, LoadBatches) else task.keys if isinstance(task, LoadSamples) else [0]
-        return [failure] * len(parts), Cost()
+            failure = failure_of(caught, worker.id)._replace(fatal=True)
+        return [failure] * _outcome_count(task), Cost()
 
-    def _prepare(self, purpose: Purpose, place: int, key: Any) -> None:
-        # A collation that had to wait for the end of a long task would hold up a batch that is all but ready.
-        if (now := perf_counter()) - self._last_pause > _PAUSE_EVERY_SECONDS:
-            self._give_way()
-            self._last_pause = now
-        assert self._header is not None
-        if purpose == "sample" and self._header.pass_info.by_index:
-            place = operator.index(key)
-        self._seeder.seed(purpose, place, self._outcome)
-
-    def _load_batches(self, task: LoadBatches, given: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
-        region = Region(self._map(task.block), 0, task.block.size)
-        packer, outcomes, largest, samples = BatchWriter(region), Outcomes(), 0, 0
-        for batch, wanted in enumerate(task.batches):
-            self._outcome = task.id, batch
-            outcomes.append(self._batch(wanted, batch, given and given[batch], packer, region))
-            largest = max(largest, packer.packed_bytes)
-            samples += len(wanted.keys) if self._config.batched else 1
-        return outcomes, Cost(samples, largest=largest)
-
-    def _batch(
-        self,
-        wanted: BatchSpec,
-        batch: int,
-        given: list[Any] | None,
-        packer: BatchWriter,
-        region: Region,
-        shipped: bool = False,
-    ) -> EncodedBatch | Failure:
-        bad: Bad = []
-        try:
-            self._loader.visit(batch, COLLATING, name_indices, wanted.keys)
-            value = None if given else self._gathered(wanted, region)
-            if value is None:
-                start = perf_counter()
-                if self._plain and given is None and self._needs_no_care():
-                    samples, keys = (
-                        fetch.load_samples_in_view(self._dataset, wanted.keys, self._thread_status),
-                        wanted.keys,
-                    )
-                else:
-                    samples, keys = self._loader.load(wanted, batch, given, bad, singly=shipped)
-                self._loading += perf_counter() - start
-                self._thread_status[POSITION] = COLLATING
-                value = self._collated(samples, keys, wanted.number, region, shipped)
-            return self._pack(packer, value, wanted.keys)
-        except UserCodeError as caught:
-            return self._failure(caught)
-        finally:
-            if bad:
-                self._bad[batch] = [(key, self._failure(caught)) for key, caught in bad]
-
-    def _needs_no_care(self) -> bool:
-        return not self._config.shared or (self._seeder.idle and not self._slow and not self._loader.poisoned)
-
-    def _gathered(self, wanted: BatchSpec, region: Region) -> Any:
-        if self._fast_fetcher is None:
-            return None
-        self._stacker.write_to(region)
-        batch = self._fast_fetcher.fetch(wanted.keys, self._stacker.allocate)
-        self._stacker.write_to(None)
-        return batch
-
-    def _collated(self, samples: Any, keys: Any, number: int, region: Region, shipped: bool) -> Any:
-        if self._config.shared and not self._default_collation:
-            self._seeder.seed("collate", number, self._outcome)
-        self._stacker.write_to(region if self._default_collation else None)
-        start = perf_counter()
-        try:
-            if self._default_collation and not shipped and type(samples) is list:  # shipped ones lie in place already
-                with contextlib.suppress(Exception):  # the stock collation will say what is wrong
-                    return self._fields.write(samples, region)
-            return fetch.collate(self._user_objects.collate_fn, samples, keys)
-        finally:
-            self._collating += perf_counter() - start
-            self._stacker.write_to(None)
-
-    def _load_samples(self, task: LoadSamples, given: list[Any] | None) -> tuple[Outcomes, Cost]:
-        region = Region(self._map(task.block), task.start, task.stop)
-        packer = SampleWriter(region, task.rows, self.fingerprint.objects, self._copy_check)
-        outcomes, largest, outside_rows, shipping = Outcomes(), 0, 0, float("inf")
-        wanted, loader = BatchSpec(0, task.offset, task.keys), self._loader
-        loader.visit(0, COLLATING, name_indices, task.keys)
-        if self.takes_batches:
-            start = perf_counter()
-            given = loader.at_once(wanted, 0, AT_ONCE, task.keys, given)
-            self._loading += perf_counter() - start
-        for place, key in enumerate(task.keys):
-            self._outcome = task.id, place
-            start = perf_counter()
-            try:
-                sample = loader.sample(wanted, 0, place, key, given)
-            except UserCodeError as caught:
-                outcomes.append(self._failure(caught))
-                continue
-            middle = perf_counter()
-            outcomes.append(packer.pack_sample(as_rows(sample) if self._default_collation else sample, place))
-            del sample  # its memory serves the next one
-            self._loading += middle - start
-            shipping = min(shipping, perf_counter() - middle)  # the others include page faults
-            largest = max(largest, packer.packed_bytes)
-            outside_rows = max(outside_rows, packer.packed_bytes - packer.bytes_in_rows)
-        row_sizes = tuple(packer.row_sizes) if self._default_collation else ()
-        shipping = shipping * len(task.keys) if largest else 0.0
-        return outcomes, Cost(len(task.keys), 0.0, shipping, 0.0, largest, outside_rows, row_sizes)
-
-    def _collate(self, task: Collate) -> tuple[Outcomes, Cost]:
-        mappings = {block: self._map(block) for block in {task.block, *task.blocks}}
-        try:
-            samples = [
-                Raised(CapturedError(sample))
-                if isinstance(sample, Failure)
-                else sample.open(mappings[block].address, self._fetcher(mappings[block].address))
-                for block, sample in zip(task.blocks, task.samples, strict=True)
-            ]
-        except Exception as error:
-            raise NotCopyableError from error
-        if self._copy_check is not None:
-            samples = self._copy_check.unwrap(samples)
-        region = Region(mappings[task.block], task.start, task.block.size)
-        packer = BatchWriter(region)
-        return [self._batch(task.batch, 0, samples, packer, region, shipped=True)], Cost(largest=packer.packed_bytes)
-
-    def _fetcher(self, address: int) -> Callable[[int, int], ByteSource]:
-        """The stock collation reads samples where they lie. The user's gets copies, since it might keep them."""
-        if self._default_collation:
-            return lambda start, size: bytes_at(address + start, size) if size >= SMALLEST_ROW else address + start
-        return lambda start, size: address + start
-
-    def _pull(self, task: ReadStream) -> tuple[Outcomes, Cost]:
-        packer, outcomes, start = (
-            BatchWriter(Region(self._map(task.block), 0, task.block.size)),
-            Outcomes(),
-            perf_counter(),
+    def _record_times(self, cost: Cost, context: TaskContext, thread_seconds: float) -> Cost:
+        """Return a finished task's cost with its times filled in, and note what they mean for the next task."""
+        total_seconds = perf_counter() - context.started - context.paused_seconds + thread_seconds
+        cpu = process_time()
+        cost = cost._replace(
+            loading=context.loading_seconds,
+            collating=context.collating_seconds,
+            total=total_seconds,
+            cpu=cpu - self._cpu_at_last_reply,
+            warm=self._is_warm,
         )
-        try:
-            outcomes.append(self._pack(packer, self._puller.pull(task), None))
-        except StopIteration:
-            pass
-        except UserCodeError as caught:
-            outcomes.append(self._failure(caught))
-        except Exception as error:
-            outcomes.append(Failure.capture(error, "reading the iterable dataset", self._id))
-        self._loading = perf_counter() - start
-        return outcomes, Cost(largest=packer.packed_bytes)
+        self._is_warm = True
+        self._cpu_at_last_reply = cpu
+        if cost.samples:
+            self._worker.has_slow_samples = context.loading_seconds > _SLOW_SAMPLE_SECONDS * cost.samples
+        return cost
 
-    def _pack(self, packer: BatchWriter, batch: Any, keys: Any) -> EncodedBatch:
-        try:
-            return packer.pack(batch)
-        except Exception as error:
-            part = path_to_unpicklable({"batch": batch}, dumps) or "a batch"
-            origin = "" if keys is None else f" from {name_indices(keys)}"
-            raise UserCodeError(error, f"pickling {part}{origin}, to send it to the trainer") from None
 
-    def _failure(self, caught: UserCodeError) -> Failure:
-        if isinstance(caught, CapturedError):
-            return caught.failure
-        return Failure.capture(caught.error, caught.doing, self._id)
+def _outcome_count(task: Task) -> int:
+    if isinstance(task, LoadBatches):
+        return len(task.batches)
+    if isinstance(task, LoadSamples):
+        return len(task.keys)
+    return 1

@@ -10,6 +10,11 @@ from unstall._worker.saved_state import GeneratorSaver, resume_stream, save_stre
 
 
 class StreamReader:
+    """Reads batches from a worker's copy of an iterable dataset, and starts it again for each new pass.
+
+    The worker's context owns it, and it lasts as long as the worker.
+    """
+
     def __init__(
         self,
         user_objects: UserObjects,
@@ -18,35 +23,43 @@ class StreamReader:
         resumed: WorkerState | None,
         profiler: Profiler,
     ) -> None:
-        self._user_objects, self._config, self._generator_saver, self._profiler = (
-            user_objects,
-            config,
-            generator_saver,
-            profiler,
-        )
+        """`resumed` is the state that the first pass is to go on from."""
+        self._user_objects = user_objects
+        self._config = config
+        self._generator_saver = generator_saver
+        self._profiler = profiler
         self._resumed = resumed
-        self._stream: fetch.StreamBatches | None = None
+        self._batches: fetch.StreamBatches | None = None
         self._pass_number: int | None = None
-        self._generators: str | None = None  # for the next bookmark
+        self._unsent_generators: str | None = None  # their states at the start of the pass, until those are sent
 
-    def pull(self, task: ReadStream) -> Any:
-        """The next batch. Raises StopIteration at the end of the pass."""
+    def next_batch(self, task: ReadStream) -> Any:
+        """Return the next batch of the task's pass. It raises StopIteration at the end of the pass."""
         if task.pass_number != self._pass_number:
-            user_objects, config = self._user_objects, self._config
-            if self._pass_number is not None:
-                _torch.seed_pipe(user_objects.dataset, task.pipe_seed)
-            resumed, self._resumed, self._pass_number, self._stream = self._resumed, None, task.pass_number, None
-            self._generators = self._generator_saver.generators()
-            collate_fn = self._profiler.begin_stream(user_objects.collate_fn, config.batched)
-            items = resume_stream(user_objects.dataset, resumed)
-            self._stream = fetch.StreamBatches(items, collate_fn, config.batch_size, config.drop_last)
-        if self._stream is None:
+            self._begin_pass(task)
+        if self._batches is None:  # beginning this pass raised an error
             raise StopIteration
-        return next(self._stream)
+        return next(self._batches)
 
     def worker_state(self) -> WorkerState:
-        generators, self._generators = self._generators, None
-        spent = self._stream is None or self._stream.spent
-        if spent and self._config.keeps_state:  # the next pass goes on from these
+        """Return the state to send with a batch. It leaves the generators out where the last one sent still holds."""
+        generators = self._unsent_generators
+        self._unsent_generators = None
+        is_exhausted = self._batches is None or self._batches.spent
+        if is_exhausted and self._config.keeps_state:  # the next pass goes on from these
             generators = self._generator_saver.generators()
-        return save_stream(self._user_objects.dataset, spent, generators)
+        return save_stream(self._user_objects.dataset, is_exhausted, generators)
+
+    def _begin_pass(self, task: ReadStream) -> None:
+        dataset = self._user_objects.dataset
+        config = self._config
+        if self._pass_number is not None:  # for the first pass, it was seeded as the worker started
+            _torch.seed_pipe(dataset, task.pipe_seed)
+        resumed = self._resumed
+        self._resumed = None
+        self._pass_number = task.pass_number
+        self._batches = None
+        self._unsent_generators = self._generator_saver.generators()
+        collate_fn = self._profiler.begin_stream(self._user_objects.collate_fn, config.batched)
+        items = resume_stream(dataset, resumed)
+        self._batches = fetch.StreamBatches(items, collate_fn, config.batch_size, config.drop_last)

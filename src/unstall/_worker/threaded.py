@@ -7,75 +7,96 @@ receiver thread --tasks--> main thread --samples to load--> loading threads
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from unstall._transport.messages import Done, ReadStream, Retry, Task
 from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply
 from unstall._worker.fetching.threads import Preload, Threads
 from unstall._worker.runner import Runner
+from unstall._worker.worker_context import WorkerContext
+
+# An encoded task, or None when the worker is to stop; and the cell of the worker's status that shows the task's id.
+_Received = tuple[bytes | None, memoryview]
 
 
 class ThreadedWorker:
-    def __init__(self, runner: Runner, dataset: Any, status: WorkerStatus) -> None:
+    """Takes the place of the plain loop over tasks, in a worker that has loading threads.
+
+    The worker's loop owns it, and it lasts as long as the worker. It owns the loading threads.
+    """
+
+    def __init__(self, worker: WorkerContext, runner: Runner, status: WorkerStatus) -> None:
+        self._worker = worker
         self._runner = runner
-        self._inbox: queue.SimpleQueue[Preload | tuple[bytes | None, memoryview]] = queue.SimpleQueue()
-        self._cells: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
+        # What the main thread waits on: new tasks from the receiver, and finished preloads from the loading threads.
+        self._inbox: queue.SimpleQueue[_Received | Preload] = queue.SimpleQueue()
+        self._free_cells: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         for cell in status.cells:
-            self._cells.put(cell)
-        self._open: dict[int, tuple[Task, memoryview]] = {}
-        self._hungry, self._accepted = threading.Event(), threading.Semaphore(0)
-        self._threads = Threads(dataset, status.thread_statuses[1:], self._hungry.set)
+            self._free_cells.put(cell)
+        self._loading_tasks: dict[int, tuple[Task, memoryview]] = {}  # by id, each with its cell
+        self._backlog_emptied = threading.Event()
+        self._task_accepted = threading.Semaphore(0)
+        self._threads = Threads(worker.dataset, status.thread_statuses[1:], self._backlog_emptied.set)
 
     def serve(self, receive: Callable[[memoryview], bytes | None], send: Callable[[bytes], None]) -> None:
+        """Answer tasks until `receive` gives None. The caller is the main thread; a new thread calls `receive`."""
         self._send = send
         threading.Thread(target=self._receive, args=(receive,), name="unstall-receiver", daemon=True).start()
         while True:
             message = self._inbox.get()
             if isinstance(message, Preload):
                 self._finish(message)
-            elif message[0] is None:
+                continue
+            payload, cell = message
+            if payload is None:
                 return
-            else:
-                self._accept(decode_task(message[0]), message[1])
-                self._accepted.release()
+            self._accept(decode_task(payload), cell)
+            self._task_accepted.release()
 
     def _receive(self, receive: Callable[[memoryview], bytes | None]) -> None:
-        """Takes a task whenever no sample waits for a thread, and so leaves the others to workers that have room."""
-        cell = self._cells.get()
+        """Take a task whenever no sample waits for a thread, and so leave the others to workers that have room."""
+        cell = self._free_cells.get()
         try:
             while (payload := receive(cell)) is not None:
                 self._inbox.put((payload, cell))
-                self._accepted.acquire()
-                self._hungry.clear()
+                self._task_accepted.acquire()
+                self._backlog_emptied.clear()
                 if self._threads.has_backlog():
-                    self._hungry.wait()
-                cell = self._cells.get()
+                    self._backlog_emptied.wait()
+                cell = self._free_cells.get()
         finally:
             self._inbox.put((None, cell))
 
     def _accept(self, task: Task, cell: memoryview) -> None:
+        """Give a task's samples to the threads, or run it on this thread if they cannot help."""
         assert not isinstance(task, ReadStream)
         assert task.header is not None
-        runner = self._runner
-        # After a death a task runs alone, so that a second one can be blamed on a sample.
-        alone = task.header.poisoned is not None
-        while self._open and (alone or runner.change_check.must_verify(task)):
+        change_check = self._worker.change_check
+        # A task that a worker has died with runs alone, so that a second death can be blamed on a sample.
+        runs_alone = task.header.poisoned is not None
+        while self._loading_tasks and (runs_alone or change_check.must_verify(task)):
             preload = self._inbox.get()
-            assert isinstance(preload, Preload)
+            assert isinstance(preload, Preload)  # the receiver waits until this task has been accepted
             self._finish(preload)
-        if not runner.change_check.admit(task):
+        if not change_check.admit(task):
             self._reply(Retry(task.id, "changed"), cell)
-        elif alone or (batches := runner.begin_preload(task)) is None:
-            self._reply(runner.perform(task), cell)
-        else:
-            self._open[task.id] = task, cell
-            self._threads.submit(Preload(batches, runner.takes_batches, self._inbox.put, task.id))
+            return
+        batches = None
+        if not runs_alone:
+            batches = self._runner.begin_preload(task)
+        if batches is None:
+            self._reply(self._runner.run_admitted(task), cell)
+            return
+        self._loading_tasks[task.id] = task, cell
+        self._threads.submit(
+            Preload(batches, at_once=self._worker.takes_batches, finished=self._inbox.put, task_id=task.id)
+        )
 
     def _finish(self, preload: Preload) -> None:
-        task, cell = self._open.pop(preload.task)
-        self._reply(self._runner.perform(task, preload), cell)
+        """Run the rest of a task whose samples the threads have loaded."""
+        task, cell = self._loading_tasks.pop(preload.task_id)
+        self._reply(self._runner.run_admitted(task, preload), cell)
 
     def _reply(self, reply: Done | Retry, cell: memoryview) -> None:
         self._send(encode_reply(reply))
-        self._cells.put(cell)
+        self._free_cells.put(cell)

@@ -1,4 +1,4 @@
-"""Writes single samples for another worker to collate."""
+"""Writes single samples to shared memory, for the process that will collate their batch."""
 
 import ctypes
 from collections.abc import Container
@@ -9,50 +9,74 @@ import numpy as np
 from unstall._inspect.copies import CopyCheck, NotCopyableError, has_identity
 from unstall._transport.encoding import BatchWriter, EncodedBatch, Region, Span
 from unstall._transport.messages import Rows
-from unstall._worker.collation.stacking import SMALLEST_ROW
+from unstall._worker.collation.stacking import MIN_ROW_BYTES
 
 
 class SampleWriter(BatchWriter):
-    """Puts a sample's large tensors in their rows of the batch, where they have the expected size."""
+    """Encodes the samples of one `LoadSamples` task, which owns it.
 
-    def __init__(self, region: Region, rows: Rows, held_by_dataset: Container[int], check: CopyCheck | None) -> None:
-        """`check` is None for the default collation."""
+    A large tensor that has the expected size goes straight to its row of the batch, so that it needs no stacking.
+    """
+
+    def __init__(
+        self, region: Region, rows: Rows, held_by_dataset: Container[int], copy_check: CopyCheck | None
+    ) -> None:
+        """`held_by_dataset` has the ids of the dataset's objects. `copy_check` is None for the default collation."""
         super().__init__(region)
-        self._rows, self._held_by_dataset, self._check = rows, held_by_dataset, check
+        self._rows = rows
+        self._held_by_dataset = held_by_dataset
+        self._copy_check = copy_check
+        # These three describe the latest sample.
         self._row = 0
-        self.row_sizes: list[int] = []  # of the latest sample
+        self.row_sizes: list[int] = []  # in bytes, of each tensor that is large enough for a row
         self.bytes_in_rows = 0
 
-    def pack_sample(self, sample: Any, place: int) -> EncodedBatch:
-        self._row, self.row_sizes, self.bytes_in_rows = self._rows.first + place, [], 0
+    def pack_sample(self, sample: Any, position: int) -> EncodedBatch:
+        """Encode the sample at a position in the task. It raises `NotCopyableError` if a copy of it will not do."""
+        self._row = self._rows.first + position
+        self.row_sizes = []
+        self.bytes_in_rows = 0
         try:
-            return self.pack(sample if self._check is None else self._check.wrap(sample))
+            if self._copy_check is not None:
+                return self.pack(self._copy_check.wrap(sample))
+            return self.pack(sample)
         except MemoryError:
             raise
         except Exception as error:
             raise NotCopyableError from error
 
     def store(self, address: int, size: int) -> Span:
-        if size >= SMALLEST_ROW:
-            column = len(self.row_sizes)
-            self.row_sizes.append(size)
-            if column < len(self._rows.columns) and self._rows.columns[column][1] == size:
-                offset = self._rows.columns[column][0] + self._row * size
-                self._region.mapping.populate(offset, offset + size)
-                ctypes.memmove(self._base + offset, address, size)
-                self.bytes_in_rows += size
-                return offset, size
-        return super().store(address, size)
+        """Copy a tensor's bytes to their row, if they are to have one, and otherwise to the task's region."""
+        if size < MIN_ROW_BYTES:
+            return super().store(address, size)
+        column = len(self.row_sizes)
+        self.row_sizes.append(size)
+        if column >= len(self._rows.columns):
+            return super().store(address, size)
+        column_offset, expected_size = self._rows.columns[column]
+        if size != expected_size:
+            return super().store(address, size)
+        offset = column_offset + self._row * size
+        self._region.mapping.populate(offset, offset + size)
+        ctypes.memmove(self._base + offset, address, size)
+        self.bytes_in_rows += size
+        return offset, size
 
     def reducer_override(self, value: Any) -> Any:
         if has_identity(value, self._held_by_dataset):
             raise NotCopyableError
-        if self._check is not None and type(value) is np.ndarray and not value.flags.forc:
-            return _in_memory_order(value)
+        # ``forc`` is NumPy's flag for an array that is contiguous in either Fortran's order or C's.
+        if self._copy_check is not None and type(value) is np.ndarray and not value.flags.forc:
+            return _reduce_in_memory_order(value)
         return super().reducer_override(value)
 
 
-def _in_memory_order(array: Any) -> Any:
-    """``np.stack`` keeps the order of a transposed array, and the order decides which kernels a model runs."""
+def _reduce_in_memory_order(array: Any) -> Any:
+    """Pickle an array so that its copy has its axes in the same order in memory.
+
+    ``np.stack`` keeps the order of a transposed array, and the order decides which kernels a model runs.
+    """
     axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    return np.transpose, (np.ascontiguousarray(array.transpose(axes)), np.argsort(axes).tolist())
+    contiguous = np.ascontiguousarray(array.transpose(axes))
+    original_axes = np.argsort(axes).tolist()
+    return np.transpose, (contiguous, original_axes)

@@ -1,14 +1,14 @@
 """``default_collate`` for samples made of plain containers, without the tensors that would only be pickled again.
 
 With small samples, making and pickling the batch's tensors takes longer than loading does. So each field is written
-straight to shared memory, and the batch holds a `Placed` for it, which arrives in the trainer as the tensor.
+straight to shared memory, and the batch holds a `Placed` for it, which arrives in the main process as the tensor.
 """
 
 import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,79 +18,127 @@ from unstall._transport.encoding import Placed, Region
 from unstall._transport.memory import view_of
 from unstall._transport.pickling import is_plain
 
-_MOST_VIEWS = 4096
-_NUMBERS = {int: ("q", torch.int64, {int, bool}), float: ("d", torch.float64, {float, int})}
-_FROM_NUMPY = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefd"}
+
+class _NumberFormat(NamedTuple):
+    """How a field of Python's numbers is written, given the type of the first."""
+
+    struct_code: str
+    dtype: torch.dtype
+    accepted_types: set[type]  # of the others
 
 
-class UnusualError(Exception):
-    """These samples are for the stock collation itself."""
+_NUMBER_FORMATS = {
+    int: _NumberFormat("q", torch.int64, {int, bool}),
+    float: _NumberFormat("d", torch.float64, {float, int}),
+}
+_NUMBER_BYTES = 8  # in either format
+_TORCH_DTYPES = {np.dtype(code): torch.from_numpy(np.empty(0, code)).dtype for code in "?bBhiqefd"}
+_MAX_CACHED_VIEWS = 4096
+
+
+class UnusualSamplesError(Exception):
+    """These samples must be left to the default collation itself."""
 
 
 class FieldWriter:
-    def __init__(self, otherwise: Callable[[Any], Any]) -> None:
-        """`otherwise` collates a field of any other type."""
-        self._otherwise = otherwise
-        self._written: dict[int, tuple[Sequence[Any], Placed]] = {}  # the fields of this batch, by their first tensor
-        # Slots are recycled, so the same fields come to the same addresses again and again.
+    """Collates a batch one field at a time, into shared memory. A worker owns one for as long as it runs."""
+
+    def __init__(self, fallback: Callable[[Any], Any]) -> None:
+        """`fallback` collates a field that cannot be written directly."""
+        self._fallback = fallback
+        # The fields of tensors that have been written for this batch, by the id of their first tensor.
+        self._written: dict[int, tuple[Sequence[Any], Placed]] = {}
+        # The tensor to stack into, by address, count, shape and dtype. Slots are recycled, so the same fields come to
+        # the same addresses again and again.
         self._views: dict[tuple[int, int, torch.Size, torch.dtype], tuple[torch.Tensor, Placed]] = {}
 
     def write(self, samples: Sequence[Any], region: Region) -> Any:
+        """Return the batch, ready to be encoded. If it raises anything, give the samples to the default collation."""
         try:
             return self._collate(samples, region)
         finally:
             self._written.clear()
 
-    def _collate(self, samples: Sequence[Any], region: Region) -> Any:
-        first = samples[0]
+    def _collate(self, values: Sequence[Any], region: Region) -> Any:
+        first = values[0]
         kind = type(first)
         if kind is torch.Tensor:
-            return self._tensors(samples, first, region)
+            return self._write_tensors(values, first, region)
         if kind is dict:
-            return {key: self._collate([sample[key] for sample in samples], region) for key in first}
+            return {key: self._collate([value[key] for value in values], region) for key in first}
         if kind is tuple or kind is list:
-            if set(map(type, samples)) != {kind}:
-                raise UnusualError
-            return [self._collate(field, region) for field in zip(*samples, strict=True)]
-        if kind in _NUMBERS:
-            code, dtype, alike = _NUMBERS[kind]
-            if alike.issuperset(map(type, samples)) and (address := _take(region, 8 * len(samples))):
-                struct.pack_into(f"{len(samples)}{code}", view_of(address, 8 * len(samples)), 0, *samples)
-                return Placed(address, (len(samples),), dtype)
-        elif kind is np.ndarray and first.ndim and first.dtype in _FROM_NUMPY:
-            return self._arrays(samples, first, region)
-        return self._otherwise(samples)
+            if set(map(type, values)) != {kind}:
+                raise UnusualSamplesError
+            return [self._collate(field, region) for field in zip(*values, strict=True)]
+        if kind is np.ndarray and first.ndim and first.dtype in _TORCH_DTYPES:
+            return self._write_arrays(values, first, region)
 
-    def _tensors(self, rows: Sequence[Any], first: torch.Tensor, region: Region) -> Any:
-        # Labels are often the inputs themselves. The trainer copies a small field out, and so still gets two tensors.
-        twin = self._written.get(id(first))
-        if twin is not None and twin[1].size < SMALLEST_LOAN and all(map(operator.is_, rows, twin[0])):
-            return twin[1].again()
-        count, shape, dtype = len(rows), first.shape, first.dtype
-        if not (is_plain(first) and (address := _take(region, count * first.nbytes))):
-            return self._otherwise(rows)
-        view = self._views.get(key := (address, count, shape, dtype))
+        number_format = _NUMBER_FORMATS.get(kind)
+        if number_format is None or not number_format.accepted_types.issuperset(map(type, values)):
+            return self._fallback(values)
+        count = len(values)
+        size = count * _NUMBER_BYTES
+        address = _allocate(region, size)
+        if address is None:
+            return self._fallback(values)
+        struct.pack_into(f"{count}{number_format.struct_code}", view_of(address, size), 0, *values)
+        return Placed(address, (count,), number_format.dtype)
+
+    def _write_tensors(self, rows: Sequence[Any], first: torch.Tensor, region: Region) -> Any:
+        # Labels are often the inputs themselves, and then their bytes are written once. The main process copies a
+        # small field out, and so still gets two tensors.
+        written = self._written.get(id(first))
+        if written is not None:
+            written_rows, placed = written
+            if placed.size < SMALLEST_LOAN and all(map(operator.is_, rows, written_rows)):
+                return placed.again()
+
+        count = len(rows)
+        shape = first.shape
+        dtype = first.dtype
+        if not is_plain(first):
+            return self._fallback(rows)
+        size = count * first.nbytes
+        address = _allocate(region, size)
+        if address is None:
+            return self._fallback(rows)
+
+        view_key = address, count, shape, dtype
+        view = self._views.get(view_key)
         if view is None:
-            if len(self._views) >= _MOST_VIEWS:
+            if len(self._views) >= _MAX_CACHED_VIEWS:
                 self._views.clear()
-            out = torch.frombuffer(view_of(address, count * first.nbytes), dtype=dtype).view(count, *shape)
-            view = self._views[key] = out, Placed(address, (count, *shape), dtype)
-        if torch.stack(rows, out=view[0]) is not view[0]:  # type: ignore[arg-type]
-            raise UnusualError
-        self._written[id(first)] = rows, view[1]
-        return view[1]
+            out = torch.frombuffer(view_of(address, size), dtype=dtype).view(count, *shape)
+            view = out, Placed(address, (count, *shape), dtype)
+            self._views[view_key] = view
+        out, placed = view
+        if torch.stack(rows, out=out) is not out:  # type: ignore[arg-type]
+            raise UnusualSamplesError
+        self._written[id(first)] = rows, placed
+        return placed
 
-    def _arrays(self, rows: Sequence[Any], first: Any, region: Region) -> Any:
-        shape, dtype = (len(rows), *first.shape), first.dtype
-        size = math.prod(shape) * dtype.itemsize
-        # torch refuses arrays with negative strides, and so must this.
+    def _write_arrays(self, rows: Sequence[Any], first: Any, region: Region) -> Any:
+        shape = (len(rows), *first.shape)
+        dtype = first.dtype
         is_uniform = all(type(row) is np.ndarray and row.dtype == dtype and row.shape == first.shape for row in rows)
-        if not (is_uniform and min(min(row.strides) for row in rows) >= 0 and (address := _take(region, size))):
-            return self._otherwise(rows)
-        np.concatenate(rows, out=np.frombuffer(view_of(address, size), dtype).reshape(-1, *shape[2:]))
-        return Placed(address, shape, _FROM_NUMPY[dtype])
+        if not is_uniform:
+            return self._fallback(rows)
+        if min(min(row.strides) for row in rows) < 0:  # torch refuses arrays with negative strides, and so must this
+            return self._fallback(rows)
+        size = math.prod(shape) * dtype.itemsize
+        address = _allocate(region, size)
+        if address is None:
+            return self._fallback(rows)
+        out = np.frombuffer(view_of(address, size), dtype).reshape(-1, *shape[2:])
+        np.concatenate(rows, out=out)
+        return Placed(address, shape, _TORCH_DTYPES[dtype])
 
 
-def _take(region: Region, size: int) -> int | None:
-    offset = region.allocate(size) if size else None
-    return None if offset is None else region.mapping.address + offset
+def _allocate(region: Region, size: int) -> int | None:
+    """Return the address of `size` bytes in the region. It is None if there is no room, or if `size` is 0."""
+    if not size:
+        return None
+    offset = region.allocate(size)
+    if offset is None:
+        return None
+    return region.mapping.address + offset

@@ -1,4 +1,4 @@
-"""How ``default_collate`` stacks tensors in a worker: straight into shared memory, or not at all."""
+"""How ``default_collate`` stacks tensors here: straight into shared memory, or not at all if they lie there in rows."""
 
 import math
 from collections.abc import Sequence
@@ -11,75 +11,98 @@ from unstall._transport.encoding import Region
 from unstall._transport.memory import view_of
 from unstall._transport.pickling import CPU, is_plain
 
-SMALLEST_ROW = 16 << 10  # smaller tensors are quicker to copy than to place
+MIN_ROW_BYTES = 16 << 10  # smaller tensors are quicker to copy than to place
 
 
 def bytes_at(address: int, size: int) -> np.ndarray[Any, np.dtype[np.uint8]]:
+    """Return an array over some memory. It does not keep that memory mapped."""
     return np.frombuffer(view_of(address, size), np.uint8)
 
 
-def _tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(view_of(address, math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
-
-
-def _without_wrapper(tensor: torch.Tensor) -> torch.Tensor:
-    """torchvision's images, masks and boxes stack to plain tensors, unless the user has asked it for otherwise."""
-    is_wrapped = type(tensor).__module__.startswith("torchvision.tv_tensors.")
-    return tensor.as_subclass(torch.Tensor) if is_wrapped and type(tensor.new_empty(0)) is torch.Tensor else tensor
-
-
 def as_rows(sample: Any) -> Any:
-    """A sample that stacks to the same batch, with each tensor as it will lie there: plain and contiguous."""
+    """Return a sample that stacks to the same batch, with each tensor as it will lie there: plain and contiguous."""
     kind = type(sample)
     if kind is tuple or kind is list:
         return kind(map(as_rows, sample))
     if kind is dict:
         return {key: as_rows(value) for key, value in sample.items()}
-    if issubclass(kind, torch.Tensor) and is_plain(tensor := _without_wrapper(sample)):
-        return tensor.contiguous()
+    if issubclass(kind, torch.Tensor):
+        tensor = _without_wrapper(sample)
+        if is_plain(tensor):
+            return tensor.contiguous()
     return sample
 
 
 class Stacker:
-    """Has a region only while the stock collation runs: the user's code might keep a tensor that it was given."""
+    """Does the stacking of ``default_collate``, into a region of shared memory while it has one.
+
+    A worker owns one for as long as it runs, and gives it a region only while the default collation or a fast fetcher
+    makes a batch. The user's code might keep a tensor that it was given, and the region is used again. The main process
+    makes one without a region for each batch that it collates.
+    """
 
     def __init__(self) -> None:
         self._region: Region | None = None
-        self._adopted: set[int] = set()
+        self._stacked_in_place: set[int] = set()  # the addresses of this batch's fields that needed no copy
 
     def write_to(self, region: Region | None) -> None:
+        """Begin a batch in this region. With None, later tensors go to private memory."""
         self._region = region
-        self._adopted.clear()
+        self._stacked_in_place.clear()
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Return an uninitialised tensor. It lies in the region if it is large and there is room."""
         size = math.prod(shape) * dtype.itemsize
-        if self._region is not None and size >= SMALLEST_ROW and (offset := self._region.allocate(size)) is not None:
-            return _tensor_at(self._region.mapping.address + offset, shape, dtype)
+        if self._region is not None and size >= MIN_ROW_BYTES:
+            offset = self._region.allocate(size)
+            if offset is not None:
+                return _tensor_at(self._region.mapping.address + offset, shape, dtype)
         return torch.empty(shape, dtype=dtype, device=CPU)
 
     def stack(self, rows: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Stack one field of a batch. The result has the first row's dtype and is contiguous, as in torch's workers."""
         first = _without_wrapper(rows[0])
         shape = (len(rows), *first.shape)
-        # `out` has the first sample's dtype and is contiguous, as in torch's workers.
         if not is_plain(first):
             return torch.stack(tuple(rows), out=first.new_empty(shape))
         if self._lie_in_place(rows):
-            self._adopted.add(first.data_ptr())
+            self._stacked_in_place.add(first.data_ptr())
             return _tensor_at(first.data_ptr(), shape, first.dtype)
         return torch.stack(tuple(rows), out=self.allocate(shape, first.dtype))
 
     def _lie_in_place(self, rows: Sequence[torch.Tensor]) -> bool:
+        """Whether the rows lie one after another in the region's block, just as their stack would."""
         first = rows[0]
-        address, size = first.data_ptr(), first.nbytes
-        if self._region is None or not 0 <= address - self._region.mapping.address < self._region.mapping.size:
+        address = first.data_ptr()
+        row_bytes = first.nbytes
+        if self._region is None:
             return False
-        if address in self._adopted:  # two fields of a sample are one tensor, but the batch's must be two
+        mapping = self._region.mapping
+        if not 0 <= address - mapping.address < mapping.size:
+            return False
+        if address in self._stacked_in_place:  # two fields of a sample are one tensor, but the batch's must be two
             return False
         return all(
             type(row) is torch.Tensor
-            and row.data_ptr() == address + place * size
+            and row.data_ptr() == address + position * row_bytes
             and row.dtype is first.dtype
             and row.shape == first.shape
             and row.is_contiguous()
-            for place, row in enumerate(rows)
+            for position, row in enumerate(rows)
         )
+
+
+def _tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    return torch.frombuffer(view_of(address, size), dtype=dtype).view(shape)
+
+
+def _without_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+    """Return torchvision's images, masks and boxes as the plain tensors that they stack to.
+
+    They stay as they are if the user has asked torchvision to keep their types.
+    """
+    is_wrapped = type(tensor).__module__.startswith("torchvision.tv_tensors.")
+    if is_wrapped and type(tensor.new_empty(0)) is torch.Tensor:
+        return tensor.as_subclass(torch.Tensor)
+    return tensor

@@ -1,32 +1,51 @@
-"""Shortcuts that make a whole batch without loading its samples one by one. Each may decline."""
+"""The one entry to the shortcuts in fetching. Each gives exactly the usual result in less time, or else declines.
+
+`gather` makes a whole batch without loading its samples one by one. `normalising` speeds up two of torchvision's
+transforms within the loading of a sample.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from unstall._worker.fetching import normalising
 from unstall._worker.fetching.gather import Gatherer
 
 
 class FastFetcher(Protocol):
-    """Gives exactly the batch that the dataset and ``collate_fn`` would give. Whoever asked for it owns it."""
+    """Makes whole batches, exactly as the dataset and ``collate_fn`` would make them.
+
+    Whoever asked for it owns it. A worker keeps its own for as long as it runs.
+    """
 
     def fetch(self, keys: Any, allocate: Callable[[Sequence[int], torch.dtype], torch.Tensor] | None = None) -> Any:
-        """The batch, or None to decline. The caller then loads the samples in the usual way.
+        """Return the batch, or None to decline. The caller then loads the samples in the usual way.
 
-        `allocate` gives the memory for each tensor of the batch.
+        `allocate` gives the memory for each tensor of the batch, from its shape and dtype.
         """
 
     def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
         """Whether the whole dataset, and each of its samples, is within these sizes."""
 
     def frozen(self) -> "FastFetcher":
-        """A copy that later edits of the dataset do not reach, as they would not reach a forked worker."""
+        """Return a copy that later edits of the dataset do not reach, as they would not reach a forked worker."""
 
     def dataset(self) -> Any:
-        """The same data as a dataset, for the batches that `fetch` declines."""
+        """Return the same data as a dataset, for the batches that `fetch` declines."""
 
 
 def fast_fetcher_for(dataset: Any, collate_fn: Any) -> FastFetcher | None:
-    """None if no shortcut is known to be exact for these."""
+    """Return a fast fetcher, or None if none is known to be exact for these. It changes nothing in the process."""
     return Gatherer.of(dataset, collate_fn)
+
+
+def set_up_shortcuts(dataset: Any, collate_fn: Any, batched: bool) -> FastFetcher | None:
+    """Turn on every shortcut in a new worker, and return the worker's fast fetcher if it can have one.
+
+    It patches torchvision for the whole process, so the main process must not call it.
+    """
+    normalising.patch_transforms()
+    if not batched:
+        return None
+    return fast_fetcher_for(dataset, collate_fn)

@@ -1,4 +1,8 @@
-"""Loads the samples of one batch one by one, and deals with the bad ones as ``on_error`` says."""
+"""Loads the samples of one batch one by one, and deals with the bad ones as ``on_error`` says.
+
+Here `batch` is the position of a batch in its task, and `position` is that of a sample in its batch. Replacements take
+the positions after the last sample's. Negative positions are the special values of a thread status.
+"""
 
 import random
 from collections import deque
@@ -7,118 +11,197 @@ from typing import Any, Literal
 
 from unstall._config.settings import OnError
 from unstall._errors import Raised, UserCodeError, is_fatal, name_index, name_indices
+from unstall._inspect import batching
 from unstall._rng.seeds import mix
 from unstall._transport.messages import BatchSpec
 from unstall._transport.status import AT_ONCE, AT_ONCE_AGAIN, BATCH, POSITION
 from unstall._worker.fetching import fetch
 
-_MOST_FAILED_SPARES = 128
+_MAX_FAILED_REPLACEMENTS = 128  # for one bad sample
 
+# What a call of the user's code is for. These words go into seeds, so "spare" must stay the word for a replacement.
 Purpose = Literal["sample", "spare", "batch", "collate"]
+# The bad samples of a batch: the key of each, with its error.
 Bad = list[tuple[Any, UserCodeError]]
-Prepare = Callable[[Purpose, int, Any], None]  # called with what a seed is made from: a purpose, a place and a key
+# For each batch and position at which workers have died, the text of the error to raise in place of loading there.
+PoisonedPositions = dict[tuple[int, int], str]
+# Called before each call of the dataset, with what its seed is made from: a purpose, a number and a key.
+PrepareCall = Callable[[Purpose, int, Any], None]
+# Loads one sample, given its position and its key.
+_LoadOne = Callable[[int, Any], Any]
 
 
 class Fetcher:
-    def __init__(
-        self, dataset: Any, batched: bool, on_error: OnError, thread_status: Any = None, prepare: Prepare | None = None
-    ) -> None:
-        self._dataset, self._batched, self._on_error, self._prepare = dataset, batched, on_error, prepare
-        self._thread_status = [0, 0, 0] if thread_status is None else thread_status
-        self.takes_batches = batched and fetch.takes_batches(dataset)
-        self.poisoned: dict[tuple[int, int], str] = {}  # by batch and place, what has killed workers
+    """Calls the dataset for the samples of a batch, and skips or replaces those that fail.
 
-    def visit(self, batch: int, place: int, doing: Callable[[Any], str], what: Any) -> None:
-        """Show where the worker is, unless it must not go there again."""
-        self._thread_status[BATCH], self._thread_status[POSITION] = batch, place
-        if self.poisoned and (text := self.poisoned.get((batch, place))):
-            raise UserCodeError(RuntimeError(text), f"loading {doing(what)}")
+    A worker makes one for each task, and the main process one for each batch. Its methods raise `UserCodeError` for
+    an error of the dataset's that is not skipped.
+    """
+
+    __slots__ = ("_batched", "_dataset", "_on_error", "_poisoned", "_prepare_call", "_takes_batches", "_thread_status")
+
+    def __init__(
+        self,
+        dataset: Any,
+        batched: bool,
+        on_error: OnError,
+        thread_status: Any = None,
+        prepare_call: PrepareCall | None = None,
+        poisoned: PoisonedPositions | None = None,
+        takes_batches: bool | None = None,
+    ) -> None:
+        """`takes_batches` says whether to call ``__getitems__``. If it is not given, the dataset is looked at."""
+        if thread_status is None:
+            thread_status = [0, 0, 0]  # which nobody reads
+        if takes_batches is None:
+            takes_batches = batched and batching.takes_batches(dataset)
+        self._dataset = dataset
+        self._batched = batched
+        self._on_error = on_error
+        self._thread_status = thread_status
+        self._prepare_call = prepare_call
+        self._poisoned = poisoned
+        self._takes_batches = takes_batches
+
+    def enter(self, batch: int, position: int, name_keys: Callable[[Any], str], keys: Any) -> None:
+        """Show in the thread's status where the worker is about to work, and raise if that position is poisoned.
+
+        `name_keys` puts `keys` into words for the error. That is slow, so it is called only then.
+        """
+        self._thread_status[BATCH] = batch
+        self._thread_status[POSITION] = position
+        if not self._poisoned:
+            return
+        reason = self._poisoned.get((batch, position))
+        if reason:
+            raise UserCodeError(RuntimeError(reason), f"loading {name_keys(keys)}")
 
     def load(
         self, wanted: BatchSpec, batch: int, given: Sequence[Any] | None, bad: Bad, singly: bool = False
     ) -> tuple[Any, Any]:
-        """What ``collate_fn`` is to get, and its keys. `given` is what has been loaded elsewhere, perhaps `singly`."""
-        if self.takes_batches and not singly:
-            return self._load_at_once(wanted, batch, given, bad)
+        """Return what ``collate_fn`` is to be given, and the keys of those samples. Bad samples are added to `bad`.
+
+        `given` is what has been loaded elsewhere: a result for each sample, or one result of ``__getitems__`` if the
+        dataset has that method. `singly` says that there is one for each sample even so.
+        """
+        if self._takes_batches and not singly:
+            return self._load_with_getitems(wanted, batch, given, bad)
         keys = wanted.keys if self._batched else [wanted.keys]
 
-        def load(place: int, key: Any) -> Any:
-            return self.sample(wanted, batch, place, key, given, spare=place >= len(keys))
+        def load_one(position: int, key: Any) -> Any:
+            return self.load_sample(wanted, batch, position, key, given, is_replacement=position >= len(keys))
 
         if self._on_error == "raise":
-            samples, used = [load(place, key) for place, key in enumerate(keys)], keys
+            samples = [load_one(position, key) for position, key in enumerate(keys)]
+            used_keys = keys
         else:
-            samples, used = self._mend(wanted, list(keys), load, bad)
-        return (samples, used) if self._batched else (samples[0], used[0])
+            samples, used_keys = self._skip_or_replace(wanted, list(keys), load_one, bad)
+        if self._batched:
+            return samples, used_keys
+        return samples[0], used_keys[0]
 
-    def sample(
-        self, wanted: BatchSpec, batch: int, place: int, key: Any, given: Sequence[Any] | None, spare: bool = False
+    def load_sample(
+        self,
+        spec: BatchSpec,
+        batch: int,
+        position: int,
+        key: Any,
+        preloaded: Sequence[Any] | None,
+        is_replacement: bool = False,
     ) -> Any:
-        if given is not None and not spare:
-            self.visit(batch, place, name_index, key)
-            return _unwrap(given[place])
-        if self._prepare is not None and spare:
-            self._prepare("spare", mix(wanted.number, place), key)
-        elif self._prepare is not None:
-            self._prepare("sample", wanted.offset + place, key)
-        self.visit(batch, place, name_index, key)
+        """Return one sample, from `preloaded` if that is given. A replacement is never preloaded."""
+        if preloaded is not None and not is_replacement:
+            self.enter(batch, position, name_index, key)
+            return _value_of(preloaded[position])
+        if self._prepare_call is not None:
+            if is_replacement:
+                self._prepare_call("spare", mix(spec.number, position), key)
+            else:
+                self._prepare_call("sample", spec.offset + position, key)
+        self.enter(batch, position, name_index, key)
         return fetch.load_sample(self._dataset, key)
 
-    def at_once(self, wanted: BatchSpec, batch: int, place: int, keys: Any, given: Sequence[Any] | None = None) -> Any:
-        if self._prepare is not None and given is None:
-            self._prepare("batch", wanted.number, None)
-        self.visit(batch, place, name_indices, keys)
-        return fetch.load_at_once(self._dataset, keys) if given is None else _unwrap(given[0])
+    def load_at_once(
+        self, spec: BatchSpec, batch: int, position: int, keys: Any, preloaded: Sequence[Any] | None = None
+    ) -> Any:
+        """Return the result of one call of ``__getitems__``. If `preloaded` is given, its only item is that result."""
+        if preloaded is not None:
+            self.enter(batch, position, name_indices, keys)
+            return _value_of(preloaded[0])
+        if self._prepare_call is not None:
+            self._prepare_call("batch", spec.number, None)
+        self.enter(batch, position, name_indices, keys)
+        return fetch.load_at_once(self._dataset, keys)
 
-    def _load_at_once(self, wanted: BatchSpec, batch: int, given: Sequence[Any] | None, bad: Bad) -> tuple[Any, Any]:
+    def _load_with_getitems(
+        self, spec: BatchSpec, batch: int, preloaded: Sequence[Any] | None, bad: Bad
+    ) -> tuple[Any, Any]:
         try:
-            return self.at_once(wanted, batch, AT_ONCE, wanted.keys, given), wanted.keys
+            return self.load_at_once(spec, batch, AT_ONCE, spec.keys, preloaded), spec.keys
         except UserCodeError as caught:
             if self._on_error == "raise" or is_fatal(caught.error):
                 raise
-        # Only loading the samples singly shows which are bad.
-        _, keys = self._mend(wanted, list(wanted.keys), lambda at, key: self.at_once(wanted, batch, at, [key]), bad)
-        return self.at_once(wanted, batch, AT_ONCE_AGAIN, keys), keys
 
-    def _mend(
-        self, wanted: BatchSpec, keys: list[Any], load: Callable[[int, Any], Any], bad: Bad
+        def load_one(position: int, key: Any) -> Any:
+            return self.load_at_once(spec, batch, position, [key])
+
+        # Only loading the samples singly shows which are bad. The good ones are then loaded together again.
+        _, good_keys = self._skip_or_replace(spec, list(spec.keys), load_one, bad)
+        return self.load_at_once(spec, batch, AT_ONCE_AGAIN, good_keys), good_keys
+
+    def _skip_or_replace(
+        self, spec: BatchSpec, keys: list[Any], load_one: _LoadOne, bad: Bad
     ) -> tuple[list[Any], list[Any]]:
-        loaded: list[tuple[Any, Any] | None] = []
-        for place, key in enumerate(keys):
+        """Load each key, and return the samples that are to make up the batch, and their keys."""
+        loaded: list[tuple[Any, Any] | None] = []  # each sample with its key; None for a bad one
+        for position, key in enumerate(keys):
             try:
-                loaded.append((load(place, key), key))
+                loaded.append((load_one(position, key), key))
             except UserCodeError as caught:
                 if is_fatal(caught.error):
                     raise
                 bad.append((key, caught))
                 loaded.append(None)
         good = [pair for pair in loaded if pair is not None]
+        # Skipping must not leave a batch empty, so one that has no good sample is filled with replacements too.
         if bad and (self._on_error == "replace" or not good):
-            replacements = _Replacements(wanted, [key for _, key in good], len(keys), load, bad)
-            good = [pair or replacements.take() for pair in loaded]
-        return [sample for sample, _ in good], [key for _, key in good]
+            replacements = _Replacements(spec, [key for _, key in good], len(keys), load_one, bad)
+            good = [replacements.take() if pair is None else pair for pair in loaded]
+        samples = [sample for sample, _ in good]
+        used_keys = [key for _, key in good]
+        return samples, used_keys
 
 
 class _Replacements:
-    """Samples of other batches come first, in an order that follows from the seed; then the batch's own good ones."""
+    """Finds replacements for the bad samples of one batch, and lasts while that batch is loaded.
 
-    def __init__(self, wanted: BatchSpec, own: list[Any], size: int, load: Callable[[int, Any], Any], bad: Bad) -> None:
-        draw = random.Random(mix(wanted.seed, wanted.number))
-        self._keys = deque(key for keys in (wanted.replacements, own) for key in draw.sample(keys, len(keys)))
-        self._place, self._load, self._bad = size, load, bad
+    It tries the keys from other batches first, and then the batch's own good ones, each in an order that follows
+    from the seed.
+    """
+
+    def __init__(self, spec: BatchSpec, good_keys: list[Any], batch_size: int, load_one: _LoadOne, bad: Bad) -> None:
+        generator = random.Random(mix(spec.seed, spec.number))
+        self._candidates = deque(generator.sample(spec.replacements, len(spec.replacements)))
+        self._candidates.extend(generator.sample(good_keys, len(good_keys)))
+        self._next_position = batch_size
+        self._load_one = load_one
+        self._bad = bad
 
     def take(self) -> tuple[Any, Any]:
-        for _ in range(_MOST_FAILED_SPARES):
-            if not self._keys:
+        """Return a good sample and its key. It raises if the candidates run out, or if too many of them fail."""
+        for _ in range(_MAX_FAILED_REPLACEMENTS):
+            if not self._candidates:
                 break
-            key, self._place = self._keys.popleft(), self._place + 1
+            key = self._candidates.popleft()
+            position = self._next_position
+            self._next_position += 1
             try:
-                sample = self._load(self._place - 1, key)
+                sample = self._load_one(position, key)
             except UserCodeError as caught:
                 if is_fatal(caught.error):
                     raise
                 continue
-            self._keys.append(key)
+            self._candidates.append(key)  # it can serve again once the others have had their turn
             return sample, key
         key, first = self._bad[0]
         error = RuntimeError(f"No good sample was found to replace {name_index(key)}, which raised {first.error!r}")
@@ -126,7 +209,8 @@ class _Replacements:
         raise UserCodeError(error, "replacing bad samples")
 
 
-def _unwrap(result: Any) -> Any:
+def _value_of(result: Any) -> Any:
+    """Return what was loaded elsewhere, or raise the error that loading it raised."""
     if type(result) is Raised:
         raise result.error
     return result

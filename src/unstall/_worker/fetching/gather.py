@@ -1,4 +1,4 @@
-"""Batches of stock in-memory datasets, in one indexing operation for each field."""
+"""Makes batches of a tensor, an array or a ``TensorDataset`` with one indexing operation for each field."""
 
 import array
 import copy
@@ -14,110 +14,135 @@ from unstall._inspect.kinds import sharing_of
 from unstall._inspect.mappings import SharedMappings
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
-Positions = np.ndarray[Any, np.dtype[np.int64]]
+_Rows = np.ndarray[Any, np.dtype[np.int64]]  # row numbers
+
 _INT64 = np.dtype(np.int64)
+_GATHERED_DTYPE_CODES = "?bBhilqefdFD"  # NumPy's booleans, signed integers, bytes, floats and complex numbers
 
 
 class Gatherer:
-    """Gives what ``default_collate`` would make of the samples, without making them."""
+    """A `FastFetcher` that gives what ``default_collate`` would make of the samples, without making the samples.
 
-    def __init__(self, subsets: list[Any], columns: Sequence[Any], as_list: bool) -> None:
-        self._subsets, self._columns, self._as_list = subsets, columns, as_list
+    A column is a tensor or an array that has a row for each sample. The gatherer refers to the dataset's own columns,
+    unless it was made by `frozen`.
+    """
+
+    def __init__(self, subset_indices: list[Any], columns: Sequence[Any], is_tensor_dataset: bool) -> None:
+        """`subset_indices` has the indices of each ``Subset`` around the data, the outermost first."""
+        self._subset_indices = subset_indices
+        self._columns = columns
+        self._is_tensor_dataset = is_tensor_dataset
 
     @classmethod
     def of(cls, dataset: Any, collate_fn: Any) -> "Gatherer | None":
-        """None unless the types are exactly the stock ones."""
-        subsets = []
+        """Return None unless the collation is the default, and the dataset's types are exactly torch's or NumPy's."""
+        subset_indices = []
         while type(dataset) is Subset:
-            subsets.append(dataset.indices)
+            subset_indices.append(dataset.indices)
             dataset = dataset.dataset
-        as_list = type(dataset) is TensorDataset
-        columns = dataset.tensors if as_list else (dataset,)
+        is_tensor_dataset = type(dataset) is TensorDataset
+        columns = dataset.tensors if is_tensor_dataset else (dataset,)
         for column in columns:
-            if not _is_column(column):
+            if not _can_gather(column):
                 return None
-        return cls(subsets, columns, as_list) if _torch.is_default_collation(collate_fn) else None
+        if not _torch.is_default_collation(collate_fn):
+            return None
+        return cls(subset_indices, columns, is_tensor_dataset)
 
     def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
-        total = 0
+        total_bytes = 0
         for column in self._columns:
-            total += column.nbytes
-        if total > most_bytes:
+            total_bytes += column.nbytes
+        if total_bytes > most_bytes:
             return False
-        return total <= most_sample_bytes or total <= most_sample_bytes * self._columns[0].shape[0]
+        if total_bytes <= most_sample_bytes:
+            return True
+        row_count: int = self._columns[0].shape[0]
+        return total_bytes <= most_sample_bytes * row_count
 
     def frozen(self) -> "Gatherer":
-        """A copy that later edits do not reach, as they would not reach a forked worker."""
-        return Gatherer(list(map(_freeze, self._subsets)), list(map(_freeze, self._columns)), self._as_list)
+        subset_indices = list(map(_freeze, self._subset_indices))
+        columns = list(map(_freeze, self._columns))
+        return Gatherer(subset_indices, columns, self._is_tensor_dataset)
 
     def dataset(self) -> Any:
-        """The same data as a dataset, for the batches that `fetch` declines."""
-        dataset = TensorDataset.__new__(TensorDataset) if self._as_list else self._columns[0]
-        if self._as_list:
+        dataset: Any
+        if self._is_tensor_dataset:
+            dataset = TensorDataset.__new__(TensorDataset)  # the constructor would refuse columns of unequal lengths
             dataset.tensors = self._columns
-        for indices in reversed(self._subsets):
+        else:
+            dataset = self._columns[0]
+        for indices in reversed(self._subset_indices):
             dataset = Subset(dataset, indices)
         return dataset
 
     def fetch(self, keys: Any, allocate: Allocate | None = None) -> Any | None:
-        """The batch; or None for unusual keys, which loading one by one will serve or name in an error."""
+        """Return the batch. It declines unusual keys, which loading one by one will serve or name in an error."""
         try:
-            positions = _positions(keys)
-            for indices in self._subsets:
-                is_array = isinstance(indices, np.ndarray | torch.Tensor)
-                positions = _positions(np.asarray(indices)[positions] if is_array else _pick(indices, positions))
-            if not self._as_list:
-                return _select(self._columns[0], positions, allocate)
-            return [_select(column, positions, allocate) for column in self._columns]
+            rows = _as_rows(keys)
+            for indices in self._subset_indices:
+                if isinstance(indices, np.ndarray | torch.Tensor):
+                    rows = _as_rows(np.asarray(indices)[rows])
+                else:
+                    rows = _as_rows(list(map(indices.__getitem__, rows.tolist())))
+            if self._is_tensor_dataset:
+                return [_select(column, rows, allocate) for column in self._columns]
+            return _select(self._columns[0], rows, allocate)
         except (TypeError, LookupError, OverflowError, RuntimeError, ValueError):
             return None
 
 
-def _positions(keys: Any) -> Positions:
-    if type(keys) is np.ndarray and keys.dtype is _INT64 and keys.ndim == 1 and len(keys) and keys.flags.carray:
-        return keys
+def _as_rows(keys: Any) -> _Rows:
+    """Return integer keys as an array that torch can wrap. It raises for any other keys, and if there are none."""
+    if type(keys) is np.ndarray:
+        is_int64_vector = keys.dtype is _INT64 and keys.ndim == 1
+        if is_int64_vector and len(keys) and keys.flags.carray:
+            return keys
     if type(keys[0]) is not int and not isinstance(keys[0], np.integer):
         raise TypeError
     return np.frombuffer(array.array("q", keys), _INT64)
 
 
-def _pick(indices: Sequence[Any], positions: Positions) -> list[Any]:
-    return list(map(indices.__getitem__, positions.tolist()))
-
-
 def _freeze(values: Any) -> Any:
-    """Shared tensors and memory maps stay live, as they do for a forked worker."""
+    """Copy a column or a subset's indices. Shared tensors and memory maps stay live, as they do for a forked worker."""
     if isinstance(values, torch.Tensor):
         is_shared = values.untyped_storage().is_shared() or SharedMappings().hold(values)
-        return values if is_shared else values.clone()
+        if is_shared:
+            return values
+        return values.clone()
     if isinstance(values, np.ndarray):
-        is_shared = values.base is not None and (sharing_of(values) is not None or SharedMappings().hold(values))
-        return values if is_shared else values.copy()
+        is_view = values.base is not None
+        if is_view and (sharing_of(values) is not None or SharedMappings().hold(values)):
+            return values
+        return values.copy()
     if type(values) is list and set(map(type, values)) == {int}:
         return np.fromiter(values, _INT64, len(values))
     return copy.copy(values)
 
 
-def _is_column(column: Any) -> bool:
+def _can_gather(column: Any) -> bool:
+    """Whether indexing this gives exactly the tensor that stacking its rows would."""
     # Stacking rows that are not contiguous can give another memory format than indexing does.
     if type(column) is torch.Tensor:
         is_dense = column.is_cpu and column.layout is torch.strided and not (column.is_nested or column.is_quantized)
         return is_dense and not column.requires_grad and column.ndim > 0 and column.is_contiguous()
     if type(column) is np.ndarray and column.ndim > 0 and column.flags.c_contiguous:
-        return column.dtype.char in "?bBhilqefdFD" and column.dtype.isnative
+        return column.dtype.char in _GATHERED_DTYPE_CODES and column.dtype.isnative
     return False
 
 
-def _select(column: Any, positions: Positions, allocate: Allocate | None) -> torch.Tensor:
+def _select(column: Any, rows: _Rows, allocate: Allocate | None) -> torch.Tensor:
+    """Copy some rows of a column into a new tensor. It raises for a row number that is negative or too large."""
     if type(column) is torch.Tensor:
-        index = torch.from_numpy(positions)
+        index = torch.from_numpy(rows)
         if allocate is None:
             return column.index_select(0, index)
-        return torch.index_select(column, 0, index, out=allocate((len(positions), *column.shape[1:]), column.dtype))
+        out = allocate((len(rows), *column.shape[1:]), column.dtype)
+        return torch.index_select(column, 0, index, out=out)
     dtype = torch.from_numpy(np.empty(0, column.dtype)).dtype
-    shape = (len(positions), *column.shape[1:])
+    shape = (len(rows), *column.shape[1:])
     out = torch.empty(shape, dtype=dtype, device="cpu") if allocate is None else allocate(shape, dtype)
-    if positions.min() < 0 or positions.max() >= len(column):
+    if rows.min() < 0 or rows.max() >= len(column):
         raise IndexError
-    np.take(column, positions, axis=0, out=out.numpy(), mode="clip")  # the default mode goes through a buffer
+    np.take(column, rows, axis=0, out=out.numpy(), mode="clip")  # the default mode goes through a buffer
     return out

@@ -1,0 +1,127 @@
+"""Sets a worker up, and holds what its tasks share."""
+
+from unstall import _torch
+from unstall._inspect.batching import takes_batches
+from unstall._inspect.copies import CopyCheck
+from unstall._inspect.fingerprint import fingerprint_worker, scan_contents
+from unstall._transport.memory import Mappings
+from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
+from unstall._worker.change_check import ChangeCheck
+from unstall._worker.collation.small_fields import FieldWriter
+from unstall._worker.collation.stacking import Stacker
+from unstall._worker.fetching.fast import set_up_shortcuts
+from unstall._worker.fetching.fetcher import Fetcher
+from unstall._worker.heap import Heap
+from unstall._worker.initialise import run_worker_init_fn
+from unstall._worker.profiler import Profiler
+from unstall._worker.saved_state import GeneratorSaver
+from unstall._worker.seeding.seeder import Seeder, seed_as_torch
+from unstall._worker.streams import StreamReader
+from unstall._worker.tasks.context import TaskContext
+
+
+class WorkerContext:
+    """The user's objects in one worker, and the tools that load from them.
+
+    The worker's loop makes it, and it lasts as long as the worker. Making it changes the whole process: it seeds the
+    global generators, runs ``worker_init_fn``, and patches ``default_collate`` and torchvision.
+
+    A worker that shares batches with the others has a `seeder`, which seeds each sample. Any other is seeded once, as
+    torch's workers are, and has a `stream_reader` instead.
+    """
+
+    def __init__(
+        self,
+        user_objects: UserObjects,
+        config: WorkerConfig,
+        worker_id: int,
+        memfd: int | None,
+        thread_status: memoryview,
+    ) -> None:
+        """`thread_status` is where the thread that runs the tasks shows what it is doing."""
+        self.id = worker_id
+        self.config = config
+        self.dataset = user_objects.dataset
+        self.collate_fn = user_objects.collate_fn
+        self.thread_status = thread_status
+        self.has_slow_samples = False  # whether it is worth pausing between them; the runner keeps this up to date
+
+        self.heap = Heap(config.spare_bytes)
+        self._seed_and_shard()
+        self.profiler = Profiler(worker_id)
+        init_effects = run_worker_init_fn(user_objects, config, worker_id)
+
+        # All that follows must see the user's objects as ``worker_init_fn`` has left them.
+        self.fast_fetcher = set_up_shortcuts(self.dataset, self.collate_fn, config.batched)
+        self.has_default_collation = _torch.is_default_collation(self.collate_fn)
+        self.stacker = Stacker()
+        self.field_writer = FieldWriter(self.collate_fn)
+        _torch.replace_tensor_collation(self.stacker.stack)  # after which the collation no longer counts as default
+
+        self._batches_by_index = config.batched and not config.iterable
+        self.takes_batches = self._batches_by_index and takes_batches(self.dataset)
+        # Whether a batch may be loaded by a bare loop over its keys, which is quicker than a `Fetcher`.
+        self.allows_plain_loop = self._batches_by_index and not self.takes_batches and config.on_error == "raise"
+        self.mappings = Mappings(memfd)
+
+        self.seeder: Seeder | None = None
+        self.stream_reader: StreamReader | None = None
+        self._generator_saver: GeneratorSaver | None = None
+        roots = [self.dataset, self.collate_fn]
+        if config.shared:
+            self.fingerprint = fingerprint_worker(roots, config.inspection_budget, hashing=config.verify)
+            stored_seeds = config.own_seeds or {}
+            self.seeder = Seeder(self.fingerprint, stored_seeds, init_effects.unused_generators, config.threads > 1)
+        else:
+            self.fingerprint = scan_contents(roots)
+            self._set_up_saved_state(user_objects)
+
+        self.copy_check: CopyCheck | None = None
+        if not self.has_default_collation:
+            self.copy_check = CopyCheck(self.collate_fn, self.fingerprint.objects)
+        self.change_check = ChangeCheck(roots, config, self.fingerprint, changed=init_effects.may_differ)
+
+    def publish_worker_info(self, base_seed: int) -> None:
+        """Set what ``get_worker_info()`` returns in this process."""
+        _torch.publish_worker_info(self.id, self.config.most_workers, base_seed + self.id, self.dataset)
+
+    def fetcher_for(self, context: TaskContext) -> Fetcher:
+        """Make a fetcher that seeds the samples of one task, and avoids that task's poisoned positions."""
+        return Fetcher(
+            self.dataset,
+            self._batches_by_index,
+            self.config.on_error,
+            thread_status=self.thread_status,
+            prepare_call=None if self.seeder is None else context.prepare_call,
+            poisoned=context.poisoned,
+            takes_batches=self.takes_batches,
+        )
+
+    def worker_state(self) -> WorkerState:
+        """Return the state from which a new worker could go on. Only a worker without a `seeder` has one."""
+        if self.config.iterable:
+            assert self.stream_reader is not None
+            return self.stream_reader.worker_state()
+        assert self._generator_saver is not None
+        return WorkerState(self._generator_saver.generators())
+
+    def _seed_and_shard(self) -> None:
+        """Do what torch's worker does before it calls ``worker_init_fn``."""
+        config = self.config
+        seed_as_torch(config.base_seed, self.id)
+        self.publish_worker_info(config.base_seed)
+        _torch.seed_pipe(self.dataset, config.pipe_seed)
+        _torch.shard_pipe(
+            self.dataset, shard=self.id * config.ranks + config.rank, shards=config.workers * config.ranks
+        )
+
+    def _set_up_saved_state(self, user_objects: UserObjects) -> None:
+        """Make the stream reader, and go on from the state that the config holds for this worker, if there is one."""
+        config = self.config
+        self._generator_saver = GeneratorSaver(self.fingerprint.generators, in_worker=True)
+        resumed = None
+        if config.worker_states:
+            resumed = config.worker_states[self.id]
+        if resumed is not None:
+            self._generator_saver.restore_generators(resumed)
+        self.stream_reader = StreamReader(user_objects, config, self._generator_saver, resumed, self.profiler)

@@ -1,0 +1,30 @@
+"""A worker's config and a task's header, with defaults for all that a test does not care about."""
+
+from unstall._rng.seeds import PassInfo
+from unstall._transport.messages import TaskHeader, WorkerConfig
+
+
+def make_config(**changes):
+    config = WorkerConfig(
+        workers=1,
+        most_workers=1,
+        threads=1,
+        on_error="raise",
+        iterable=False,
+        batched=True,
+        batch_size=2,
+        drop_last=False,
+        shared=True,
+        verify=True,
+        keeps_state=False,
+        inspection_budget=1.0,
+        spare_bytes=0,
+        rank=0,
+        ranks=1,
+    )
+    return config._replace(**changes)
+
+
+def make_header(attempt=0, seed=1, early=False, poisoned=None):
+    pass_info = PassInfo(number=attempt, seed=seed, by_index=False, worker_seed=100 * seed)
+    return TaskHeader(pass_info, attempt, seed_all=True, early=early, poisoned=poisoned)

@@ -16,18 +16,18 @@ from unstall._transport.messages import Cost
 from toys import Apply, draws, epoch, slowly, starts
 
 
-def simulate(waiting, computing, step, cores, storage_rate=1e9, fit=1000, headcount=None):
+def simulate(waiting, computing, step, cores, storage_rate=1e9, fit=1000, autoscaler=None):
     """The number of workers that it settles on, when a batch takes so many seconds of each kind."""
-    headcount, now = headcount or Autoscaler(2, 32), 0.0
+    autoscaler, now = autoscaler or Autoscaler(2, 32), 0.0
     for _ in range(3000):
-        workers = headcount.workers
+        workers = autoscaler.workers
         supply = min(workers / (waiting + computing), cores / (computing or 1e-9), storage_rate)
         interval = max(step, 1 / supply)
         now += interval
-        headcount.observe_wait(interval - step)
-        headcount.observe_work(Cost(total=workers / supply, cpu=computing), 1)
-        headcount.observe_delivery(now, False, lambda workers=workers: Capacity(cores, fit - workers))
-    return headcount.workers
+        autoscaler.observe_wait(interval - step)
+        autoscaler.observe_work(Cost(total=workers / supply, cpu=computing), 1)
+        autoscaler.observe_delivery(now, False, lambda workers=workers: Capacity(cores, fit - workers))
+    return autoscaler.workers
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,10 @@ def test_workers_are_added_while_they_help(load, least, most):
 
 
 def test_it_grows_again_when_the_data_slows_down():
-    headcount = Autoscaler(2, 32)
-    before = simulate(0.16, 0, 0.001, 2, storage_rate=25, headcount=headcount)
-    headcount.observe_delivery(0.0, True, None)
-    assert simulate(1.0, 0, 0.001, 2, storage_rate=25, headcount=headcount) > before
+    autoscaler = Autoscaler(2, 32)
+    before = simulate(0.16, 0, 0.001, 2, storage_rate=25, autoscaler=autoscaler)
+    autoscaler.observe_delivery(0.0, True, None)
+    assert simulate(1.0, 0, 0.001, 2, storage_rate=25, autoscaler=autoscaler) > before
 
 
 def test_real_workers_are_added_and_no_batch_changes(system):

@@ -186,7 +186,7 @@ def test_without_a_timeout_a_long_wait_is_logged_once_and_goes_on(monkeypatch, c
             time.sleep(1.2)
             (tmp_path / "open").touch()
 
-    monkeypatch.setattr(supervisor, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(supervisor, "LONG_WAIT_SECONDS", 1.0)
     monkeypatch.setattr(logging.getLogger("unstall"), "handlers", [Opener()])
     dataset = Apply(8, lambda index: wait_for_storage(tmp_path / "open") or 5 if index == 5 else index)
     assert values(unstall.DataLoader(dataset, 4, num_workers=2)) == list(range(8))

@@ -1,1 +1,9 @@
-"""Step 3 of a batch: the ways to turn the order of a pass into batches. All have the interface in ``base``."""
+"""Step 3 of a batch: the executors, which turn the order of a pass into batches. ``base`` has their interface.
+
+- ``in_process`` and ``threaded`` load in the main process.
+- ``round_robin`` gives whole batches to each worker in turn, as torch does.
+- ``shared`` is the default. Its ``dispatcher`` gives any task to any worker, with a ``planner`` and ``scheduling``.
+
+At each epoch the ``worker_manager`` makes an ``inspection`` of the dataset, to see whether its workers can stay. If
+they cannot, it makes a new ``worker_factory``, whose ``worker_policy`` says how the new ones are used.
+"""

@@ -1,4 +1,4 @@
-"""The interface that every feed has."""
+"""The interface that every executor has, and what they share in handling bad samples."""
 
 from collections.abc import Sized
 from typing import Any, Protocol
@@ -10,28 +10,37 @@ from unstall._transport.failure import Failure
 
 
 class Executor(Protocol):
-    """Serves the batches that remain in one order. A closed feed can be replaced by a new one on the same order."""
+    """Serves the batches that remain in one pass.
+
+    The pass owns it. Once it is closed, the pass can replace it with a new one that goes on from the same cursor.
+    """
 
     @property
-    def closed(self) -> bool: ...
+    def closed(self) -> bool:
+        """Whether it can serve no more batches."""
 
     def begin(self) -> None:
-        """Start loading. Called once the order has started, and again if it began anew."""
+        """Start loading. It is called once the cursor has started, and again if ``set_epoch`` makes it start anew."""
 
     def take(self) -> Any:
-        """The next batch, or the exception that takes its place. Raises StopIteration at the end of the lap."""
+        """Return the next batch, or raise the exception that takes its place, or StopIteration after the last."""
 
     def begin_epoch(self, settings: Settings) -> None:
-        """An epoch begins in mid-lap. The feed closes if it cannot serve it as it is."""
+        """Go on into an epoch that begins in the middle of the pass, or close if that needs a new executor."""
 
     def abort(self) -> None:
-        """Close after an interruption, which may have cost a message or a sample. The order has been rewound."""
+        """Close after an interruption, which may have cost a message or a sample. The cursor has been rewound."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release what was loaded ahead, and any workers that serve only this executor."""
 
 
-def lacks_replacements(request: BatchRequest, outcome: object, bad: Sized, cursor: SamplerCursor) -> bool:
-    """Whether a wholly bad batch is to be loaded again, with the wider choice of spares that it has now been given."""
-    return (
-        isinstance(outcome, Failure | Exception) and len(bad) == request.size > 0 and cursor.widen_replacements(request)
-    )
+def try_wider_replacements(request: BatchRequest, outcome: object, bad: Sized, cursor: SamplerCursor) -> bool:
+    """If a batch failed because all its samples were bad, give its request a wider choice of replacements.
+
+    Returns True if it did, and the caller then loads the batch again. That happens at most once for each request.
+    """
+    if not isinstance(outcome, Failure | Exception):
+        return False
+    is_wholly_bad = request.size > 0 and len(bad) == request.size
+    return is_wholly_bad and cursor.widen_replacements(request)

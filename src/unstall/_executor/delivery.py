@@ -1,4 +1,4 @@
-"""Turns what a worker wrote into the user's batch, pinned or on a device if asked for."""
+"""Turns what a worker wrote into the user's batch, pinned or on a device if that was asked for."""
 
 import contextlib
 import itertools
@@ -16,43 +16,56 @@ from unstall._worker.fetching import fetch
 
 
 class Delivery:
+    """Decodes finished batches, and starts to transfer the next few. Each executor that has workers owns one."""
+
     def __init__(self, transfer: Transfer | None) -> None:
-        self.moves = transfer is not None
+        self.has_transfer = transfer is not None
         self._transfer = transfer
-        self._ahead: dict[int, tuple[EncodedBatch, Callable[[], Any]]] = {}  # by the id of the parcel
+        # By the id of an encoded batch: the batch, so that its id is not reused, and the call that ends its transfer.
+        self._started: dict[int, tuple[EncodedBatch, Callable[[], Any]]] = {}
 
     def open(self, outcome: Outcome, slot: Slot) -> Any:
+        """Return a finished batch as the user is to get it, or raise the exception that takes its place."""
         if not isinstance(outcome, EncodedBatch | Uncollated):
             assert outcome is not None
-            raise outcome.rebuild() if isinstance(outcome, Failure) else outcome
+            if isinstance(outcome, Failure):
+                raise outcome.rebuild()
+            raise outcome
         if self._transfer is None:
-            return _unpack(outcome, slot)
-        if (begun := self._ahead.pop(id(outcome), None)) is not None:
-            return begun[1]()
-        return self._transfer.move(_unpack(outcome, slot))
+            return _decode(outcome, slot)
+        started = self._started.pop(id(outcome), None)
+        if started is None:
+            return self._transfer.move(_decode(outcome, slot))
+        _, finish_transfer = started
+        return finish_transfer()
 
-    def prepare(self, upcoming: Iterable[Any]) -> None:
-        """Begin to move the batches that come next, each of which has an `outcome` and a `slot`."""
+    def start_transfers(self, upcoming: Iterable[Any]) -> None:
+        """Start to transfer the next batches, as far as they are finished. Each has an `outcome` and a `slot`."""
         assert self._transfer is not None
         for batch in itertools.islice(upcoming, TRANSFERS_AHEAD):
-            if not isinstance(encoded := batch.outcome, EncodedBatch):
+            encoded = batch.outcome
+            if not isinstance(encoded, EncodedBatch):
                 return
-            if id(encoded) not in self._ahead and len(self._ahead) < TRANSFERS_AHEAD:
+            if id(encoded) not in self._started and len(self._started) < TRANSFERS_AHEAD:
                 with contextlib.suppress(Exception):  # `open` will raise it at its turn
-                    self._ahead[id(encoded)] = encoded, self._transfer.start(_unpack(encoded, batch.slot))
+                    self._started[id(encoded)] = (encoded, self._transfer.start(_decode(encoded, batch.slot)))
 
     def reset(self) -> None:
-        self._ahead.clear()
+        """Drop the transfers that have been started, because their batches may not be delivered."""
+        self._started.clear()
 
 
-def _unpack(outcome: EncodedBatch | Uncollated, slot: Slot) -> Any:
+def _decode(outcome: EncodedBatch | Uncollated, slot: Slot) -> Any:
     if isinstance(outcome, Uncollated):
-        samples = [one.open(at.address, at.locate) for one, at in zip(outcome.samples, outcome.slots, strict=True)]
-        return fetch.in_main_process(fetch.collate, _collate, samples, outcome.keys)
+        samples = [
+            sample.open(sample_slot.address, sample_slot.locate)
+            for sample, sample_slot in zip(outcome.samples, outcome.slots, strict=True)
+        ]
+        return fetch.in_main_process(fetch.collate, _default_collate, samples, outcome.keys)
     batch = outcome.open(slot.address, slot.fetch)
     slot.unopened = max(0, slot.unopened - 1)
     return batch
 
 
-def _collate(samples: list[Any]) -> Any:
+def _default_collate(samples: list[Any]) -> Any:
     return _torch.collate_with(Stacker().stack, samples)

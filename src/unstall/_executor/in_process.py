@@ -1,4 +1,4 @@
-"""Loading in the trainer itself."""
+"""Loads batches in the main process: for a loader without workers, and for a dataset too small to be worth them."""
 
 from time import perf_counter, thread_time
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._executor.base import lacks_replacements
+from unstall._executor.base import try_wider_replacements
 from unstall._inspect.fingerprint import scan_contents
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
@@ -19,44 +19,58 @@ from unstall._worker.fetching.fetcher import Bad, Fetcher
 from unstall._worker.fetching.threads import Preload
 from unstall._worker.saved_state import GeneratorSaver, InProcessStream, resume_stream, save_stream
 
-# Up to these sizes, indexing in the trainer is quicker than hearing from a worker, and a copy quicker than a fork.
-_LARGEST_BATCH = 512 << 10
-_LARGEST_DATASET = 32 << 20
+# Up to these sizes, indexing in the main process is quicker than a worker's reply, and a copy is quicker than a fork.
+_MAX_SMALL_BATCH_BYTES = 512 << 10
+_MAX_SMALL_DATASET_BYTES = 32 << 20
 
 
 def is_small(settings: Settings, fast_fetcher: FastFetcher) -> bool:
-    """Whether the trainer should stand in for the workers."""
+    """Return whether the main process should load this dataset itself, although the user asked for workers."""
     if settings.batch_size is None or settings.worker_init_fn is not None or settings.ray is not None:
         return False
-    return fast_fetcher.fits(_LARGEST_DATASET, _LARGEST_BATCH // settings.batch_size)
+    return fast_fetcher.fits(_MAX_SMALL_DATASET_BYTES, _MAX_SMALL_BATCH_BYTES // settings.batch_size)
 
 
 def freeze_if_small(settings: Settings) -> FastFetcher | None:
+    """Return a copy of a small dataset, or None. Like a worker's copy, it does not see the user's later edits."""
     fast_fetcher = fast_fetcher_for(settings.dataset, settings.collate_fn)
-    return fast_fetcher.frozen() if fast_fetcher is not None and is_small(settings, fast_fetcher) else None
+    if fast_fetcher is None or not is_small(settings, fast_fetcher):
+        return None
+    return fast_fetcher.frozen()
 
 
 def load_here(settings: Settings, frozen: FastFetcher | None, keys: Any, events: Events) -> Any:
+    """Load and collate one batch on this thread, from the frozen copy if there is one. A bad sample raises."""
     dataset = settings.dataset if frozen is None else frozen.dataset()
-    start, cpu = perf_counter(), thread_time()
+    start = perf_counter()
+    cpu_start = thread_time()
     samples = fetch.in_main_process(fetch.load_batch, dataset, keys, settings.batched)
-    return _collate_here(settings, samples, keys, events, start, cpu)
+    return _collate_and_record(settings, samples, keys, events, start, cpu_start)
 
 
-def _collate_here(settings: Settings, samples: Any, keys: Any, events: Events, start: float, cpu: float) -> Any:
+def _collate_and_record(
+    settings: Settings, samples: Any, keys: Any, events: Events, start: float, cpu_start: float
+) -> Any:
+    """Collate a batch whose loading began at the given times, and record what it cost in all."""
     loaded = perf_counter()
     batch = fetch.in_main_process(fetch.collate, settings.collate_fn, samples, keys)
-    end, count = perf_counter(), len(keys) if settings.batched else 1
-    events.worked(Cost(count, loaded - start, 0.0, end - start, collating=end - loaded, cpu=thread_time() - cpu), None)
+    end = perf_counter()
+    count = len(keys) if settings.batched else 1
+    cost = Cost(count, loading=loaded - start, total=end - start, collating=end - loaded, cpu=thread_time() - cpu_start)
+    events.worked(cost, None)
     return batch
 
 
-def _generator_saver(settings: Settings) -> GeneratorSaver:
-    return GeneratorSaver(scan_contents([settings.dataset, settings.collate_fn]).generators, in_worker=False)
+def _make_generator_saver(settings: Settings) -> GeneratorSaver:
+    generators = scan_contents([settings.dataset, settings.collate_fn]).generators
+    return GeneratorSaver(generators, in_worker=False)
 
 
 class InProcessState:
-    """The bookmark of the trainer's own dataset, taken only when it is asked for."""
+    """Takes the worker state of the main process's own dataset, only when it is asked for.
+
+    During a pass the cursor keeps one, for ``state_dict``. Between passes, one is made for the occasion.
+    """
 
     def __init__(
         self,
@@ -65,26 +79,37 @@ class InProcessState:
         stream: fetch.StreamBatches | None = None,
         resumed: WorkerState | None = None,
     ) -> None:
-        self._settings, self._own, self._stream, self._resumed = settings, own, stream, resumed
+        """`own` lasts from pass to pass. `stream` has this pass's batches, and `resumed` is the state it began from."""
+        self._settings = settings
+        self._own_stream = own
+        self._stream = stream
+        self._resumed = resumed
         self._generator_saver: GeneratorSaver | None = None
-        self.pulled = 0  # the number of batches that the stream has given or is giving, counted as the order counts
+        self.batches_read = 0  # that the stream has given or is giving, counted as the cursor counts deliveries
 
     def worker_states(self, delivered: int = 0) -> WorkerStates:
-        settings, stream = self._settings, self._stream
-        mark: WorkerState | None
-        if not settings.iterable:
-            self._generator_saver = self._generator_saver or _generator_saver(settings)
-            mark = WorkerState(self._generator_saver.generators())
-        elif stream is None or not stream.begun:
-            mark = self._resumed or self._own.state_before_pass(settings.dataset)
-        elif stream.in_mid_batch or self.pulled > delivered:
-            mark = WorkerState(problem="its state was taken while a batch was being read")
-        else:
-            mark = save_stream(settings.dataset, stream.spent, None)
-        return WorkerStates(settings.topology.rank, 0, 0, 0, (mark,))
+        """Return the state after this many batches, in the form that is saved for workers."""
+        state = self._stream_state(delivered) if self._settings.iterable else self._generator_state()
+        return WorkerStates(self._settings.topology.rank, workers=0, base_seed=0, turn=0, states=(state,))
+
+    def _generator_state(self) -> WorkerState:
+        if self._generator_saver is None:
+            self._generator_saver = _make_generator_saver(self._settings)
+        return WorkerState(self._generator_saver.generators())
+
+    def _stream_state(self, delivered: int) -> WorkerState | None:
+        dataset = self._settings.dataset
+        stream = self._stream
+        if stream is None or not stream.begun:
+            return self._resumed or self._own_stream.state_before_pass(dataset)
+        if stream.in_mid_batch or self.batches_read > delivered:
+            return WorkerState(problem="its state was taken while a batch was being read")
+        return save_stream(dataset, stream.spent, None)
 
 
 class InProcessExecutor:
+    """An `Executor` that loads each batch on the calling thread, when it is asked for."""
+
     def __init__(
         self,
         settings: Settings,
@@ -95,60 +120,75 @@ class InProcessExecutor:
         saved: WorkerStates | None = None,
         own: InProcessStream | None = None,
     ) -> None:
-        self.closed, self._events, self._own = False, events, own or InProcessStream()
-        self._settings, self._cursor, self._transfer, self._frozen = settings, cursor, transfer, frozen
+        """With `frozen`, it stands in for workers, and loads from that copy of the dataset.
+
+        `saved` is a state to resume from. `own` is the loader's record of how far an iterable dataset has been read.
+        """
+        self.closed = False
+        self._settings = settings
+        self._cursor = cursor
+        self._events = events
+        self._transfer = transfer
+        self._frozen = frozen
+        self._own_stream = own or InProcessStream()
         self._stream: fetch.StreamBatches | None = None
-        self._has_fast_fetcher = frozen is not None or (
-            settings.batched and fast_fetcher_for(settings.dataset, settings.collate_fn) is not None
-        )
+        self._has_fast_fetcher = frozen is not None
         if frozen is None:
+            if settings.batched:
+                self._has_fast_fetcher = fast_fetcher_for(settings.dataset, settings.collate_fn) is not None
             _torch.seed_pipe(settings.dataset, cursor.pipe_seed)
             _torch.shard_pipe(settings.dataset, *settings.topology)
-        mark = None if saved is None else self._own.applicable(saved.states[0])
-        if mark is not None and mark.generators is not None:
-            _generator_saver(settings).restore_generators(mark)
+
+        resumed = None if saved is None else self._own_stream.applicable(saved.states[0])
+        if resumed is not None and resumed.generators is not None:
+            _make_generator_saver(settings).restore_generators(resumed)
         if settings.iterable:
-            items = resume_stream(settings.dataset, mark)
+            items = resume_stream(settings.dataset, resumed)
             self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
-        self._place = InProcessState(settings, self._own, self._stream, mark)
+        self._state = InProcessState(settings, self._own_stream, self._stream, resumed)
         if frozen is None:
-            cursor.worker_states = self._place.worker_states
+            cursor.worker_states = self._state.worker_states
 
     def begin(self) -> None:
-        pass
+        """Do nothing, since no batch is loaded ahead."""
 
     def take(self) -> Any:
-        """A batch counts as delivered only once it is loaded, so that Ctrl-C costs none."""
-        cursor, request = self._cursor, None
+        cursor = self._cursor
+        request = None
         if self._stream is None:
             if len(cursor.window) <= self._settings.lead:
                 cursor.advance()
             if not cursor.window:
                 raise StopIteration
             request = cursor.window[0]
+
+        # A batch counts as delivered only once it is loaded, so that Ctrl-C costs none.
         try:
-            batch = self._pull() if request is None else self._load(request)
+            batch = self._read_stream() if request is None else self._load(request)
         except StopIteration:
             raise
         except Exception:
             cursor.deliver(request)
             raise
         cursor.deliver(request)
-        return batch if self._transfer is None else self._transfer.move(batch)
+        if self._transfer is None:
+            return batch
+        return self._transfer.move(batch)
 
-    def _pull(self) -> Any:
+    def _read_stream(self) -> Any:
         assert self._stream is not None
-        start, cpu = perf_counter(), thread_time()
-        self._place.pulled = self._cursor.delivered + 1
+        start = perf_counter()
+        cpu_start = thread_time()
+        self._state.batches_read = self._cursor.delivered + 1
         try:
             batch = next(self._stream)
         except StopIteration:
-            self._place.pulled -= 1
+            self._state.batches_read -= 1
             raise
         finally:
-            self._own.stage = "spent" if self._stream.spent else "going"
+            self._own_stream.stage = "spent" if self._stream.spent else "going"
         seconds = perf_counter() - start
-        self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu), None)
+        self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu_start), None)
         return batch
 
     def _load(self, request: BatchRequest) -> Any:
@@ -156,32 +196,43 @@ class InProcessExecutor:
         if request.error is not None:
             raise request.error
         if self._has_fast_fetcher:
+            # Without a frozen copy it is looked up for each batch, since the user may have edited the dataset.
             fast_fetcher = self._frozen or fast_fetcher_for(settings.dataset, settings.collate_fn)
-            if fast_fetcher is not None and (batch := fast_fetcher.fetch(request.keys)) is not None:
+            batch = None if fast_fetcher is None else fast_fetcher.fetch(request.keys)
+            if batch is not None:
                 return batch
         if settings.on_error == "raise" and settings.threads == 1:
             return load_here(settings, self._frozen, request.keys, self._events)
-        return self._load_with_care(request)
+        return self._load_with_fetcher(request)
 
-    def _load_with_care(self, request: BatchRequest) -> Any:
-        cursor, settings, preload = self._cursor, self._settings, self._preload(request)
-        start, cpu = perf_counter() - (0.0 if preload is None else sum(preload.seconds)), thread_time()
+    def _load_with_fetcher(self, request: BatchRequest) -> Any:
+        """Load a batch whose bad samples are skipped or replaced, or whose samples other threads load."""
+        cursor = self._cursor
+        settings = self._settings
+        preload = self._preload(request)
+        start = perf_counter()
+        preloaded_samples = None
+        if preload is not None:
+            start -= sum(preload.seconds)  # the threads' time counts as loading
+            preloaded_samples = preload.results[0]
+        cpu_start = thread_time()
+
         dataset = settings.dataset if self._frozen is None else self._frozen.dataset()
-        loader, given = Fetcher(dataset, settings.batched, settings.on_error), preload.results[0] if preload else None
+        fetcher = Fetcher(dataset, settings.batched, settings.on_error)
         while True:
             bad: Bad = []
             try:
-                samples, keys = fetch.in_main_process(loader.load, cursor.wanted(request), 0, given, bad)
+                samples, keys = fetch.in_main_process(fetcher.load, cursor.wanted(request), 0, preloaded_samples, bad)
                 break
             except Exception as error:
-                if not lacks_replacements(request, error, bad, cursor):
+                if not try_wider_replacements(request, error, bad, cursor):
                     cursor.bad += [(key, caught.annotated()) for key, caught in bad]
                     raise
         cursor.bad += [(key, caught.annotated()) for key, caught in bad]
-        return _collate_here(settings, samples, keys, self._events, start, cpu)
+        return _collate_and_record(settings, samples, keys, self._events, start, cpu_start)
 
     def _preload(self, request: BatchRequest) -> Preload | None:
-        """The batch's samples, if other threads have loaded them."""
+        """Return the batch's samples, if other threads load them. `ThreadedExecutor` overrides this."""
         return None
 
     def begin_epoch(self, settings: Settings) -> None:
@@ -194,4 +245,5 @@ class InProcessExecutor:
             self._stream.in_mid_batch = True
 
     def close(self) -> None:
-        self.closed = self._stream is None  # a stream holds no worker, and its place could not be found again
+        # A stream stays open: it holds no worker, and its position could not be found again.
+        self.closed = self._stream is None

@@ -1,4 +1,4 @@
-"""torch's mode: each worker in turn makes a whole batch, with the random state that it was started with."""
+"""The executor for torch's mode: each worker in turn makes a whole batch, drawing on from the seed it started with."""
 
 import itertools
 from collections import deque
@@ -6,11 +6,11 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._errors import name_indices
-from unstall._executor.base import lacks_replacements
+from unstall._executor.base import try_wider_replacements
 from unstall._executor.delivery import Delivery
 from unstall._executor.worker_factory import WorkerFactory
-from unstall._executor.worker_manager import WorkerManager
-from unstall._pool.supervisor import Supervisor, TimedOutError, Wait
+from unstall._executor.worker_manager import WorkerManager, carry_over
+from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
 from unstall._rng.seeds import mix
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
@@ -19,53 +19,78 @@ from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.messages import Done, LoadBatches, ReadStream, Task, WorkerState
 
-_task_numbers = itertools.count(1)  # persistent workers may still answer tasks of an abandoned lap
-_SPARE_SLOTS = 4
+# One count for all executors, since persistent workers may still answer the tasks of an abandoned pass.
+_task_ids = itertools.count(1)
+_EXTRA_SLOTS = 4  # beyond the buffer's own, for batches that the user holds for a while
 
 
 class _PendingBatch:
+    """A batch from when it is assigned to a worker until it is delivered. A stream's batches have no request."""
+
     __slots__ = ("bad", "outcome", "request", "slot", "worker", "worker_state")
 
     def __init__(self, request: BatchRequest | None, worker: int) -> None:
-        self.request, self.worker = request, worker
+        self.request = request
+        self.worker = worker
         self.outcome: EncodedBatch | Failure | Exception | None = None if request is None else request.error
         self.slot: Any = None
-        self.bad: list[tuple[Any, Failure]] = []
-        self.worker_state: WorkerState | None = None
+        self.bad: list[tuple[Any, Failure]] = []  # the key and the error of each sample that was left out
+        self.worker_state: WorkerState | None = None  # just after this batch
 
 
 class _DeliveredStates:
-    """What the delivered batches say of the workers. It outlives them, for ``state_dict``."""
+    """Each worker's state as of its last delivered batch, and whose turn is next.
+
+    The cursor keeps it for ``state_dict``, so it outlives the executor and the workers.
+    """
 
     def __init__(self, supervisor: Supervisor, turn: int, rank: int) -> None:
+        self.final_states: dict[int, WorkerState] = {}  # of the workers whose streams have ended
+        self._states = supervisor.worker_states  # the same list, so that the supervisor has them for the next pass
+        self._turn = turn
+        self._base_seed = supervisor.base_seed
         self._rank = rank
-        self.states, self.turn, self._base_seed = supervisor.states, turn, supervisor.base_seed
-        self.last_words: dict[int, WorkerState] = {}  # from workers whose streams have ended
-        self._before: tuple[int, int, int, WorkerState | None] | None = None
+        # The number of delivered batches, the turn, the worker and its state, from before the latest delivery.
+        # One plain tuple, since it is made for each batch and Ctrl-C must not leave it half written.
+        self._undo: tuple[int, int, int, WorkerState | None] | None = None
 
-    def remember(self, delivered: int, worker: int) -> None:
-        """Keep what `note` is about to replace, for the batch that follows so many."""
-        self._before = delivered, self.turn, worker, self.states[worker]
+    def save_undo(self, delivered: int, worker: int) -> None:
+        """Keep what `record` is about to replace, for the batch that follows `delivered` others."""
+        self._undo = (delivered, self._turn, worker, self._states[worker])
+
+    def record(self, worker: int, worker_state: WorkerState | None) -> None:
+        """Note that this worker has had its turn, which left it in this state."""
+        self._turn = (worker + 1) % len(self._states)
+        if worker_state is not None:
+            self._states[worker] = worker_state.after(self._states[worker])
 
     def rewind(self, delivered: int) -> None:
-        if self._before is not None and self._before[0] == delivered:
-            _, self.turn, worker, mark = self._before
-            self.states[worker] = mark
-
-    def note(self, worker: int, worker_state: WorkerState | None) -> None:
-        self.turn = (worker + 1) % len(self.states)
-        if worker_state is not None:
-            self.states[worker] = worker_state.after(self.states[worker])
+        """Undo the latest delivery, if it came after this many batches."""
+        turn, states = self._turn_and_states(delivered)
+        self._turn = turn
+        self._states[:] = states
 
     def worker_states(self, delivered: int) -> WorkerStates:
-        turn, states = self.turn, list(self.states)
-        if self._before is not None and self._before[0] == delivered:
-            _, turn, worker, mark = self._before
-            states[worker] = mark
+        """Return the states after this many batches, which may leave out the latest delivery."""
+        turn, states = self._turn_and_states(delivered)
         return WorkerStates(self._rank, len(states), self._base_seed, turn, tuple(states))
+
+    def _turn_and_states(self, delivered: int) -> tuple[int, list[WorkerState | None]]:
+        states = list(self._states)
+        if self._undo is not None:
+            delivered_before, turn, worker, state = self._undo
+            if delivered_before == delivered:
+                states[worker] = state
+                return turn, states
+        return self._turn, states
 
 
 class RoundRobinExecutor:
+    """An `Executor` that assigns and seeds as torch does, for a map-style or an iterable dataset.
+
+    It owns its workers, which end with it unless the worker manager keeps them too.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -75,19 +100,34 @@ class RoundRobinExecutor:
         delivery: Delivery,
         saved: WorkerStates | None,
     ) -> None:
-        self._settings, self._cursor, self._worker_manager = settings, cursor, worker_manager
-        self._factory, self._delivery = factory, delivery
-        is_new_lap = cursor.resumed is None and cursor.worker_states is None
-        if is_new_lap and not factory.keeps:
+        """`saved` is where earlier workers stood, for new ones to go on from."""
+        self._settings = settings
+        self._cursor = cursor
+        self._worker_manager = worker_manager
+        self._factory = factory
+        self._delivery = delivery
+
+        is_new_pass = cursor.resumed is None and cursor.worker_states is None
+        if is_new_pass and not factory.policy.keeps_workers:
             saved = None
-        # Workers that start in mid-lap must not repeat the draws of those that began it.
-        seed = mix(cursor.base_seed, cursor.delivered) >> 2 if cursor.delivered else cursor.base_seed
-        self._hiring = (seed, ()) if saved is None else (saved.base_seed, saved.states)
-        self._first_turn = 0 if saved is None else saved.turn
-        self._supervisor: Supervisor | None = worker_manager.supervisor(factory, cursor, *self._hiring)
-        self._tickets: deque[_PendingBatch] = deque()
-        self._awaited: dict[int, _PendingBatch] = {}
-        self._turns: deque[int] = deque()
+        self._base_seed = cursor.base_seed
+        self._first_states: tuple[WorkerState | None, ...] = ()
+        self._first_turn = 0
+        if saved is not None:
+            self._base_seed = saved.base_seed
+            self._first_states = saved.states
+            self._first_turn = saved.turn
+        elif cursor.delivered:
+            # Workers that start in the middle of a pass must not repeat the draws of those that began it.
+            self._base_seed = mix(cursor.base_seed, cursor.delivered) >> 2
+
+        self._supervisor: Supervisor | None = self._get_workers()
+        self._pending: deque[_PendingBatch] = deque()  # in the order of their turns
+        self._unanswered: dict[int, _PendingBatch] = {}  # by the id of the task
+        self._turns: deque[int] = deque()  # the workers whose streams have not ended, next one first
+
+    def _get_workers(self) -> Supervisor:
+        return self._worker_manager.supervisor(self._factory, self._cursor, self._base_seed, self._first_states)
 
     @property
     def closed(self) -> bool:
@@ -95,164 +135,187 @@ class RoundRobinExecutor:
 
     def begin(self) -> None:
         assert self._supervisor is not None
-        if self._tickets:  # the order began anew, and the workers have drawn for the old one
+        if self._pending:  # the cursor has started anew, and the workers have drawn for the old order
             self._supervisor.close()
-            self._supervisor = self._worker_manager.supervisor(self._factory, self._cursor, *self._hiring)
+            self._supervisor = self._get_workers()
         supervisor = self._supervisor
-        if supervisor.used:
-            supervisor.states = [mark and mark.carried_over() for mark in supervisor.states]
-        supervisor.used, self._progress = (
-            True,
-            _DeliveredStates(supervisor, self._first_turn, self._settings.topology.rank),
-        )
-        self._cursor.worker_states = self._progress.worker_states
-        self._tickets, self._awaited, self._turns = deque(), {}, deque(range(supervisor.workers))
+        if supervisor.has_served_pass:
+            supervisor.worker_states = carry_over(supervisor.worker_states)
+        supervisor.has_served_pass = True
+        self._delivered_states = _DeliveredStates(supervisor, self._first_turn, self._settings.topology.rank)
+        self._cursor.worker_states = self._delivered_states.worker_states
+
+        self._pending = deque()
+        self._unanswered = {}
+        self._turns = deque(range(supervisor.workers))
         self._turns.rotate(-self._first_turn)
         self._delivery.reset()
         if not self._settings.iterable and not self._cursor.window:
             self._cursor.advance()
-        self._hand_out(self._supervisor)
+        self._refill(supervisor)
 
     def take(self) -> Any:
         supervisor = self._supervisor
         assert supervisor is not None
         try:
-            ticket = self._wait(supervisor)
-            if ticket is not None:
-                self._progress.remember(self._cursor.delivered, ticket.worker)
-                self._tickets.remove(ticket)
-                self._cursor.deliver(ticket.request)
-                self._progress.note(ticket.worker, ticket.worker_state)
-                if ticket.request is not None:
+            batch = self._wait_for_batch(supervisor)
+            if batch is not None:
+                self._delivered_states.save_undo(self._cursor.delivered, batch.worker)
+                self._pending.remove(batch)
+                self._cursor.deliver(batch.request)
+                self._delivered_states.record(batch.worker, batch.worker_state)
+                if batch.request is not None:
                     self._cursor.advance()
-                self._hand_out(supervisor)
+                self._refill(supervisor)
         except TimedOutError as error:
             raise RuntimeError(str(error)) from None
         except Exception:
             supervisor.close()
             raise
-        if ticket is None:
-            for worker, worker_state in self._progress.last_words.items():
-                self._progress.note(worker, worker_state)
+        if batch is None:
+            for worker, worker_state in self._delivered_states.final_states.items():
+                self._delivered_states.record(worker, worker_state)
             raise StopIteration
-        self._cursor.bad += [(key, failure.rebuild()) for key, failure in ticket.bad]
-        opened = self._delivery.open(ticket.outcome, ticket.slot)
-        if self._delivery.moves:
-            self._delivery.prepare(self._tickets)
+
+        self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
+        opened = self._delivery.open(batch.outcome, batch.slot)
+        if self._delivery.has_transfer:
+            self._delivery.start_transfers(self._pending)
         return opened
 
-    def _wait(self, supervisor: Supervisor) -> _PendingBatch | None:
-        wait = None
-        while True:
-            for reply in supervisor.collect(wait):
-                assert isinstance(reply, Done)
-                self._settle(supervisor, reply)
-            self._hand_out(supervisor)
-            ticket = self._ready()
-            if (
-                ticket
-                and ticket.request
-                and lacks_replacements(ticket.request, ticket.outcome, ticket.bad, self._cursor)
-            ):
-                ticket.outcome = None
-                self._send(supervisor, ticket)
-            elif ticket is not None or not (self._tickets or supervisor.starting):
-                return ticket
-            wait = wait or Wait(self._settings.timeout, self._waiting_for)
-
-    def _ready(self) -> _PendingBatch | None:
-        candidates = itertools.islice(self._tickets, 1 if self._settings.in_order else None)
-        return next((ticket for ticket in candidates if ticket.outcome is not None), None)
-
-    def _settle(self, supervisor: Supervisor, done: Done) -> None:
-        del supervisor.slots[done.id]
-        self._worker_manager.cost_model.observe_batches(done.cost)
-        ticket = self._awaited.pop(done.id, None)
-        if ticket is None:
-            return
-        if done.outcomes:
-            ticket.outcome, ticket.worker_state = done.outcomes[0], done.worker_state
-            ticket.bad = done.bad[0] if done.bad else []
-            return
-        if done.worker_state is not None:
-            self._progress.last_words[ticket.worker] = done.worker_state
-        self._tickets.remove(ticket)
-        if ticket.worker in self._turns:
-            self._turns.remove(ticket.worker)
-
-    def _depth(self) -> int:
-        settings, size = self._settings, self._worker_manager.cost_model.batch_bytes
-        depth = settings.lead if self._cursor.steps_left is None else min(settings.lead, self._cursor.steps_left)
-        if settings.max_buffer_bytes is not None and not size:
-            return min(depth, 1)
-        # What persistent workers load and never deliver moves their generators, so it must be what torch's load.
-        if size and (settings.max_buffer_bytes is not None or not settings.persistent):
-            return min(depth, max(1, self._factory.most_bytes // size))
-        return depth
-
-    def _hand_out(self, supervisor: Supervisor) -> None:
-        cursor, depth = self._cursor, self._depth()
-        self._factory.arena.spare = depth + _SPARE_SLOTS
-        while self._turns and len(self._tickets) < depth:
-            if self._settings.iterable:
-                request = None
-            elif len(self._tickets) < len(cursor.window):
-                request = cursor.window[len(self._tickets)]
-            else:
-                return
-            self._tickets.append(ticket := _PendingBatch(request, self._next_worker()))
-            if ticket.outcome is None:
-                self._send(supervisor, ticket)
-
-    def _send(self, supervisor: Supervisor, ticket: _PendingBatch) -> None:
-        cursor, cost_model, request, number = (
-            self._cursor,
-            self._worker_manager.cost_model,
-            ticket.request,
-            next(_task_numbers),
-        )
-        ticket.slot = supervisor.slots[number] = self._factory.arena.take(
-            cost_model.room_for_batches(1), bool(cost_model.batch_bytes)
-        )
-        self._awaited[number] = ticket
-        task: Task = ReadStream(number, ticket.slot.block, cursor.number, cursor.pipe_seed)
-        if request is not None:
-            task = LoadBatches(number, task.block, None, [cursor.wanted(request)])
-        supervisor.submit(task, ticket.worker)
-
-    def _next_worker(self) -> int:
-        worker = self._turns[0]
-        if not self._settings.in_order:  # a slow worker must not gather all the work
-            busy = [ticket.worker for ticket in self._tickets]
-            worker = min(self._turns, key=busy.count)
-        self._turns.remove(worker)
-        self._turns.append(worker)
-        return worker
-
-    def _waiting_for(self) -> tuple[str, set[int]]:
-        if not self._tickets:
-            return "the workers to start", set()
-        first = self._tickets[0]
-        what = f"worker {first.worker}" + (f" to load {name_indices(first.request.keys)}" if first.request else "")
-        return what, {number for number, ticket in self._awaited.items() if ticket is first}
-
     def begin_epoch(self, settings: Settings) -> None:
-        if settings.iterable:
+        if settings.iterable:  # new workers could not find their place in the stream
             return
-        if (
-            not settings.workers
-            or not self._factory.keeps
-            or self._worker_manager.factory(settings) is not self._factory
-        ):
+        may_stay = settings.workers > 0 and self._factory.policy.keeps_workers
+        if not may_stay or self._worker_manager.factory(settings) is not self._factory:
             self.close()
 
     def abort(self) -> None:
-        self._progress.rewind(self._cursor.delivered)
+        self._delivered_states.rewind(self._cursor.delivered)
         if self._supervisor is not None:
             self._supervisor.close()
         self.close()
 
     def close(self) -> None:
         self._supervisor = None
-        self._tickets.clear()
-        self._awaited.clear()
+        self._pending.clear()
+        self._unanswered.clear()
+
+    # Receiving
+
+    def _wait_for_batch(self, supervisor: Supervisor) -> _PendingBatch | None:
+        """Return the next batch once it is ready, or None at the end of the pass."""
+        wait = None
+        while True:
+            for reply in supervisor.collect(wait):
+                assert isinstance(reply, Done)
+                self._on_done(supervisor, reply)
+            self._refill(supervisor)
+
+            batch = self._next_ready()
+            if batch is None:
+                if not self._pending and not supervisor.starting:
+                    return None
+            elif batch.request and try_wider_replacements(batch.request, batch.outcome, batch.bad, self._cursor):
+                batch.outcome = None
+                self._send(supervisor, batch)
+            else:
+                return batch
+            if wait is None:
+                wait = Wait(self._settings.timeout, self._awaited)
+
+    def _next_ready(self) -> _PendingBatch | None:
+        for batch in self._pending:
+            if batch.outcome is not None:
+                return batch
+            if self._settings.in_order:
+                break
+        return None
+
+    def _on_done(self, supervisor: Supervisor, done: Done) -> None:
+        del supervisor.slots[done.id]
+        self._worker_manager.cost_model.observe_batches(done.cost)
+        batch = self._unanswered.pop(done.id, None)
+        if batch is None:  # it was for an abandoned pass
+            return
+        if not done.outcomes:
+            self._on_end_of_stream(batch, done.worker_state)
+            return
+        batch.outcome = done.outcomes[0]
+        batch.worker_state = done.worker_state
+        batch.bad = done.bad[0] if done.bad else []
+
+    def _on_end_of_stream(self, batch: _PendingBatch, worker_state: WorkerState | None) -> None:
+        if worker_state is not None:
+            self._delivered_states.final_states[batch.worker] = worker_state
+        self._pending.remove(batch)
+        if batch.worker in self._turns:
+            self._turns.remove(batch.worker)
+
+    def _awaited(self) -> Awaited:
+        if not self._pending:
+            return Awaited("the workers to start", set())
+        due = self._pending[0]
+        description = f"worker {due.worker}"
+        if due.request is not None:
+            description += f" to load {name_indices(due.request.keys)}"
+        return Awaited(description, {task_id for task_id, batch in self._unanswered.items() if batch is due})
+
+    # Sending
+
+    def _refill(self, supervisor: Supervisor) -> None:
+        """Assign batches to workers until the buffer is full, or the sampler has given no more."""
+        cursor = self._cursor
+        depth = self._depth()
+        self._factory.arena.spare = depth + _EXTRA_SLOTS
+        while self._turns and len(self._pending) < depth:
+            if self._settings.iterable:
+                request = None
+            elif len(self._pending) < len(cursor.window):
+                request = cursor.window[len(self._pending)]
+            else:
+                return
+            batch = _PendingBatch(request, self._next_worker())
+            self._pending.append(batch)
+            if batch.outcome is None:  # unless the sampler raised
+                self._send(supervisor, batch)
+
+    def _depth(self) -> int:
+        """Return how many batches to load ahead: as many as torch would, unless they take too much memory."""
+        settings = self._settings
+        batch_bytes = self._worker_manager.cost_model.batch_bytes
+        depth = settings.lead
+        if self._cursor.steps_left is not None:
+            depth = min(depth, self._cursor.steps_left)
+        has_user_limit = settings.max_buffer_bytes is not None
+        if not batch_bytes:
+            return min(depth, 1) if has_user_limit else depth
+        # What persistent workers load and never deliver moves their generators, so it must be what torch's load.
+        if settings.persistent and not has_user_limit:
+            return depth
+        return min(depth, max(1, self._factory.max_buffer_bytes // batch_bytes))
+
+    def _next_worker(self) -> int:
+        if self._settings.in_order:
+            worker = self._turns[0]
+        else:  # a slow worker must not gather all the work
+            assigned = [batch.worker for batch in self._pending]
+            worker = min(self._turns, key=assigned.count)
+        self._turns.remove(worker)
+        self._turns.append(worker)
+        return worker
+
+    def _send(self, supervisor: Supervisor, batch: _PendingBatch) -> None:
+        cursor = self._cursor
+        cost_model = self._worker_manager.cost_model
+        task_id = next(_task_ids)
+        is_measured = bool(cost_model.batch_bytes)
+        batch.slot = self._factory.arena.take(cost_model.room_for_batches(1), is_measured)
+        supervisor.slots[task_id] = batch.slot
+        self._unanswered[task_id] = batch
+        task: Task
+        if batch.request is None:
+            task = ReadStream(task_id, batch.slot.block, cursor.number, cursor.pipe_seed)
+        else:
+            task = LoadBatches(task_id, batch.slot.block, None, [cursor.wanted(batch.request)])
+        supervisor.submit(task, batch.worker)

@@ -1,4 +1,4 @@
-"""``threads_per_worker`` without workers: threads in the trainer load this batch and the next few."""
+"""The executor for ``threads_per_worker`` without workers: threads of the main process load the next few batches."""
 
 import itertools
 import threading
@@ -21,16 +21,21 @@ from unstall._worker.fetching import fetch
 from unstall._worker.fetching.threads import Preload, Threads
 from unstall._worker.handles import warning_for_threads
 
-_WEIGHED_EVERY = 16  # batches
+_MEASURE_EVERY_BATCHES = 16
+_MIN_DEPTH = 2  # the batch that is due, and one for the threads to load while it is collated
 
 
-class _Ahead(NamedTuple):
+class _SubmittedBatch(NamedTuple):
+    """A batch whose samples the threads are loading, or have loaded."""
+
     keys: Any
     preload: Preload
     done: threading.Event
 
 
 class ThreadedExecutor(InProcessExecutor):
+    """An `Executor` whose threads load samples ahead, while the calling thread collates. The threads end with it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -42,66 +47,84 @@ class ThreadedExecutor(InProcessExecutor):
     ) -> None:
         super().__init__(settings, cursor, events, transfer, saved=saved)
         self._origin = origin
-        self._at_once = settings.batched and fetch.takes_batches(settings.dataset)
-        self._threads = Threads(settings.dataset, [[0, 0, 0] for _ in range(settings.threads)])
-        self._ahead: deque[_Ahead] = deque()
+        self._takes_batches = settings.batched and fetch.takes_batches(settings.dataset)
+        unread_statuses = [[0, 0, 0] for _ in range(settings.threads)]  # only a supervisor would read them
+        self._threads = Threads(settings.dataset, unread_statuses)
+        self._submitted: deque[_SubmittedBatch] = deque()  # the batch that is due comes first
+        self._can_predict = origin.core is not None
         self._predictor: OrderPredictor | None = None
-        self._most_bytes, self._batch_bytes = settings.max_buffer_bytes or default_buffer_bytes(), 0
-        self._forecasts = origin.core is not None
+        self._max_buffer_bytes = settings.max_buffer_bytes or default_buffer_bytes()
+        self._batch_bytes = 0  # until it has been measured
+
         fingerprint = scan_contents([settings.dataset])
-        self._live = fingerprint.live
-        if warning := warning_for_threads(fingerprint):
+        self._is_dataset_live = fingerprint.live
+        warning = warning_for_threads(fingerprint)
+        if warning:
             warnings.warn(warning, stacklevel=2)
 
     def begin(self) -> None:
-        self._drop()
+        self._cancel_submitted()
+
+    def close(self) -> None:
+        super().close()
+        self._cancel_submitted()
+        self._threads.close()
 
     def _preload(self, request: BatchRequest) -> Preload | None:
         if self._has_fast_fetcher:
             return None
-        if self._ahead and not same_keys(self._ahead[0].keys, request.keys):
-            self._drop()
-            self._forecasts = False
-        if not self._ahead:
+        if self._submitted and not same_keys(self._submitted[0].keys, request.keys):
+            self._cancel_submitted()
+            self._can_predict = False
+        if not self._submitted:
             self._submit(request.keys)
-        self._read_ahead(request)
-        self._ahead[0].done.wait()
-        preload = self._ahead.popleft().preload
-        if not self._batch_bytes or request.number % _WEIGHED_EVERY == 0:
+        self._submit_later_batches(request)
+
+        self._submitted[0].done.wait()
+        preload = self._submitted.popleft().preload
+        if not self._batch_bytes or request.number % _MEASURE_EVERY_BATCHES == 0:
             self._batch_bytes = 1 + weigh(preload.results)
         return preload
 
-    def _read_ahead(self, request: BatchRequest) -> None:
-        """Enough to keep the threads busy while one batch is collated. Known samplers are only forecast."""
-        calls = 1 if self._at_once else max(1, request.size)
-        depth = 2 + (0 if self._live else 2 * (self._settings.threads // calls))
-        if self._batch_bytes or self._settings.max_buffer_bytes is not None:
-            depth = min(depth, max(1, self._most_bytes // (self._batch_bytes or self._most_bytes)))
-        if self._cursor.steps_left is not None:
-            depth = min(depth, self._cursor.steps_left + 1)
-        if not self._forecasts:
-            for keys in itertools.islice(self._cursor.upcoming(), len(self._ahead) - 1, depth - 1):
+    def _submit_later_batches(self, request: BatchRequest) -> None:
+        """Fill the buffer behind the due batch. A known sampler is predicted, and any other is read early."""
+        depth = self._depth(request)
+        if not self._can_predict:
+            for keys in itertools.islice(self._cursor.upcoming(), len(self._submitted) - 1, depth - 1):
                 self._submit(keys)
             return
         if self._predictor is None:
             self._origin.settle(self._cursor)
             self._predictor = OrderPredictor(self._origin, skip=request.number + 1)
-        while len(self._ahead) < depth and (guess := self._predictor.read()) is not None:
-            self._submit(guess.keys)
+        while len(self._submitted) < depth:
+            prediction = self._predictor.read()
+            if prediction is None:
+                return
+            self._submit(prediction.keys)
+
+    def _depth(self, request: BatchRequest) -> int:
+        """Return how many batches, with the due one, keep the threads busy while that one is collated."""
+        depth = _MIN_DEPTH
+        if not self._is_dataset_live:
+            calls_per_batch = 1 if self._takes_batches else max(1, request.size)
+            depth += 2 * (self._settings.threads // calls_per_batch)
+        if self._batch_bytes:
+            depth = min(depth, max(1, self._max_buffer_bytes // self._batch_bytes))
+        elif self._settings.max_buffer_bytes is not None:  # even the first batches must respect the user's limit
+            depth = 1
+        if self._cursor.steps_left is not None:
+            depth = min(depth, self._cursor.steps_left + 1)
+        return depth
 
     def _submit(self, keys: Any) -> None:
         done = threading.Event()
-        preload = Preload([keys if self._settings.batched else [keys]], self._at_once, lambda _: done.set())
-        self._ahead.append(_Ahead(keys, preload, done))
+        sample_keys = keys if self._settings.batched else [keys]
+        preload = Preload([sample_keys], self._takes_batches, lambda _: done.set())
+        self._submitted.append(_SubmittedBatch(keys, preload, done))
         self._threads.submit(preload)
 
-    def _drop(self) -> None:
-        for ahead in self._ahead:
-            ahead.preload.cancelled = True
-        self._ahead.clear()
+    def _cancel_submitted(self) -> None:
+        for batch in self._submitted:
+            batch.preload.cancelled = True
+        self._submitted.clear()
         self._predictor = None
-
-    def close(self) -> None:
-        super().close()
-        self._drop()
-        self._threads.close()

@@ -1,193 +1,173 @@
-"""The dataset at one moment, what the watch made of it, and the means to start workers on it."""
+"""Starts workers on the dataset as it was at one inspection."""
 
-import multiprocessing
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
-from unstall._inspect.fingerprint import fingerprint_main, thread_modes
-from unstall._inspect.walk import Fingerprint
+from unstall._executor.inspection import Inspection
+from unstall._executor.inspection import default_context as default_context  # for the demo
+from unstall._executor.worker_policy import Seeding, WorkerPolicy
 from unstall._pool.base import Launcher
 from unstall._pool.round_trips import RoundTripEstimator
 from unstall._pool.supervisor import Supervisor
-from unstall._rng.generators import digest_of
-from unstall._sampling import samplers
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.memory import MemfdStore
-from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
+from unstall._transport.messages import WorkerConfig, WorkerState
 from unstall._transport.pickling import register_classes
-from unstall._worker.fetching import fetch
 
 if TYPE_CHECKING:
     from unstall._pool.ray.pool import RayLauncher
 
-# A check may cost about as much as the restart that it saves.
-_FORK_SURVEY_SECONDS = 0.1
-_SPAWN_SURVEY_SECONDS = 1.5
-_MOST_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
+_MAX_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
 
 
-def default_context() -> Any:
-    # Asking for the default context would fix it, and a later set_start_method would fail.
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    return multiprocessing.get_context(method)
-
-
-def most_auto_workers(settings: Settings) -> int:
-    """Workers that wait on storage need no core each. Beyond this, threads are the cheaper way to wait."""
-    return max(32, 2 * int(cores_of_this_rank())) if settings.ray is None else _MOST_AUTO_ACTORS
-
-
-class Inspection:
-    """What workers would be given now, and what may be done with it."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.context = settings, settings.context or default_context()
-        self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
-        self.forks = settings.ray is None and self.context.get_start_method() == "fork"
-        if settings.ray is not None:
-            from unstall._pool.ray.cluster import join
-
-            join()  # before the survey, since it sets environment variables
-        self.budget = _FORK_SURVEY_SECONDS if self.forks else _SPAWN_SURVEY_SECONDS
-        self.watched = not (settings.torch_mode or settings.iterable)
-        self.fingerprint = Fingerprint()
-        if self.watched:
-            self.fingerprint = fingerprint_main(
-                list(self.user_objects), self.budget, settings.persistent is not False, self.forks
-            )
-        self.generator_digests = _digests(self.fingerprint.generators, settings)
-        self._modes = thread_modes() if self.forks else ()
-        # Such a generator gives fixed validation noise, which a seed for each lap would change.
-        self.fixed_noise = bool(self.fingerprint.generators) and samplers.is_unshuffled(settings.index_sampler)
-        self.shared = self.watched and not self.fixed_noise
-
-    def why_not_keep(self) -> str | None:
-        """Why workers cannot serve a second epoch."""
-        if self.settings.persistent is not None:
-            return None if self.settings.persistent else "persistent_workers is False"
-        return self.fingerprint.doubt if self.shared else "workers start anew in torch's mode"
-
-    def differs_from(self, earlier: "Inspection") -> str | None:
-        if reason := earlier.why_not_keep() or self.why_not_keep():
-            return reason
-        if self._arrangement() != earlier._arrangement():
-            return "the loader's arguments changed"
-        if self.fingerprint.digest != earlier.fingerprint.digest:
-            return "the dataset changed"
-        if self.settings.persistent:  # the workers' own state counts for more than the rest
-            return None
-        if self.generator_digests != earlier.generator_digests:
-            return "a generator of the dataset was seeded or drawn from"
-        return "autocast, grad mode or another mode of torch changed" if self._modes != earlier._modes else None
-
-    def _arrangement(self) -> tuple[Any, ...]:
-        settings = self.settings
-        buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
-        staffing = settings.workers, settings.auto, settings.threads, self.context.get_start_method(), settings.ray
-        return staffing, settings.on_error, self.shared, buffer
-
-
-def _digests(generators: list[Any], settings: Settings) -> tuple[int, ...]:
-    """Those that the sampler shares are left out, since every epoch moves them."""
-    if not generators:
-        return ()
-    shared = set(map(id, samplers.own_generators(settings).values()))
-    return tuple(digest_of(generator) for generator in generators if id(generator) not in shared)
+def max_auto_workers(settings: Settings) -> int:
+    """Return the number of workers beyond which ``num_workers="auto"`` does not grow."""
+    if settings.ray is not None:
+        return _MAX_AUTO_ACTORS
+    # Workers that wait on storage need no core each. Beyond this, threads are the cheaper way to wait.
+    return max(32, 2 * int(cores_of_this_rank()))
 
 
 class WorkerFactory:
-    def __init__(self, inspection: Inspection, arena: Arena, events: Events, round_trips: RoundTripEstimator) -> None:
-        self.inspection, self.arena, self.events = inspection, arena, events
-        settings, fingerprint = inspection.settings, inspection.fingerprint
-        self.keeps = inspection.why_not_keep() is None
-        self.keeps_state = bool(settings.persistent)
-        self.spoils = False  # loading changes a worker's copy, so nothing is loaded for a lap before it begins
-        self.has_failed = False  # the next epoch starts anew from the trainer
-        self.splittable = inspection.shared and settings.batched and fetch.can_split(settings.dataset)
-        if settings.on_error != "raise" and fetch.takes_batches(settings.dataset):  # a bad one fails its whole part
-            self.splittable = False
-        self.most_bytes = settings.max_buffer_bytes or default_buffer_bytes()
-        self.supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
+    """Owns a launcher, and starts any number of pools from it, each under a supervisor.
+
+    The executors and dispatchers that use it keep it alive. If its workers may stay between epochs, so does the worker
+    manager, until an inspection finds a reason to restart them.
+    """
+
+    def __init__(
+        self,
+        inspection: Inspection,
+        policy: WorkerPolicy,
+        arena: Arena,
+        events: Events,
+        round_trips: RoundTripEstimator,
+    ) -> None:
+        settings = inspection.settings
+        self.inspection = inspection
+        self.policy = policy
+        self.keeps = policy.keeps_workers
+        self.arena = arena
+        self.events = events
+        self.max_buffer_bytes = settings.max_buffer_bytes or default_buffer_bytes()
+        self.max_workers = max_auto_workers(settings) if settings.auto else settings.workers
+        # Once a worker has found its copy changed, nothing is loaded for a pass before that pass begins.
+        self.loading_changes_dataset = False
+        # Once an exception has reached the user, the next epoch starts anew from the main process.
+        self.has_failed = False
+        self._supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
+        self._config = self._make_config()
+
+        if inspection.forks:
+            classes = inspection.fingerprint.classes
+            register_classes((id(cls), cls) for cls in classes if "<locals>" in cls.__qualname__)
+        self.ray_launcher: RayLauncher | None = None
+        launcher: Launcher
+        if settings.ray is None:
+            launcher = _local_launcher(inspection, arena)
+        else:
+            self.ray_launcher = _ray_launcher(inspection, arena, round_trips)
+            launcher = self.ray_launcher
+        self._launcher: Launcher | None = launcher
+        # Whatever makes the next factory quicker to start, for as long as something refers to it.
+        self.lasting_part = None if inspection.forks else launcher.lasting_part()
+
+    def _make_config(self) -> WorkerConfig:
+        settings = self.inspection.settings
+        fingerprint = self.inspection.fingerprint
+        policy = self.policy
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
-        thorough = fingerprint.generators or fingerprint.doubt is None
+        is_walk_useful = bool(fingerprint.generators) or fingerprint.doubt is None
         rank, ranks = settings.topology
-        self.most_workers = most_auto_workers(settings) if settings.auto else settings.workers
-        self._config = WorkerConfig(
+        return WorkerConfig(
             workers=settings.workers,
-            most_workers=self.most_workers,
-            threads=settings.threads if inspection.shared else 1,
+            most_workers=self.max_workers,
+            threads=policy.threads,
             on_error=settings.on_error,
             iterable=settings.iterable,
             batched=settings.batched,
             batch_size=settings.batch_size,
             drop_last=settings.drop_last,
-            shared=inspection.shared,
-            verify=self.keeps,
-            keeps_state=self.keeps_state,
-            inspection_budget=2 * inspection.budget if thorough else 0.0,
-            spare_bytes=self.most_bytes // self.most_workers,
+            shared=policy.seeding is Seeding.PER_SAMPLE,
+            verify=policy.keeps_workers,
+            keeps_state=policy.keeps_state,
+            inspection_budget=2 * self.inspection.budget if is_walk_useful else 0.0,
+            spare_bytes=self.max_buffer_bytes // self.max_workers,
             rank=rank,
             ranks=ranks,
         )
-        if inspection.forks:
-            register_classes((id(kind), kind) for kind in fingerprint.classes if "<locals>" in kind.__qualname__)
-        self.cluster = None if settings.ray is None else _remote_launcher(inspection, arena, round_trips)
-        launcher = self.cluster or _launcher(inspection, arena)
-        self._launcher: Launcher | None = launcher
-        self.imports = None if inspection.forks else launcher.lasting_part()
 
     @property
     def closed(self) -> bool:
         return self._launcher is None
 
     def is_usable(self) -> bool:
+        """Return whether it can serve another epoch, if the dataset and the arguments are unchanged."""
         return not self.has_failed and self._launcher is not None and self._launcher.is_alive()
 
     def why_unusable(self) -> str:
+        """Return the reason for the report, once `is_usable` has returned False."""
         if self.has_failed:
             return "the last epoch raised an exception"
-        is_stale = self.cluster is not None and self.cluster.remote_dataset.is_stale()
-        return "the dataset's shared memory changed" if is_stale else "the workers were lost"
+        if self.ray_launcher is not None and self.ray_launcher.remote_dataset.is_stale():
+            return "the dataset's shared memory changed"
+        return "the workers were lost"
 
     def start_workers(
         self,
-        base_seed: int,
-        pipe_seed: int | None,
         reason: str,
-        states: tuple[WorkerState | None, ...] = (),
+        *,
+        base_seed: int,
+        pipe_seed: int | None = None,
+        worker_states: tuple[WorkerState | None, ...] = (),
         workers: int | None = None,
         own_seeds: dict[int, int] | None = None,
     ) -> Supervisor:
+        """Start a pool, which the caller owns through the supervisor. `reason` goes into the report.
+
+        The other arguments are fields of `WorkerConfig`. Without `workers`, the number is that of the settings.
+        """
         assert self._launcher is not None
         self.events.decide("workers-started", reason)
         config = self._config._replace(
             base_seed=base_seed,
             pipe_seed=pipe_seed,
-            worker_states=states,
+            worker_states=worker_states,
             workers=workers or self._config.workers,
             own_seeds=own_seeds,
         )
-        self.supervisors.add(
-            supervisor := Supervisor(self._launcher.start(config), config, self.inspection.forks, self.events)
+        supervisor = Supervisor(
+            self._launcher.start(config),
+            config,
+            self.events,
+            forked=self.inspection.forks,
+            replaces_dead_workers=self.policy.replaces_dead_workers,
         )
+        self._supervisors.add(supervisor)
         return supervisor
 
     def close(self) -> None:
-        for supervisor in list(self.supervisors):
+        """Stop every pool that it has started, and release the launcher."""
+        for supervisor in list(self._supervisors):
             supervisor.close()
-        self._launcher = self.cluster = self.imports = None
+        self._launcher = None
+        self.ray_launcher = None
+        self.lasting_part = None
 
 
-def _remote_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEstimator) -> "RayLauncher":
+# Each kind of pool is imported only where it is used: Ray is an extra, and Linux's pool needs Linux.
+
+
+def _ray_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEstimator) -> "RayLauncher":
     from unstall._pool.ray.pool import RayLauncher
 
     return RayLauncher(inspection.user_objects, inspection.settings, arena, round_trips)
 
 
-def _launcher(inspection: Inspection, arena: Arena) -> Launcher:
+def _local_launcher(inspection: Inspection, arena: Arena) -> Launcher:
     if isinstance(arena.store, MemfdStore):
         from unstall._pool.linux.pool import LinuxLauncher
 

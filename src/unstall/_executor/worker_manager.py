@@ -1,13 +1,16 @@
-"""Decides, at each epoch, whether the workers that a loader has can serve it."""
+"""Keeps a loader's workers from one epoch to the next, for as long as they can serve."""
 
 import weakref
+from collections.abc import Callable, Iterable
+from time import perf_counter
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
+from unstall._executor.inspection import Inspection
 from unstall._executor.scheduling.autoscaler import Autoscaler
 from unstall._executor.scheduling.cost_model import CostModel
-from unstall._executor.worker_factory import Inspection, WorkerFactory, most_auto_workers
+from unstall._executor.worker_factory import WorkerFactory, max_auto_workers
 from unstall._pool.round_trips import RoundTripEstimator
 from unstall._pool.supervisor import Supervisor
 from unstall._sampling.cursor import SamplerCursor
@@ -16,98 +19,148 @@ from unstall._transport.messages import WorkerState
 
 
 class WorkerManager:
-    """Owns the shared memory and the workers that stay. Others belong to their feed, and end with it."""
+    """Owns a loader's shared memory, and the workers that stay between epochs. The loader's state owns it.
 
-    def __init__(self, events: Events) -> None:
+    Workers that do not stay belong to their executor, and end with it.
+    """
+
+    def __init__(self, events: Events, clock: Callable[[], float] = perf_counter) -> None:
         self.cost_model = CostModel()
         self.autoscaler: Autoscaler | None = None
         self._events = events
+        self._clock = clock
         self._arena: Arena | None = None
+        self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
+        self._lasting_part: object = None  # of the latest factory, held so that the next one starts sooner
+        self._start_reason = "the first epoch"  # for the report, when workers next start
+
+        # The factory whose workers stay, and those workers: shared ones have a dispatcher, and others a supervisor.
         self._factory: WorkerFactory | None = None
-        self._snapshots: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
-        self._imports: object = None
         self._dispatcher: Dispatcher | None = None
         self._supervisor: Supervisor | None = None
-        self._reason = "the first epoch"
+
+    # Getting workers
 
     def factory(self, settings: Settings) -> WorkerFactory:
-        """The snapshot in use, if it still holds; or else a new one."""
+        """Inspect the dataset. Return the kept factory if its workers can serve this epoch, and otherwise a new one."""
         inspection = Inspection(settings)
         if self._factory is not None:
-            reason = inspection.differs_from(self._factory.inspection)
+            reason = inspection.why_restart(self._factory.inspection)
             if reason is None and self._factory.is_usable():
                 return self._factory
-            self._reason = reason or self._factory.why_unusable()
-        self._factory = self._dispatcher = self._supervisor = None
-        if inspection.fixed_noise:
+            self._start_reason = reason or self._factory.why_unusable()
+        self._release_workers()
+        return self._new_factory(inspection)
+
+    def _new_factory(self, inspection: Inspection) -> WorkerFactory:
+        policy = inspection.choose_policy()
+        if policy.keeps_noise_fixed:
             self._events.decide("torch-mode", "the loader does not shuffle, and its dataset stores a generator")
-        self._arena = self._arena or Arena()
-        if settings.ray is None:
+        if self._arena is None:
+            self._arena = Arena()
+        if inspection.settings.ray is None:  # round trips to earlier Ray workers no longer count
             self.cost_model.round_trips = RoundTripEstimator()
-        factory = WorkerFactory(inspection, self._arena, self._events, self.cost_model.round_trips)
-        self._snapshots.add(factory)
-        self._imports = factory.imports
-        if factory.keeps:
+        factory = WorkerFactory(inspection, policy, self._arena, self._events, self.cost_model.round_trips)
+        self._all_factories.add(factory)
+        self._lasting_part = factory.lasting_part
+        if policy.keeps_workers:
             self._factory = factory
-        else:
-            self._reason = inspection.why_not_keep() or self._reason
+        elif policy.why_not_keep:
+            self._start_reason = policy.why_not_keep
         return factory
 
     def dispatcher(self, factory: WorkerFactory, cursor: SamplerCursor) -> Dispatcher:
-        dispatcher = self._dispatcher
-        if dispatcher is None or dispatcher.factory is not factory or dispatcher.supervisor.closed or dispatcher.stuck:
-            self._dispatcher = dispatcher = None
-            dispatcher = self.new_dispatcher(factory, cursor, self._take_reason())
-            if factory is self._factory:
-                self._dispatcher = dispatcher
+        """Return shared workers from this factory: the kept ones if they are in good order, and otherwise new ones."""
+        if self._dispatcher is not None and self._dispatcher.factory is factory and self._dispatcher.is_usable():
+            return self._dispatcher
+        self._dispatcher = None  # so that the old workers can end before the new ones start
+        dispatcher = self.new_dispatcher(factory, cursor, self._take_start_reason())
+        if factory is self._factory:
+            self._dispatcher = dispatcher
         return dispatcher
 
     def new_dispatcher(self, factory: WorkerFactory, cursor: SamplerCursor, reason: str) -> Dispatcher:
+        """Start shared workers that only the caller owns."""
         settings = cursor.settings
-        most = most_auto_workers(settings)
+        max_workers = max_auto_workers(settings)
         if not settings.auto:
             self.autoscaler = None
-        elif self.autoscaler is None or self.autoscaler.most != most:
-            self.autoscaler = Autoscaler(settings.workers, most)
-        return Dispatcher(factory, self.cost_model, self.autoscaler, cursor, reason)
+        elif self.autoscaler is None or self.autoscaler.max_workers != max_workers:
+            self.autoscaler = Autoscaler(settings.workers, max_workers)
+        return Dispatcher(
+            factory, cursor, reason, cost_model=self.cost_model, autoscaler=self.autoscaler, clock=self._clock
+        )
 
     def supervisor(
-        self, factory: WorkerFactory, cursor: SamplerCursor, base_seed: int, states: tuple[WorkerState | None, ...] = ()
+        self,
+        factory: WorkerFactory,
+        cursor: SamplerCursor,
+        base_seed: int,
+        worker_states: tuple[WorkerState | None, ...] = (),
     ) -> Supervisor:
-        supervisor = self._supervisor if factory is self._factory else None
-        if supervisor is not None and supervisor.closed and not states and not cursor.settings.iterable:
+        """Return round-robin workers from this factory: the kept ones if they are running, and otherwise new ones.
+
+        `base_seed` and `worker_states` are for new ones.
+        """
+        kept = self._supervisor if factory is self._factory else None
+        if kept is not None and not kept.closed:
+            return kept
+        if kept is not None and not worker_states and not cursor.settings.iterable:
             # Those that replace persistent workers go on with their draws, and do not repeat them.
-            base_seed, states = supervisor.base_seed, tuple(mark and mark.carried_over() for mark in supervisor.states)
-        if supervisor is None or supervisor.closed:
-            supervisor = factory.start_workers(base_seed, cursor.pipe_seed, self._take_reason(), states)
-            if factory is self._factory:
-                self._supervisor = supervisor
+            base_seed = kept.base_seed
+            worker_states = tuple(carry_over(kept.worker_states))
+        supervisor = factory.start_workers(
+            self._take_start_reason(), base_seed=base_seed, pipe_seed=cursor.pipe_seed, worker_states=worker_states
+        )
+        if factory is self._factory:
+            self._supervisor = supervisor
         return supervisor
 
-    def note_error(self) -> None:
-        """An exception has reached the user, who may mend its cause in a way that no check can see."""
-        if self._factory is not None and not self._factory.keeps_state:
-            self._factory.has_failed = True
-
-    def _take_reason(self) -> str:
-        reason, self._reason = self._reason, "the workers were stopped after an error"
+    def _take_start_reason(self) -> str:
+        reason = self._start_reason
+        self._start_reason = "the workers were stopped after an error"  # every other cause sets its own reason
         return reason
 
+    # Giving them up. Each `reason` is reported when workers next start.
+
+    def note_error(self) -> None:
+        """Have the next epoch start new workers, unless they keep their state, since an exception reached the user.
+
+        The user may mend its cause in a way that no inspection can see.
+        """
+        if self._factory is not None and not self._factory.policy.keeps_state:
+            self._factory.has_failed = True
+
+    def let_go(self, reason: str) -> None:
+        """Give the next pass new workers. The present ones end with the passes that use them."""
+        self._release_workers()
+        self._start_reason = reason
+
     def stop(self, reason: str, spare_streams: bool = False) -> None:
-        """Stop the workers. An iterable dataset's cannot be replaced in mid-pass, so its iterator may keep them."""
-        for factory in list(self._snapshots):
+        """Stop all the loader's workers now.
+
+        An iterable dataset's workers cannot be replaced in the middle of a pass. With `spare_streams`, the iterator
+        that uses them keeps them.
+        """
+        for factory in list(self._all_factories):
             if not (spare_streams and factory.inspection.settings.iterable):
                 factory.close()
         self.let_go(reason)
 
-    def let_go(self, reason: str) -> None:
-        """The next pass gets new workers. The present ones end with the passes that use them."""
-        self._factory = self._dispatcher = self._supervisor = None
-        self._reason = reason
-
     def close(self) -> None:
+        """Stop all workers and free the shared memory. A later epoch can start anew."""
         self.stop("the loader was closed")
-        self._imports = None
+        self._lasting_part = None
         if self._arena is not None:
             self._arena.close()
             self._arena = None
+
+    def _release_workers(self) -> None:
+        self._factory = None
+        self._dispatcher = None
+        self._supervisor = None
+
+
+def carry_over(worker_states: Iterable[WorkerState | None]) -> list[WorkerState | None]:
+    """Return the states of persistent workers as they apply to the next pass."""
+    return [None if state is None else state.carried_over() for state in worker_states]

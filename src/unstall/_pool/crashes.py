@@ -1,55 +1,84 @@
-"""What a worker was doing when it died or hung, in words; and whether a sample is to blame. Pure logic."""
+"""Puts into words what a worker was doing when it died or hung, and decides whether a sample is to blame. No I/O."""
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 from unstall._errors import name_index, name_indices
-from unstall._transport.messages import Collate, LoadBatches, LoadSamples, Task, WorkerConfig
+from unstall._transport.messages import Collate, LoadBatches, LoadSamples, ReadStream, Task, WorkerConfig
 from unstall._transport.status import COLLATING, TaskPosition
 
-# Running out of memory kills at another place each time, so a task that is there at so many deaths is blamed whole.
-_MOST_DEATHS_IN_A_TASK = 4
+_MAX_DEATHS_AT_A_POSITION = 2
+# Running out of memory kills at another position each time, so after this many deaths the whole batch is blamed.
+_MAX_DEATHS_IN_A_TASK = 4
 
 
-def describe(task: Task, spot: TaskPosition, config: WorkerConfig) -> str:
-    if isinstance(task, LoadSamples):
-        keys = task.keys
-    elif isinstance(task, LoadBatches | Collate):
-        keys = (
-            task.batch.keys if isinstance(task, Collate) else task.batches[min(spot.batch, len(task.batches) - 1)].keys
-        )
-        keys = keys if config.batched else [keys]
-    else:
+def describe_position(task: Task, position: TaskPosition, config: WorkerConfig) -> str:
+    """Say what a thread at this position is doing, in words such as "loading dataset index 7"."""
+    if isinstance(task, ReadStream):
         return "reading the iterable dataset"
-    if 0 <= spot.place < len(keys):
-        return f"loading {name_index(keys[spot.place])}"
-    if spot.place >= 0:
+    keys = _keys_at(task, position, config)
+    if position.place >= len(keys):
         return f"loading a replacement for one of {name_indices(keys)}"
-    return f"{'making the batch of' if spot.place == COLLATING else 'loading'} {name_indices(keys)}"
+    if position.place >= 0:
+        return f"loading {name_index(keys[position.place])}"
+    if position.place == COLLATING:
+        return f"making the batch of {name_indices(keys)}"
+    return f"loading {name_indices(keys)}"
+
+
+def _keys_at(task: LoadBatches | LoadSamples | Collate, position: TaskPosition, config: WorkerConfig) -> Any:
+    """Return the keys of the batch, or the part of a batch, that the position lies in."""
+    if isinstance(task, LoadSamples):
+        return task.keys
+    if isinstance(task, Collate):
+        batch = task.batch
+    else:
+        last = len(task.batches) - 1
+        batch = task.batches[min(position.batch, last)]
+    return batch.keys if config.batched else [batch.keys]
 
 
 class CrashTracker:
+    """Counts the deaths in each unanswered task, to find poisoned samples: those that kill whoever loads them.
+
+    Each supervisor owns one, for as long as it lives.
+    """
+
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
-        self._suspects: dict[int, Counter[TaskPosition]] = {}
+        # Both are by the id of the task.
+        self._deaths_by_position: dict[int, Counter[TaskPosition]] = {}
         self._deaths: Counter[int] = Counter()
 
-    def judge(self, spots: list[TaskPosition], tasks: Mapping[int, Task], death: str) -> dict[TaskPosition, str]:
-        """The spots that no worker should go to again, with the error that each is to raise instead."""
-        verdicts = {}
-        self._deaths.update({spot.task for spot in spots})
-        for spot in spots:
-            seen = self._suspects.setdefault(spot.task, Counter())
-            seen[spot] += 1
-            if seen[spot] < 2 and self._deaths[spot.task] < _MOST_DEATHS_IN_A_TASK:
-                continue
-            times, blamed = (2, spot) if seen[spot] > 1 else (self._deaths[spot.task], spot._replace(place=COLLATING))
-            doing = describe(tasks[spot.task], blamed, self._config)
-            verdicts[blamed] = f"A DataLoader worker died {times} times while {doing}. The last time, it {death}."
-            del self._deaths[spot.task]
-        return verdicts
+    def record_death(
+        self, positions: list[TaskPosition], tasks: Mapping[int, Task], cause: str
+    ) -> dict[TaskPosition, str]:
+        """Count the death of a worker whose threads were at these positions.
 
-    def close_case(self, task: int) -> None:
-        if self._suspects:
-            self._suspects.pop(task, None)
-            self._deaths.pop(task, None)
+        Returns the positions that this shows to be poisoned, each with the text of the error that a worker is to
+        raise in place of going there again.
+        """
+        poisoned = {}
+        self._deaths.update({position.task for position in positions})
+        for position in positions:
+            deaths_at = self._deaths_by_position.setdefault(position.task, Counter())
+            deaths_at[position] += 1
+            if deaths_at[position] >= _MAX_DEATHS_AT_A_POSITION:
+                times = _MAX_DEATHS_AT_A_POSITION
+                blamed = position
+            elif self._deaths[position.task] >= _MAX_DEATHS_IN_A_TASK:
+                times = self._deaths[position.task]
+                blamed = position._replace(place=COLLATING)
+            else:
+                continue
+            doing = describe_position(tasks[position.task], blamed, self._config)
+            poisoned[blamed] = f"A DataLoader worker died {times} times while {doing}. The last time, it {cause}."
+            del self._deaths[position.task]
+        return poisoned
+
+    def forget(self, task_id: int) -> None:
+        """Drop the counts of a task that has been answered."""
+        if self._deaths_by_position:
+            self._deaths_by_position.pop(task_id, None)
+            self._deaths.pop(task_id, None)

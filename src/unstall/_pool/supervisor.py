@@ -1,4 +1,4 @@
-"""A pool under supervision: a dead worker is replaced where that is exact, and all else becomes an exception."""
+"""Supervises a pool: replaces a dead worker where that changes no batch, and turns other faults into exceptions."""
 
 import logging
 import math
@@ -7,170 +7,279 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from unstall._doctor.recording.events import Events
 from unstall._errors import name_exit
 from unstall._pool.base import Pool, startup_hint
-from unstall._pool.crashes import CrashTracker, describe
+from unstall._pool.crashes import CrashTracker, describe_position
 from unstall._system.causes import suspected_limits
 from unstall._transport.messages import Done, Exited, ReadStream, Retry, Started, Task, WorkerConfig
 from unstall._transport.status import TaskPosition
 
 _LOG = logging.getLogger("unstall")
-PATIENCE_SECONDS = 60.0  # with no timeout, a wait this long is logged
-_MOST_FAILED_STARTS = 3  # of one worker, in a row
-_MOST_STACKS = 3
+LONG_WAIT_SECONDS = 60.0  # with no timeout, a wait this long is logged
+_MAX_FAILED_STARTS = 3  # of one worker, in a row
+_MAX_LISTED = 3  # a message shows the stacks of this many workers, and the positions of this many threads in each
+_KILLED = -getattr(signal, "SIGKILL", 0)  # as an exit code
 
 
 class TimedOutError(Exception):
-    """Never reaches the user, who gets torch's RuntimeError with the same text."""
+    """The loader's ``timeout`` has passed. Executors give the user torch's RuntimeError, with the same text."""
+
+
+class Awaited(NamedTuple):
+    """What the main process is waiting for."""
+
+    description: str  # completes "waiting for ..."
+    task_ids: Collection[int]  # the tasks that it depends on
 
 
 class Wait:
-    """The wait for one batch. `awaited` says what for, and which tasks that depends on."""
+    """The wait for one batch, which may span several calls of `Supervisor.collect`.
 
-    def __init__(self, timeout: float, awaited: Callable[[], tuple[str, Collection[int]]]) -> None:
-        self.timeout, self.awaited = timeout, awaited
-        self.deadline = monotonic() + (timeout or PATIENCE_SECONDS)
+    An executor makes one when it finds that the batch is not ready. A `timeout` of 0 means none. `awaited` is called
+    only to word a message.
+    """
+
+    def __init__(self, timeout: float, awaited: Callable[[], Awaited], clock: Callable[[], float] = monotonic) -> None:
+        self.timeout = timeout
+        self.awaited = awaited
+        self.clock = clock
+        self.deadline = clock() + (timeout or LONG_WAIT_SECONDS)
 
 
 class Supervisor:
-    def __init__(self, pool: Pool, config: WorkerConfig, forked: bool, events: Events) -> None:
-        self.workers, self.base_seed = config.workers, config.base_seed
-        self.states = list(config.worker_states or [None] * config.workers)  # as of each worker's last delivered batch
-        self.used = self.closed = False
-        self.slots: dict[int, Any] = {}  # for tasks that no schedule follows
-        self.starting = set(range(config.workers))
-        self.pids: dict[int, int] = {}
-        self._pool, self._config, self._forked, self._events = pool, config, forked, events
-        self._tasks: dict[int, Task] = {}
-        self._sent_again: dict[int, int] = {}  # by task, the worker in whose own line it waits
+    """Owns one pool, and remembers each task until it is answered, so that a dead worker's tasks can be sent again.
+
+    A dispatcher or a round-robin executor owns it, and so does the worker manager if round-robin workers stay between
+    epochs. The workers end when it is closed or dropped.
+    """
+
+    def __init__(
+        self, pool: Pool, config: WorkerConfig, events: Events, *, forked: bool, replaces_dead_workers: bool
+    ) -> None:
+        self.workers = config.workers
+        self.closed = False
+        self.starting = set(range(config.workers))  # the workers that have not yet said `Started`
+        self.pids: dict[int, int] = {}  # by worker, of those that are running
+
+        # Round-robin executors keep these here, since persistent workers outlive them.
+        self.base_seed = config.base_seed
+        self.worker_states = list(config.worker_states or [None] * config.workers)  # at each one's last delivered batch
+        self.has_served_pass = False
+        self.slots: dict[int, Any] = {}  # by the id of the unanswered task that may write there
+
+        self._pool = pool
+        self._config = config
+        self._events = events
+        self._forked = forked
+        self._replaces_dead_workers = replaces_dead_workers
+        self._tasks: dict[int, Task] = {}  # the unanswered ones, by id
+        self._sent_again: dict[int, int] = {}  # by the id of a task, the worker in whose own queue it was put
         self._crash_tracker = CrashTracker(config)
-        self._failed_starts: Counter[int] = Counter()
-        self._fruitless_deaths = 0
-        self._cautioned = False
-        self._warnings: list[str] = []
+        self._failed_starts: Counter[int] = Counter()  # by worker
+        self._deaths_without_progress = 0
+        self._has_start_warning = False  # every worker would give the same one
+        self._pending_warnings: list[str] = []
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
+        """Queue a task for one worker, or for the first that is free."""
         self._tasks[task.id] = task
         self._pool.submit(task, worker, urgent)
 
     def withdraw(self) -> list[Task]:
+        """Take back the ordinary tasks that no worker has begun."""
         return [self._tasks.pop(task.id) for task in self._pool.withdraw()]
 
     def grow(self, workers: int) -> None:
+        """Start more workers, until there are this many."""
         for worker in range(self.workers, workers):
             self._start_worker(worker)
         self.workers = workers
 
     def collect(self, wait: Wait | None = None) -> list[Done | Retry]:
-        """The results so far. Given a wait, it waits for news, which need not be a result."""
-        if wait is not None and not self._tasks and not self.starting:
-            raise RuntimeError(
-                f"The DataLoader cannot go on: every worker is idle while it waits for {wait.awaited()[0]}. "
-                'This is a bug in unstall. mode="torch" hands out the work in another way, and should avoid it.'
-            )
-        timeout = 0.0 if wait is None else wait.deadline - monotonic()
-        replies = self._pool.collect(max(0.0, timeout))
-        if not replies and wait is not None and timeout <= 0:
-            self._run_out(wait)
-        results = []
+        """Return the answers to tasks that have come so far, and deal with workers that have started or died.
+
+        Given a wait, it blocks until any message comes, so the list may still be empty. It raises TimedOutError once
+        the wait's timeout has passed, and RuntimeError if a dead worker cannot be replaced.
+        """
+        if wait is None:
+            replies = self._pool.collect(0.0)
+        else:
+            if not self._tasks and not self.starting:
+                raise RuntimeError(_describe_deadlock(wait))
+            seconds_left = wait.deadline - wait.clock()
+            replies = self._pool.collect(max(0.0, seconds_left))
+            if not replies and seconds_left <= 0:
+                self._on_deadline(wait)
+
+        answers = []
         for reply in replies:
             if isinstance(reply, Started):
-                self._welcome(reply)
+                self._on_start(reply)
             elif isinstance(reply, Exited):
                 self._on_exit(reply)
             else:
                 del self._tasks[reply.id]
                 if self._sent_again:
                     self._sent_again.pop(reply.id, None)
-                    self._crash_tracker.close_case(reply.id)
-                self._fruitless_deaths = 0
+                    self._crash_tracker.forget(reply.id)
+                self._deaths_without_progress = 0
                 if isinstance(reply, Done):
                     self._events.worked(reply.cost, reply.trace)
-                results.append(reply)
-        while self._warnings:
-            warnings.warn(self._warnings.pop(0), stacklevel=2)
-        return results
+                answers.append(reply)
+
+        while self._pending_warnings:
+            warnings.warn(self._pending_warnings.pop(0), stacklevel=2)
+        return answers
 
     def close(self) -> None:
+        """Stop the workers, and then release the slots that they might have written to."""
         self.closed = True
         self._pool.close()
         self.slots.clear()
+
+    # Starts and deaths
 
     def _start_worker(self, worker: int) -> None:
         self._pool.start_worker(worker)
         self.starting.add(worker)
 
-    def _welcome(self, started: Started) -> None:
+    def _on_start(self, started: Started) -> None:
         if started.failure is not None:
             raise started.failure.rebuild()
         self.starting.discard(started.worker)
-        self.pids[started.worker], self._failed_starts[started.worker] = started.pid, 0
+        self.pids[started.worker] = started.pid
+        self._failed_starts[started.worker] = 0
         self._events.worker_ready(started.worker)
-        if started.warning is not None and not self._cautioned:
-            self._cautioned = True
-            self._warnings.append(started.warning)
+        if started.warning is not None and not self._has_start_warning:
+            self._has_start_warning = True
+            self._pending_warnings.append(started.warning)
 
-    def _on_exit(self, exit: Exited) -> None:
-        worker, death, tasks = exit.worker, name_exit(exit.code), self._tasks
+    def _on_exit(self, exited: Exited) -> None:
+        """Replace a dead worker and send its tasks again, or raise RuntimeError."""
+        worker = exited.worker
+        cause = name_exit(exited.code)
         self.pids.pop(worker, None)
         activity = self._pool.activity(worker)
-        spots = [spot for spot in activity.spots if spot.task in tasks]
-        doing = " while starting" if worker in self.starting else f" while {self._describe(spots)}" if spots else ""
-        text = f"DataLoader worker {worker} (pid {exit.pid}) exited unexpectedly{doing}: it {death}."
-        self._fruitless_deaths += 1
-        self._failed_starts[worker] += worker in self.starting
-        if worker in self.starting and not self._forked and exit.code == 1:
-            raise RuntimeError(text + startup_hint())
-        # Native code aborts or crashes when it gets no memory or thread. No resource limit sends SIGKILL for those.
-        if exit.code != -getattr(signal, "SIGKILL", 0) and (limits := suspected_limits()):
-            text += limits
-            death = f"{death}.{limits.removesuffix('.')}"
-        if not self._config.shared:
-            raise RuntimeError(text)
-        if self._failed_starts[worker] >= _MOST_FAILED_STARTS:
-            raise RuntimeError(f"{text} That has happened {_MOST_FAILED_STARTS} times in a row.")
-        if self._fruitless_deaths > _MOST_FAILED_STARTS * (self.workers + 2):
-            raise RuntimeError(f"{text} Workers have died {self._fruitless_deaths} times with no work done between.")
-        verdicts = self._crash_tracker.judge(spots, tasks, death)
-        if verdicts:
-            self._fruitless_deaths = 0
-        self._start_worker(worker)
-        lost = {*activity.tasks, *(task for task, owner in self._sent_again.items() if owner == worker)}
-        for number in sorted(lost & tasks.keys()):
-            self._send_again(tasks[number], worker, verdicts)
-        self._events.decide("worker-replaced", text)
-        self._warnings.append(f"{text} It has been replaced, and its work is done again.")
+        positions = self._unanswered(activity.spots)
+        message = self._describe_death(exited, positions, cause)
 
-    def _send_again(self, task: Task, worker: int, verdicts: dict[TaskPosition, str]) -> None:
+        self._deaths_without_progress += 1
+        if worker in self.starting:
+            self._failed_starts[worker] += 1
+            if not self._forked and exited.code == 1:
+                raise RuntimeError(message + startup_hint())
+
+        # Native code aborts or crashes when it gets no memory or thread. No resource limit sends SIGKILL for those.
+        limits = "" if exited.code == _KILLED else suspected_limits()
+        if limits:
+            message += limits
+            cause = f"{cause}.{limits.removesuffix('.')}"
+        self._raise_unless_replaceable(worker, message)
+
+        poisoned = self._crash_tracker.record_death(positions, self._tasks, cause)
+        if poisoned:
+            self._deaths_without_progress = 0
+        self._start_worker(worker)
+        for task_id in self._lost_tasks(worker, activity.tasks):
+            self._send_again(self._tasks[task_id], worker, poisoned)
+        self._events.decide("worker-replaced", message)
+        self._pending_warnings.append(f"{message} It has been replaced, and its work is done again.")
+
+    def _raise_unless_replaceable(self, worker: int, message: str) -> None:
+        if not self._replaces_dead_workers:
+            raise RuntimeError(message)
+        if self._failed_starts[worker] >= _MAX_FAILED_STARTS:
+            raise RuntimeError(f"{message} That has happened {_MAX_FAILED_STARTS} times in a row.")
+        deaths = self._deaths_without_progress
+        if deaths > _MAX_FAILED_STARTS * (self.workers + 2):
+            raise RuntimeError(f"{message} Workers have died {deaths} times with no work done between.")
+
+    def _lost_tasks(self, worker: int, taken: list[int]) -> list[int]:
+        """Return the ids of the unanswered tasks that a dead worker had taken, or that were in its own queue."""
+        queued = [task_id for task_id, owner in self._sent_again.items() if owner == worker]
+        return sorted({*taken, *queued} & self._tasks.keys())
+
+    def _send_again(self, task: Task, worker: int, poisoned: dict[TaskPosition, str]) -> None:
+        """Give a lost task to the new worker, with every position in it that is known to be poisoned."""
         assert not isinstance(task, ReadStream)
         assert task.header is not None
-        poisoned = {(spot.batch, spot.place): text for spot, text in verdicts.items() if spot.task == task.id}
+        errors = dict(task.header.poisoned or {})
+        for position, error in poisoned.items():
+            if position.task == task.id:
+                errors[position.batch, position.place] = error
         self._sent_again[task.id] = worker
-        self.submit(
-            task._replace(header=task.header._replace(poisoned={**(task.header.poisoned or {}), **poisoned})), worker
-        )
+        header = task.header._replace(poisoned=errors)
+        self.submit(task._replace(header=header), worker)
 
-    def _describe(self, spots: list[TaskPosition]) -> str:
-        first = ", ".join(describe(self._tasks[spot.task], spot, self._config) for spot in sorted(spots)[:_MOST_STACKS])
-        return first + (f" and {len(spots) - _MOST_STACKS} more" if len(spots) > _MOST_STACKS else "")
+    # Long waits
 
-    def _run_out(self, wait: Wait) -> None:
-        what, tasks = wait.awaited()
-        busy = {}
-        for worker in range(self.workers):
-            if spots := [spot for spot in self._pool.activity(worker).spots if spot.task in self._tasks]:
-                busy[worker] = spots
-        to_blame = {worker: own for worker, spots in busy.items() if (own := [s for s in spots if s.task in tasks])}
-        doings = {worker: self._describe(spots) for worker, spots in (to_blame or busy).items()}
-        doings = doings or dict.fromkeys(sorted(self.starting), "starting")
-        text = "".join(
-            f"\n\nWorker {worker} is {doing}:\n{self._pool.stack(worker).rstrip() or '  (it did not show its stack)'}"
-            for worker, doing in list(doings.items())[:_MOST_STACKS]
-        )
+    def _on_deadline(self, wait: Wait) -> None:
+        """Raise TimedOutError. If there is no timeout, log the wait once and let it go on."""
+        awaited = wait.awaited()
+        stacks = self._describe_workers(awaited.task_ids)
         if wait.timeout:
-            raise TimedOutError(f"DataLoader timed out after {wait.timeout} seconds, waiting for {what}.{text}")
+            raise TimedOutError(
+                f"DataLoader timed out after {wait.timeout} seconds, waiting for {awaited.description}.{stacks}"
+            )
         wait.deadline = math.inf
-        _LOG.warning("DataLoader has waited %g seconds for %s, and goes on waiting.%s", PATIENCE_SECONDS, what, text)
+        _LOG.warning(
+            "DataLoader has waited %g seconds for %s, and goes on waiting.%s",
+            LONG_WAIT_SECONDS,
+            awaited.description,
+            stacks,
+        )
+
+    def _describe_workers(self, task_ids: Collection[int]) -> str:
+        """Return a paragraph, with a stack, for each of the first few workers that hold up these tasks."""
+        text = ""
+        for worker, doing in list(self._workers_to_blame(task_ids).items())[:_MAX_LISTED]:
+            stack = self._pool.stack(worker).rstrip() or "  (it did not show its stack)"
+            text += f"\n\nWorker {worker} is {doing}:\n{stack}"
+        return text
+
+    def _workers_to_blame(self, task_ids: Collection[int]) -> dict[int, str]:
+        """Say what each worker on these tasks is doing; failing those, each busy worker; or else each starting one."""
+        busy = {}
+        on_tasks = {}
+        for worker in range(self.workers):
+            positions = self._unanswered(self._pool.activity(worker).spots)
+            if positions:
+                busy[worker] = positions
+            awaited_positions = [position for position in positions if position.task in task_ids]
+            if awaited_positions:
+                on_tasks[worker] = awaited_positions
+        if not busy:
+            return dict.fromkeys(sorted(self.starting), "starting")
+        blamed = on_tasks or busy
+        return {worker: self._describe_positions(positions) for worker, positions in blamed.items()}
+
+    # What a worker is doing
+
+    def _unanswered(self, positions: list[TaskPosition]) -> list[TaskPosition]:
+        return [position for position in positions if position.task in self._tasks]
+
+    def _describe_death(self, exited: Exited, positions: list[TaskPosition], cause: str) -> str:
+        if exited.worker in self.starting:
+            when = " while starting"
+        elif positions:
+            when = f" while {self._describe_positions(positions)}"
+        else:
+            when = ""
+        return f"DataLoader worker {exited.worker} (pid {exited.pid}) exited unexpectedly{when}: it {cause}."
+
+    def _describe_positions(self, positions: list[TaskPosition]) -> str:
+        listed = sorted(positions)[:_MAX_LISTED]
+        text = ", ".join(describe_position(self._tasks[position.task], position, self._config) for position in listed)
+        if len(positions) > _MAX_LISTED:
+            text += f" and {len(positions) - _MAX_LISTED} more"
+        return text
+
+
+def _describe_deadlock(wait: Wait) -> str:
+    return (
+        f"The DataLoader cannot go on: every worker is idle while it waits for {wait.awaited().description}. "
+        'This is a bug in unstall. mode="torch" hands out the work in another way, and should avoid it.'
+    )

@@ -3,7 +3,6 @@
 The whole loader runs here, on a pool without processes that refuses, dies and answers in any order.
 """
 
-import pickle
 import random
 import warnings
 
@@ -15,15 +14,11 @@ from hypothesis import strategies as st
 import unstall
 from unstall._executor import worker_factory
 from unstall._executor.scheduling.scheduler import Scheduler
-from unstall._transport.encoding import EncodedBatch
-from unstall._transport.messages import Collate, Cost, Done, Exited, LoadBatches, Retry, Started
+from unstall._transport.messages import Exited, Retry, Started
 from unstall._transport.status import Activity
 
+from fakes import finish
 from toys import Apply
-
-
-def encoded(value):
-    return EncodedBatch(pickle.dumps(value), [])
 
 
 class UnrulyLauncher:
@@ -42,30 +37,34 @@ class UnrulyLauncher:
 
 class UnrulyPool:
     def __init__(self, launcher, workers):
-        self.launcher, self.draw, self.workers = launcher, launcher.draw, workers
-        self.news = [Started(worker, worker, None) for worker in range(workers)]
-        self.tasks, self.lost = [], []
+        self.launcher = launcher
+        self.draw = launcher.draw
+        self.workers = workers
+        self.replies = [Started(worker, worker, None) for worker in range(workers)]
+        self.tasks = []
+        self.lost = []
         self.has_straggler = self.draw.random() < 0.5
-        self.lines = {}  # by the id of a task: a worker, "urgent", or None for the common queue
+        self.queues = {}  # by the id of a task: a worker, "urgent", or None for the common queue
 
     def start_worker(self, worker):
-        self.news.append(Started(worker, worker, None))
+        self.replies.append(Started(worker, worker, None))
 
     def activity(self, worker):
         return Activity(self.lost, [])
 
     def submit(self, task, worker=None, urgent=False):
         self.tasks.append(task)
-        self.lines[task.id] = "urgent" if urgent else worker
+        self.queues[task.id] = "urgent" if urgent else worker
 
     def withdraw(self):
-        taken = [task for task in self.tasks if self.lines[task.id] is None and self.draw.random() < 0.5]
+        taken = [task for task in self.tasks if self.queues[task.id] is None and self.draw.random() < 0.5]
         self.tasks = [task for task in self.tasks if task not in taken]
         return taken
 
     def collect(self, timeout):
-        assert self.news or self.tasks or not timeout, "the loop waits, and every worker is idle"
-        replies, self.news = self.news, []
+        assert self.replies or self.tasks or not timeout, "the loop waits, and every worker is idle"
+        replies = self.replies
+        self.replies = []
         for _ in range(self.draw.randint(1 if timeout else 0, 4)):
             if self.tasks and not (replies and isinstance(replies[-1], Exited)):
                 replies.append(self.answer(self.pick()))
@@ -95,22 +94,16 @@ class UnrulyPool:
         return self.done(task)
 
     def die(self, task):
-        """The task is lost, with whatever waits in the line of the worker that had it."""
-        worker = self.lines[task.id]
+        """The task is lost, with whatever waits in the queue of the worker that had it."""
+        worker = self.queues[task.id]
         if worker in (None, "urgent"):
             worker = self.draw.randrange(self.workers)
         self.lost = [task.id]
-        self.tasks = [other for other in self.tasks if self.lines[other.id] != worker]
+        self.tasks = [other for other in self.tasks if self.queues[other.id] != worker]
         return Exited(worker, 0, -9)
 
     def done(self, task):
-        if isinstance(task, Collate):
-            return Done(task.id, [encoded(task.batch.keys)], Cost(largest=100))
-        whole = isinstance(task, LoadBatches)
-        outcomes = [batch.keys for batch in task.batches] if whole else task.keys
-        count = sum(map(len, outcomes)) if whole else len(outcomes)
-        seconds = count * self.launcher.sample_seconds
-        return Done(task.id, list(map(encoded, outcomes)), Cost(count, seconds, 0.0, seconds, 100))
+        return finish(task, self.launcher.sample_seconds)
 
 
 OPTIONS = st.fixed_dictionaries(
@@ -130,10 +123,11 @@ OPTIONS = st.fixed_dictionaries(
 
 def history(options):
     torch.manual_seed(0)
-    loader, batches = unstall.DataLoader(Apply(64), **options), []
+    loader = unstall.DataLoader(Apply(64), **options)
+    batches = []
     for number in range(4):
         batches += [torch.as_tensor(batch).tolist() for batch in loader]
-        torch.rand(number // 2)  # some forecasts miss
+        torch.rand(number // 2)  # some predictions miss
     return batches
 
 
@@ -144,14 +138,14 @@ def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, tr
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* It has been replaced")
         warnings.filterwarnings("ignore", ".* generators have one seed")
-        patch.setattr(worker_factory, "_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
+        patch.setattr(worker_factory, "_local_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
         expected = history(options | {"in_order": True})
-        patch.setattr(worker_factory, "_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))
+        patch.setattr(worker_factory, "_local_launcher", lambda *_: UnrulyLauncher(seed, trouble, sample_seconds))
         batches = history(options)
     assert batches == expected if options["in_order"] else sorted(batches) == sorted(expected)
 
 
 def test_waiting_for_idle_workers_is_an_error(system, monkeypatch):
-    monkeypatch.setattr(Scheduler, "dispatch", lambda _: None)
+    monkeypatch.setattr(Scheduler, "send_batches", lambda _: None)
     with pytest.raises(RuntimeError, match=r"every worker is idle.*indices \[0, 1\]"):
         list(unstall.DataLoader(Apply(8), 2, num_workers=2))

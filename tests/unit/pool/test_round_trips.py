@@ -1,4 +1,4 @@
-"""How the schedule adapts to workers that are a round trip away, on a simulated clock."""
+"""How the scheduler adapts to workers that are a round trip away, on a simulated clock."""
 
 import pytest
 
@@ -12,7 +12,7 @@ class Remote(Simulation):
     def __init__(self, trip, *args, **options):
         super().__init__(*args, **options)
         self.trip = trip
-        self.schedule._cost_model.round_trips.observe(trip, None)
+        self.cost_model.round_trips.observe(trip, None)
 
     def perform(self, task):
         end, *rest = super().perform(task)
@@ -28,7 +28,8 @@ def test_a_long_trip_does_not_slow_the_flow(trip, seconds):
 
 def test_tasks_grow_with_the_trip():
     def samples_in_a_task(trip):
-        (simulation := Remote(trip, 8, lambda _: 0.001)).train(600, 0)
+        simulation = Remote(trip, 8, lambda _: 0.001)
+        simulation.train(600, 0)
         task = next(task for task in reversed(simulation.tasks) if not isinstance(task, Collate))
         return len(task.keys) if isinstance(task, LoadSamples) else SIZE * len(task.batches)
 
@@ -36,7 +37,7 @@ def test_tasks_grow_with_the_trip():
 
 
 def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
-    simulation = Remote(0.2, 8, lambda _: 0.005, sample_bytes=150_000, most_bytes=10 * SIZE * 150_000)
+    simulation = Remote(0.2, 8, lambda _: 0.005, sample_bytes=150_000, max_bytes=10 * SIZE * 150_000)
     simulation.train(100, 0)
     assert all(isinstance(task, LoadBatches) for task in simulation.tasks[-50:])
     assert simulation.deepest == 10

@@ -1,4 +1,8 @@
-"""Measured costs in; the size of parts, bundles, slots and the buffer out."""
+"""Turns the measured costs of loading into sizes: of parts, of bundles, of slots and of the buffer.
+
+An expensive batch is split into parts, which several workers load at once. Cheap batches are loaded whole, several to
+a task, and those make a bundle. A straggler is a task that takes far longer than is usual.
+"""
 
 import math
 
@@ -10,171 +14,235 @@ from unstall._transport.memory import round_up
 from unstall._transport.messages import Cost
 from unstall._util.smoothing import smooth
 
+# Parts
+
 # Parts this long make the flow even, while the messages about them stay a small cost.
 _PART_SECONDS = 3e-3
 # There are more parts than workers only to keep them under this length, so that a slow one holds up little.
 _LONG_PART_SECONDS = 50e-3
-_MOST_PARTS = 16
-# With finished batches in hand, a part may take this share of the time that they last.
+_MAX_PARTS = 16
+# With finished batches in the buffer, a part may take this share of the time that they last.
 _SLACK_SHARE = 0.75
-# Sharing a batch costs each sample a pickle and an unpickle, which must stay small beside loading it.
-_CHEAPEST_SHARED_SAMPLE = 200e-6
-_MOST_SHIPPING_SHARE = 0.25
+# Splitting a batch costs each sample a pickle and an unpickle, which must stay small beside loading it.
+_MIN_SPLIT_SAMPLE_SECONDS = 200e-6
+_MAX_COPYING_SHARE = 0.25
+# Before anything is measured, batches are split unless they have more samples than this.
+_MAX_UNMEASURED_SPLIT_SAMPLES = 256
+
+# Bundles
+
 # Cheap batches are bundled into tasks of this size, so that they share one message.
 _BUNDLE_SECONDS = 5e-3
 _BUNDLE_BYTES = 2 << 20
-_LARGEST_BUNDLE = 16
-# Before anything is measured: this many batches, shared unless they are huge.
-_FIRST_DEPTH = 4
-_LARGEST_UNMEASURED_SHARED = 256
-_ROOMS_IN_A_SHARED_SLOT = 3  # for the rows, the samples and the collation
+_MAX_BUNDLE_SIZE = 16
+
+# The buffer
+
+_FIRST_DEPTH = 4  # batches, before anything is measured
+_AREAS_IN_A_SPLIT_SLOT = 3  # for the rows, the samples and the collation
 # Without stragglers, large batches are not queued beyond this.
-_CALM_BYTES = 512 << 20
+_USUAL_BUFFER_BYTES = 512 << 20
+_PEAK_BYTES_DECAY = 0.95
+# The workers never rest if a training step takes less than this share of the time that they need for a batch.
+_SATURATED_STEP_SHARE = 0.2
+_STEP_DECAY = 0.8
+
+# Stragglers
+
 # A task that overruns by less than this was only waiting for a core.
-_SHORTEST_STRAGGLE = 0.02
+_MIN_OVERRUN_SECONDS = 0.02
 # Stragglers come in clusters, and after one the buffer takes a while to fill again.
-_STRAGGLE_COVER = 3.0
-_STRAGGLE_FADE = 0.998  # for each batch: half is forgotten after 350
-_HICCUPS = 2  # any machine has so many. More are stragglers, which would queue up behind each other in a bundle
-_MOST_STRAGGLE_DEPTH = 256
-_STARVED = 0.2  # a step as a share of the time that the workers need for a batch
-_STEP_FADE = 0.8
-_SIZE_FADE = 0.95
-# On a near network much of a round trip is computing, in the trainer and the worker. So a part lasts this many trips.
+_OVERRUN_SAFETY_FACTOR = 3.0
+_STRAGGLER_DECAY = 0.998  # for each batch: half is forgotten after 350
+# Any machine has this many. More of them would queue up behind each other in a bundle.
+_USUAL_STRAGGLERS = 2
+_MAX_DEPTH_FOR_STRAGGLERS = 256
+
+# Workers on other machines
+
+# On a near network much of a round trip is computing, at both ends. So a part lasts this many trips.
 _TRIPS_PER_PART = 50
 _TRIPS_PER_BUNDLE = 8  # fewer, since a bundle holds its first batch back
-# A larger batch is not shared between other machines: its samples would cross the network three times.
-_LARGEST_SHARED_REMOTELY = 1 << 20
-_MOST_TRIP_DEPTH = 256
-_TRIP_COVER = 3.0  # a shared batch may make two trips, and they vary
+# A larger batch is not split between other machines: its samples would cross the network three times.
+_MAX_REMOTE_SPLIT_BYTES = 1 << 20
+_MAX_DEPTH_FOR_TRIPS = 256
+_TRIP_SAFETY_FACTOR = 3.0  # a split batch may make two trips, and they vary
 
 
-def _peak(peak: int, value: int) -> int:
-    return max(value, int(peak * _SIZE_FADE)) if value else peak
+def _recent_peak(peak: int, value: int) -> int:
+    """Update a maximum that slowly forgets. A value of 0 means that nothing was measured."""
+    if not value:
+        return peak
+    return max(value, int(peak * _PEAK_BYTES_DECAY))
 
 
 class CostModel:
-    """One for each loader, so that what it has learned outlasts the workers."""
+    """What a loader has learned about the time and the memory that its batches take.
+
+    The worker manager owns one for the life of the loader, so that what was learned outlasts the workers.
+    """
 
     def __init__(self) -> None:
         self.round_trips = RoundTripEstimator()
-        self._slots = SlotSizes.here()
-        self.shippable = True
-        self.seed_all = False
+        self._slot_sizes = SlotSizes.for_this_system()
+
+        # Learned from tasks that workers have refused:
+        self.can_copy_samples = True  # from one worker to another
+        self.seed_all = False  # workers must seed every generator, even those that seem unused
+
+        # Sizes. Each is 0 until it has been measured.
         self.batch_bytes = 0
         self.sample_bytes = 0
-        self.row_sizes: tuple[int, ...] = ()
-        self._outside_rows = 0
-        self._loading: float | None = None  # seconds for each sample, as are the next two
-        self._shipping: float | None = None
-        self._whole: float | None = None
-        self._straggle = 0.0
-        self._stragglers = 0.0  # how many there have been of late
-        self._step = 0.0  # the longest recent time from a batch to the request for the next
-        self._interval: float | None = None
+        self.row_sizes: tuple[int, ...] = ()  # of a sample's large tensors, which go straight into the batch's rows
+        self._bytes_outside_rows = 0  # of a sample
+
+        # Seconds for each sample:
+        self._loading_seconds: float | None = None  # in the dataset
+        self._copying_seconds: float | None = None  # that splitting its batch adds
+        self._total_seconds: float | None = None  # all told, in a batch that is loaded whole
+
+        self._overrun_seconds = 0.0  # of the worst recent straggler
+        self._recent_stragglers = 0.0
+        self._step_seconds = 0.0  # the longest recent time from a delivery to the request for the next batch
+        self._delivery_interval: float | None = None
         self._last_delivery: float | None = None
 
+    # Measurements
+
     def observe_batches(self, cost: Cost) -> None:
-        self.batch_bytes = _peak(self.batch_bytes, cost.largest)
+        """Record a task that made whole batches, by loading or only by collating."""
+        self.batch_bytes = _recent_peak(self.batch_bytes, cost.largest)
         if cost.samples:
             self._observe_loading(cost)
-            self._whole = smooth(self._whole, cost.total / cost.samples)
+            self._total_seconds = smooth(self._total_seconds, cost.total / cost.samples)
 
     def observe_samples(self, cost: Cost) -> None:
+        """Record a task that loaded a part of a batch."""
         if cost.samples:  # a task that fails as a whole measures none
             self._observe_loading(cost)
         if cost.largest:
-            self._shipping = smooth(self._shipping, cost.shipping / cost.samples)
-            self.sample_bytes = _peak(self.sample_bytes, cost.largest)
-            self._outside_rows = _peak(self._outside_rows, cost.outside_rows)
+            self._copying_seconds = smooth(self._copying_seconds, cost.shipping / cost.samples)
+            self.sample_bytes = _recent_peak(self.sample_bytes, cost.largest)
+            self._bytes_outside_rows = _recent_peak(self._bytes_outside_rows, cost.outside_rows)
             self.row_sizes = cost.row_sizes
 
     def observe_request(self, now: float) -> None:
+        """Record that the user has asked for the next batch."""
         if self._last_delivery is not None:
-            self._step = max(now - self._last_delivery, self._step * _STEP_FADE)
-
-    def is_starved(self, size: int, workers: int) -> bool:
-        """Whether training takes so little time beside loading that the workers never rest."""
-        return self._last_delivery is not None and self._step < _STARVED * size * (self._loading or 0.0) / workers
+            self._step_seconds = max(now - self._last_delivery, self._step_seconds * _STEP_DECAY)
 
     def observe_delivery(self, now: float) -> None:
+        """Record that a batch has gone to the user."""
         if self._last_delivery is not None:
-            self._interval = smooth(self._interval, now - self._last_delivery)
+            self._delivery_interval = smooth(self._delivery_interval, now - self._last_delivery)
         self._last_delivery = now
-        self._straggle *= _STRAGGLE_FADE
-        self._stragglers *= _STRAGGLE_FADE
+        self._overrun_seconds *= _STRAGGLER_DECAY
+        self._recent_stragglers *= _STRAGGLER_DECAY
 
     def _observe_loading(self, cost: Cost) -> None:
-        if cost.warm and self._loading is not None:
-            overrun = cost.loading - 2 * self._loading * cost.samples
-            if overrun > _SHORTEST_STRAGGLE:
-                self._straggle = max(self._straggle, overrun)
-                self._stragglers += 1
-        self._loading = smooth(self._loading, cost.loading / cost.samples)
+        if cost.warm and self._loading_seconds is not None:
+            overrun = cost.loading - 2 * self._loading_seconds * cost.samples
+            if overrun > _MIN_OVERRUN_SECONDS:
+                self._overrun_seconds = max(self._overrun_seconds, overrun)
+                self._recent_stragglers += 1
+        self._loading_seconds = smooth(self._loading_seconds, cost.loading / cost.samples)
 
-    def is_worth_sharing(self, size: int) -> bool:
-        """Whether the samples of a batch of this size are worth shipping one by one."""
-        if self._loading is None:
-            return self.shippable and size <= _LARGEST_UNMEASURED_SHARED
-        return (
-            self.shippable
-            and not (
-                self.round_trips.seconds and (self.batch_bytes or size * self.sample_bytes) > _LARGEST_SHARED_REMOTELY
-            )
-            and max(self.batch_bytes, size * self.sample_bytes) <= self._slots.largest_shared
-            and self._loading >= _CHEAPEST_SHARED_SAMPLE
-            and (self._shipping or 0.0) <= _MOST_SHIPPING_SHARE * self._loading
-        )
+    # Tasks. Here and below, `batch_size` counts samples.
 
-    def parts(self, size: int, workers: int, finished: int = 0) -> int:
-        """Into how many parts to cut a batch that is worth sharing, when so many `finished` ones come before it."""
-        if self._loading is None:
-            return min(workers, size)
-        seconds = size * self._loading
-        longest = max(
-            _PART_SECONDS, _TRIPS_PER_PART * self.round_trips.seconds, _SLACK_SHARE * finished * (self._interval or 0.0)
-        )
-        most = workers * max(1, min(_MOST_PARTS, int(seconds / _LONG_PART_SECONDS)) // workers)
-        return max(1, min(int(seconds / longest), size, most))
+    def are_workers_saturated(self, batch_size: int, workers: int) -> bool:
+        """Return whether training takes so little time beside loading that the workers never rest."""
+        if self._last_delivery is None or self._loading_seconds is None:
+            return False
+        return self._step_seconds < _SATURATED_STEP_SHARE * batch_size * self._loading_seconds / workers
 
-    def bundle(self, size: int) -> int:
-        """How many whole batches to put in one task."""
-        if self._whole is None or self._stragglers > _HICCUPS:
+    def is_worth_splitting(self, batch_size: int) -> bool:
+        """Return whether a batch's samples are worth copying one by one, so that several workers can load them."""
+        if not self.can_copy_samples:
+            return False
+        if self._loading_seconds is None:
+            return batch_size <= _MAX_UNMEASURED_SPLIT_SAMPLES
+
+        bytes_of_samples = batch_size * self.sample_bytes
+        if self.round_trips.seconds and (self.batch_bytes or bytes_of_samples) > _MAX_REMOTE_SPLIT_BYTES:
+            return False
+        if max(self.batch_bytes, bytes_of_samples) > self._slot_sizes.max_split_batch_bytes:
+            return False
+        if self._loading_seconds < _MIN_SPLIT_SAMPLE_SECONDS:
+            return False
+        return (self._copying_seconds or 0.0) <= _MAX_COPYING_SHARE * self._loading_seconds
+
+    def count_parts(self, batch_size: int, workers: int, finished: int = 0) -> int:
+        """Return into how many parts to split a batch, when `finished` batches are ready to be delivered before it."""
+        if self._loading_seconds is None:
+            return min(workers, batch_size)
+        batch_seconds = batch_size * self._loading_seconds
+        slack_seconds = _SLACK_SHARE * finished * (self._delivery_interval or 0.0)
+        part_seconds = max(_PART_SECONDS, _TRIPS_PER_PART * self.round_trips.seconds, slack_seconds)
+        long_parts = min(_MAX_PARTS, int(batch_seconds / _LONG_PART_SECONDS))
+        parts_per_worker = max(1, long_parts // workers)
+        return max(1, min(int(batch_seconds / part_seconds), batch_size, workers * parts_per_worker))
+
+    def bundle_size(self, batch_size: int) -> int:
+        """Return how many whole batches to put in one task."""
+        if self._total_seconds is None or self._recent_stragglers > _USUAL_STRAGGLERS:
             return 1
-        by_time = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.round_trips.seconds) / (self._whole * size + 1e-9)
-        return max(1, min(int(by_time), _BUNDLE_BYTES // (self.batch_bytes + 1), _LARGEST_BUNDLE))
+        task_seconds = max(_BUNDLE_SECONDS, _TRIPS_PER_BUNDLE * self.round_trips.seconds)
+        by_time = int(task_seconds / (self._total_seconds * batch_size + 1e-9))
+        by_bytes = _BUNDLE_BYTES // (self.batch_bytes + 1)
+        return max(1, min(by_time, by_bytes, _MAX_BUNDLE_SIZE))
 
-    def footprint(self, size: int, shared: bool) -> int:
-        """The bytes that an undelivered batch holds, or 0 if that is not known yet."""
-        batch = self.batch_bytes or size * self.sample_bytes
-        return batch + size * self._outside_rows if shared else batch
+    # The buffer
 
-    def depth(self, size: int, workers: int, shared: bool) -> int:
-        """How many batches to load ahead, if memory allows."""
-        bundle = 1 if shared else self.bundle(size)
-        room = self.room_for_batches(bundle) * (_ROOMS_IN_A_SHARED_SLOT if shared else 1)
-        slots = max(1, self._slots.most_mapped // max(SMALLEST_SLOT, room))
-        return min(self._useful_depth(size, workers, shared), slots * bundle)
+    def footprint(self, batch_size: int, is_split: bool) -> int:
+        """Return the bytes that an undelivered batch holds, or 0 if that is not known yet."""
+        batch_bytes = self.batch_bytes or batch_size * self.sample_bytes
+        if is_split:
+            return batch_bytes + batch_size * self._bytes_outside_rows
+        return batch_bytes
 
-    def _useful_depth(self, size: int, workers: int, shared: bool) -> int:
-        footprint = self.footprint(size, shared)
+    def depth(self, batch_size: int, workers: int, is_split: bool) -> int:
+        """Return how many batches are worth loading ahead, as far as their slots fit in the address space."""
+        if is_split:
+            batches_per_slot = 1
+            slot_bytes = self.room_for_batches(1) * _AREAS_IN_A_SPLIT_SLOT
+        else:
+            batches_per_slot = self.bundle_size(batch_size)
+            slot_bytes = self.room_for_batches(batches_per_slot)
+        max_slots = max(1, self._slot_sizes.max_mapped_bytes // max(SMALLEST_SLOT, slot_bytes))
+        return min(self._useful_depth(batch_size, workers, is_split), max_slots * batches_per_slot)
+
+    def _useful_depth(self, batch_size: int, workers: int, is_split: bool) -> int:
+        """Return enough batches to keep every worker busy, and to last through a straggler and a round trip."""
+        footprint = self.footprint(batch_size, is_split)
         if not footprint:
-            return _FIRST_DEPTH if shared else max(_FIRST_DEPTH, workers)
-        least = _FIRST_DEPTH + (0 if shared else workers) if workers > 1 else _FIRST_DEPTH
-        depth = max(least, min(2 * workers + 2, _CALM_BYTES // footprint)) * self.bundle(size)
-        if self._interval and self._straggle > _SHORTEST_STRAGGLE / 2:
-            depth += min(_MOST_STRAGGLE_DEPTH, math.ceil(_STRAGGLE_COVER * self._straggle / self._interval))
-        if self.round_trips.seconds and self._loading is not None:
-            interval = max(self._interval or 0.0, size * self._loading / workers, 1e-6)
-            on_the_way = math.ceil(_TRIP_COVER * self.round_trips.seconds / interval)
-            depth += min(on_the_way, _MOST_TRIP_DEPTH, _CALM_BYTES // footprint)
+            return _FIRST_DEPTH if is_split else max(_FIRST_DEPTH, workers)
+
+        min_depth = _FIRST_DEPTH
+        if workers > 1 and not is_split:
+            min_depth += workers
+        by_bytes = _USUAL_BUFFER_BYTES // footprint
+        depth = max(min_depth, min(2 * workers + 2, by_bytes)) * self.bundle_size(batch_size)
+
+        if self._delivery_interval and self._overrun_seconds > _MIN_OVERRUN_SECONDS / 2:
+            used_meanwhile = math.ceil(_OVERRUN_SAFETY_FACTOR * self._overrun_seconds / self._delivery_interval)
+            depth += min(used_meanwhile, _MAX_DEPTH_FOR_STRAGGLERS)
+
+        if self.round_trips.seconds and self._loading_seconds is not None:
+            interval = max(self._delivery_interval or 0.0, batch_size * self._loading_seconds / workers, 1e-6)
+            on_the_way = math.ceil(_TRIP_SAFETY_FACTOR * self.round_trips.seconds / interval)
+            depth += min(on_the_way, _MAX_DEPTH_FOR_TRIPS, by_bytes)
         return depth
 
-    def room_for_batches(self, count: int) -> int:
-        return self._slots.room_for(self.batch_bytes * count) if self.batch_bytes else self._slots.unmeasured()
+    # Slots
 
-    def room_for_sample(self, size: int) -> int:
-        """For each sample of a batch of this size."""
+    def room_for_batches(self, count: int) -> int:
+        """Return the bytes to reserve for this many whole batches together."""
+        if self.batch_bytes:
+            return self._slot_sizes.room_for(self.batch_bytes * count)
+        return self._slot_sizes.unmeasured()
+
+    def room_for_sample(self, batch_size: int) -> int:
+        """Return the bytes to reserve for each sample of a batch."""
         if self.sample_bytes:
-            return self._slots.room_for(self.sample_bytes, size)
-        return round_up(self.room_for_batches(1) // size + 1, ALIGNMENT)
+            return self._slot_sizes.room_for(self.sample_bytes, batch_size)
+        return round_up(self.room_for_batches(1) // batch_size + 1, ALIGNMENT)

@@ -1,4 +1,4 @@
-"""What the schedule keeps of each batch and task."""
+"""The records that the scheduler keeps of each batch and task."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,64 +11,79 @@ from unstall._transport.messages import Collate, LoadBatches, LoadSamples
 
 
 class Part:
-    """Samples that one task loads."""
+    """The samples that one `LoadSamples` task loads. The batches or the prefetch that need them keep it alive."""
 
-    __slots__ = ("outcomes", "slot", "task", "tie_uses")
+    __slots__ = ("outcomes", "slot", "task_id", "tie_uses")
 
-    def __init__(self, task: int, slot: Any) -> None:
-        self.task, self.slot = task, slot
-        self.outcomes: list[EncodedBatch | Failure] | None = None
-        self.tie_uses: dict[int, set[TieUse]] = {}  # by the sample's place
+    def __init__(self, task_id: int, slot: Any) -> None:
+        self.task_id = task_id
+        self.slot = slot
+        self.outcomes: list[EncodedBatch | Failure] | None = None  # one for each sample, once the task is answered
+        self.tie_uses: dict[int, set[TieUse]] = {}  # by the sample's position in the part
+
+
+# The part that loads a sample, and the sample's position in it. A plain tuple, since one is made for each sample.
+SampleSource = tuple[Part, int]
 
 
 class Uncollated(NamedTuple):
-    """Samples for the trainer to collate, each with the slot that it lies in."""
+    """Loaded samples for the main process to collate, each with the slot that it lies in."""
 
     keys: Any
     samples: list[EncodedBatch]
     slots: list[Any]
 
 
+# What has become of a batch. An Exception is the sampler's own, and None means that the batch is not finished.
 Outcome = EncodedBatch | Uncollated | Failure | Exception | None
-_NO_USES: frozenset[TieUse] = frozenset()
+_NO_TIE_USES: frozenset[TieUse] = frozenset()
 
 
 class Batch:
+    """The progress of one batch. The scheduler owns it from when it is planned until it is delivered or dropped.
+
+    A batch that must be loaded again gets a new record, so that late answers to the old tasks cannot reach it.
+    """
+
     __slots__ = (
         "bad",
+        "collation_start",
         "dropped",
-        "missing",
+        "missing_parts",
         "outcome",
         "pass_info",
-        "pieces",
         "request",
         "sent",
         "slot",
-        "start",
+        "sources",
         "tie_uses",
         "uncollated",
     )
 
     def __init__(self, request: BatchRequest, pass_info: PassInfo) -> None:
-        self.request, self.pass_info = request, pass_info
+        self.request = request
+        self.pass_info = pass_info
         self.outcome: Outcome = request.error
-        self.uncollated: Uncollated | None = None  # while a worker is asked to collate
-        self.bad: Sequence[tuple[Any, Failure]] = ()
+        self.bad: Sequence[tuple[Any, Failure]] = ()  # the key and the error of each sample that was left out
+        self.tie_uses = _NO_TIE_USES  # what its samples drew from generators that start alike
         self.slot: Any = None
-        self.start = 0  # where in the slot collation may write
-        self.pieces: list[tuple[Part, int]] = []  # for each sample, its part and its place there
-        self.missing = 0
-        self.tie_uses: frozenset[TieUse] = _NO_USES
-        self.sent = self.dropped = False
+        self.sent = False  # it has had its turn to be sent to the workers, even if it needed no task
+        self.dropped = False
+
+        # For a batch whose samples are loaded apart:
+        self.sources: list[SampleSource] = []  # one for each sample, until the collation begins
+        self.missing_parts = 0
+        self.collation_start = 0  # the offset in the slot from which the collation may write
+        self.uncollated: Uncollated | None = None  # while a worker has a collation that the main process could do
 
 
 class PendingTask(NamedTuple):
-    """A task that has no reply yet."""
+    """A task that has not been answered yet."""
 
     task: LoadBatches | LoadSamples | Collate
-    batches: list[Batch]
-    part: Part | None
-    slots: list[Any]  # what the task reads and writes may not be reused before it ends
+    batches: list[Batch]  # that wait for it
+    part: Part | None  # only for `LoadSamples`
+    slots: list[Any]  # held here, because what the task reads and writes may not be reused before it ends
 
     @property
     def pass_info(self) -> PassInfo:
@@ -76,18 +91,9 @@ class PendingTask(NamedTuple):
         return self.task.header.pass_info
 
 
-class Area(NamedTuple):
-    """Where in a slot the parts write their samples."""
-
-    slot: Any
-    columns: tuple[tuple[int, int], ...]
-    start: int
-    room: int  # for each sample, beside its rows
-
-
 class SamplePrefetch(NamedTuple):
-    """Samples of a lap whose order is not known yet."""
+    """The samples of a later pass, which are loaded before its order is known."""
 
     pass_info: PassInfo
-    batches: int
-    pieces: dict[int, tuple[Part, int]]
+    batches: int  # how many they will make
+    sources: dict[int, SampleSource]  # by dataset index, of the samples that no batch has taken yet

@@ -1,385 +1,345 @@
 """Follows each batch from the moment it is planned until it is delivered.
 
-    guessed --the real sampler asks for it--> wanted --> delivered
+    predicted --the real sampler asks for it--> requested --> delivered
 
-Meanwhile it is loaded: whole, or in parts that are then collated, or from a stock of samples loaded ahead.
+Meanwhile it is loaded in one of three ways: whole; in parts that are then collated; or from prefetched samples.
 """
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
 
 from unstall._executor.scheduling.cost_model import CostModel
-from unstall._executor.scheduling.records import Area, Batch, Part, PendingTask, SamplePrefetch, Uncollated
-from unstall._rng.seeds import Groups, PassInfo
+from unstall._executor.scheduling.records import Batch, SamplePrefetch, Uncollated
+from unstall._executor.scheduling.sizing import Limits, Sizing
+from unstall._executor.scheduling.tasks import TakeSlot, TaskTable
+from unstall._rng.seeds import PassInfo
 from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._transport.failure import Failure
-from unstall._transport.memory import PAGE, round_up
-from unstall._transport.messages import BatchSpec, Collate, Done, LoadBatches, LoadSamples, Rows, Task, TaskHeader
+from unstall._transport.messages import Done
 
-_LONGEST_STRIDE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
-# The trainer collates a batch of up to this size itself if it is due, or if the workers are on other machines.
-# That is quicker than asking one.
-_LARGEST_LOOSE = 1 << 20
-
-
-class Limits(NamedTuple):
-    workers: int
-    threads: int  # in each
-    tolerant: bool  # bad samples are skipped or replaced
-    splittable: bool  # the dataset allows a batch's samples to be loaded apart
-    default_collation: bool  # it runs none of the user's code, so the trainer can do it too
-    most_bytes: int
-    strict_bytes: bool  # the user chose `most_bytes`, so even the first batches must respect it
-    most_batches: int | None
+# The main process collates a batch of up to this size itself if it is due, or if the workers are on other machines.
+# That is quicker than asking one of them.
+_MAX_BYTES_TO_COLLATE_HERE = 1 << 20
 
 
 class Scheduler:
-    def __init__(self, cost_model: CostModel, limits: Limits, take_slot: Callable[[int, bool], Any]) -> None:
-        self.wanted: deque[Batch] = deque()
-        self.guesses: deque[Batch] = deque()
-        self.outbox: list[Task] = []
+    """The queue of planned batches. It decides when and how each is loaded, and says when one is ready.
+
+    A dispatcher owns it, and keeps it when the workers are restarted.
+    """
+
+    def __init__(self, cost_model: CostModel, limits: Limits, take_slot: TakeSlot) -> None:
+        self.sizing = Sizing(cost_model, limits)
+        self.tasks = TaskTable(cost_model, take_slot)
+        self.requested: deque[Batch] = deque()  # by the real sampler
+        self.predicted: deque[Batch] = deque()  # these come after all that are requested
         self.horizon: int | None = None  # load no more than this many of the batches to come
-        self.least_depth = 0
-        self.groups: Groups = ()  # of the stored generators
-        self.depth = self.bundle = self.stride = 1
-        self._cost_model, self.limits, self._take_slot = cost_model, limits, take_slot
-        self._unsent: deque[Batch] = deque()
-        self._pending_tasks: dict[int, PendingTask] = {}
-        self._stocks: dict[int, SamplePrefetch] = {}
-        self._attempts: dict[int, int] = {}
-        self._numbers = itertools.count(1)
-        self._dropped = False
-        self._has_gaps = False  # since a reload, sent batches may follow unsent ones
-        self._current = 0  # the number of the lap being delivered
-        self._size = 1  # samples in a full batch
+        self._cost_model = cost_model
+        self._unsent: deque[Batch] = deque()  # those of both queues that have not been sent, in order
+        self._prefetches: dict[int, SamplePrefetch] = {}  # by the number of the pass
+        self._has_dropped = False  # since the last call of `unneeded_tasks`
+        self._has_gaps = False  # after a reload, sent batches may follow unsent ones
 
     # Planning
 
-    def is_guessed(self, request: BatchRequest, pass_info: PassInfo) -> bool:
-        if not self.guesses:
+    def room(self) -> int:
+        """Return how many more batches are worth planning now."""
+        depth = self.sizing.depth
+        if self.horizon is not None:
+            depth = min(depth, self.horizon)
+        return depth - len(self.requested) - len(self.predicted)
+
+    def add_request(self, request: BatchRequest, pass_info: PassInfo) -> None:
+        """Plan a batch that the real sampler has asked for, and that was not predicted."""
+        assert not self.predicted
+        self.requested.append(self._plan(request, pass_info))
+
+    def add_prediction(self, request: BatchRequest, pass_info: PassInfo) -> None:
+        """Plan a batch that the real sampler is expected to ask for."""
+        self.predicted.append(self._plan(request, pass_info))
+
+    def is_predicted(self, request: BatchRequest, pass_info: PassInfo) -> bool:
+        """Return whether the first predicted batch is this one, with the same keys and the same seeds."""
+        if not self.predicted:
             return False
-        guess = self.guesses[0]
+        first = self.predicted[0]
         return (
-            guess.request.number == request.number
-            and guess.pass_info == pass_info
-            and same_keys(guess.request.keys, request.keys)
+            first.request.number == request.number
+            and first.pass_info == pass_info
+            and same_keys(first.request.keys, request.keys)
         )
 
-    def confirm(self, request: BatchRequest) -> None:
-        """The real sampler asked for the first guess."""
-        self.wanted.append(batch := self.guesses.popleft())
+    def confirm_prediction(self, request: BatchRequest) -> None:
+        """Note that the real sampler has asked for the first predicted batch."""
+        batch = self.predicted.popleft()
+        self.requested.append(batch)
         batch.request = request
 
-    def want(self, request: BatchRequest, pass_info: PassInfo) -> None:
-        """The real sampler asked for a batch that was not guessed."""
-        assert not self.guesses
-        self.wanted.append(self._plan(request, pass_info))
-
-    def guess(self, request: BatchRequest, pass_info: PassInfo) -> None:
-        self.guesses.append(self._plan(request, pass_info))
-
     def _plan(self, request: BatchRequest, pass_info: PassInfo) -> Batch:
-        self._unsent.append(batch := Batch(request, pass_info))
-        if request.number == 0 or request.size > self._size:
-            self._size = max(1, request.size)
-            self.resize()
+        batch = Batch(request, pass_info)
+        self._unsent.append(batch)
+        if request.number == 0 or request.size > self.sizing.batch_size:
+            self.sizing.batch_size = max(1, request.size)
+            self.sizing.update()
         return batch
 
-    def room(self) -> int:
-        """How many more batches are worth planning now."""
-        depth = self.depth if self.horizon is None else min(self.depth, self.horizon)
-        return depth - len(self.wanted) - len(self.guesses)
-
-    def can_stock(self) -> bool:
-        """A stock uses the workers' idle time. Without any, it would only turn an even flow into bursts."""
-        limits, cost_model = self.limits, self._cost_model
-        is_starved = cost_model.is_starved(self._size, limits.workers * limits.threads)
-        return limits.splittable and cost_model.is_worth_sharing(self._size) and not is_starved
-
-    def stock(self, pass_info: PassInfo, indices: Sequence[int], current: PassInfo) -> bool:
-        """Load a later lap's samples in any order. Returns whether that lap is stocked."""
-        if pass_info.number in self._stocks:
+    def prefetch_samples(self, pass_info: PassInfo, indices: Sequence[int], current_pass: PassInfo) -> bool:
+        """Load the samples of a later pass in any order. Returns False if the buffer has no room for them."""
+        if pass_info.number in self._prefetches:
             return True
-        batches = -(-len(indices) // self._size)
-        ahead = sum(stock.batches for stock in self._stocks.values() if stock.pass_info != current)
-        if self.room() <= ahead or len(self.wanted) + len(self.guesses) + ahead + batches > self._most_batches():
+        sizing = self.sizing
+        batches = math.ceil(len(indices) / sizing.batch_size)
+        prefetched = sum(other.batches for other in self._prefetches.values() if other.pass_info != current_pass)
+        planned = len(self.requested) + len(self.predicted)
+        if self.room() <= prefetched or planned + prefetched + batches > sizing.max_depth():
             return False
-        keys, cost_model = [int(index) for index in indices], self._cost_model
-        room = cost_model.room_for_sample(self._size)
-        area = Area(self._take_slot(room * len(keys), bool(cost_model.sample_bytes)), (), 0, room)
-        count = self._parts(len(keys))
-        pieces = dict(zip(keys, self._send_parts(keys, 0, pass_info, area, count, []), strict=True))
-        self._stocks[pass_info.number] = SamplePrefetch(pass_info, batches, pieces)
+        keys = [int(index) for index in indices]
+        sources = self.tasks.send_prefetch(keys, pass_info, sizing.count_parts(len(keys)), sizing.batch_size)
+        self._prefetches[pass_info.number] = SamplePrefetch(pass_info, batches, dict(zip(keys, sources, strict=True)))
         return True
 
     # Dropping
 
-    def abandon(self, new: PassInfo) -> None:
-        """Keep only what may serve the lap that begins, or later ones."""
-        self._current = new.number
-        self._drop([*self.wanted, *(batch for batch in self.guesses if batch.pass_info.number < new.number)])
-        own = self._stocks.get(new.number)
-        if own is not None and own.pass_info != new:
-            self._drop_stocks(new.number)
-        self._stocks = {number: stock for number, stock in self._stocks.items() if number >= new.number}
-        self._attempts = {number: attempt for number, attempt in self._attempts.items() if number >= new.number}
+    def begin_pass(self, pass_info: PassInfo) -> None:
+        """Drop everything that can serve neither this pass nor a later one."""
+        number = pass_info.number
+        self.tasks.begin_pass(number)
+        outdated = [batch for batch in self.predicted if batch.pass_info.number < number]
+        self._drop([*self.requested, *outdated])
+        if number in self._prefetches and self._prefetches[number].pass_info != pass_info:
+            self._drop_prefetches(first_pass=number)
+        self._prefetches = {other: prefetch for other, prefetch in self._prefetches.items() if other >= number}
 
-    def drop_guesses(self) -> None:
-        self._drop(list(self.guesses))
+    def drop_predictions(self) -> None:
+        self._drop(list(self.predicted))
 
-    def drop_later_passes(self, current: PassInfo) -> None:
-        self._drop([batch for batch in self.guesses if batch.pass_info.number > current.number])
-        self._drop_stocks(current.number + 1)
+    def drop_later_passes(self, current_pass: PassInfo) -> None:
+        """Drop the batches and the samples that were loaded for passes after this one."""
+        self._drop([batch for batch in self.predicted if batch.pass_info.number > current_pass.number])
+        self._drop_prefetches(first_pass=current_pass.number + 1)
 
     def reload(self, is_stale: Callable[[Batch], bool] = lambda _: False) -> None:
-        """Start again on every batch that is not finished, or is stale."""
-        unfinished = [batch for batch in (*self.wanted, *self.guesses) if batch.outcome is None or is_stale(batch)]
-        fresh = {batch: Batch(batch.request, batch.pass_info) for batch in unfinished}
-        wanted, guesses = ([fresh.get(batch, batch) for batch in queue] for queue in (self.wanted, self.guesses))
-        self._drop(unfinished)
-        self._drop_stocks(0)
-        self.wanted, self.guesses = deque(wanted), deque(guesses)
-        self._unsent = deque(batch for batch in (*wanted, *guesses) if not batch.sent)
+        """Start again on every batch that is not finished, or is stale, and drop all prefetched samples."""
+        to_reload = [batch for batch in (*self.requested, *self.predicted) if batch.outcome is None or is_stale(batch)]
+        new_batches = {batch: Batch(batch.request, batch.pass_info) for batch in to_reload}
+        requested = [new_batches.get(batch, batch) for batch in self.requested]
+        predicted = [new_batches.get(batch, batch) for batch in self.predicted]
+        self._drop(to_reload)
+        self._drop_prefetches(first_pass=0)
+        self.requested = deque(requested)
+        self.predicted = deque(predicted)
+        self._unsent = deque(batch for batch in (*requested, *predicted) if not batch.sent)
         self._has_gaps = True
-        for task in self.outbox:
-            self._pending_tasks.pop(task.id, None)
-        self.outbox.clear()
-        self.resize()
+        self.tasks.discard_outbox()
+        self.sizing.update()
 
-    def forget(self, tasks: Iterable[int] | None = None) -> None:
-        """These tasks, or all, will never be answered, and nothing is writing for them."""
-        for task in list(self._pending_tasks) if tasks is None else tasks:
-            del self._pending_tasks[task]
-
-    def pass_of(self, task: int) -> PassInfo | None:
-        """The lap that needs this task, if any still does."""
-        pending = self._pending_tasks[task]
+    def pass_that_needs(self, task_id: int) -> PassInfo | None:
+        """Return the pass that an unanswered task loads for, or None if all that it loads has been dropped."""
+        pending = self.tasks.pending[task_id]
         if any(not batch.dropped for batch in pending.batches):
             return pending.pass_info
-        stock = self._stocks.get(pending.pass_info.number)
-        in_stock = stock is not None and any(part is pending.part for part, _ in stock.pieces.values())
-        return pending.pass_info if in_stock else None
+        prefetch = self._prefetches.get(pending.pass_info.number)
+        if prefetch is not None and any(part is pending.part for part, _ in prefetch.sources.values()):
+            return pending.pass_info
+        return None
 
-    def needless(self) -> set[int]:
-        """The tasks that nothing needs any more, if anything was dropped since the last call."""
-        dropped, self._dropped = self._dropped, False
-        return {task for task in self._pending_tasks if self.pass_of(task) is None} if dropped else set()
+    def unneeded_tasks(self) -> set[int]:
+        """Return the ids of the tasks that nothing needs any more, if anything was dropped since the last call."""
+        if not self._has_dropped:
+            return set()
+        self._has_dropped = False
+        return {task_id for task_id in self.tasks.pending if self.pass_that_needs(task_id) is None}
 
     def _drop(self, batches: list[Batch]) -> None:
         if not batches:
             return
-        self._dropped = True
+        self._has_dropped = True
         for batch in batches:
-            batch.dropped, batch.slot, batch.pieces = True, None, []
+            batch.dropped = True
+            batch.slot = None
+            batch.sources = []
             if batch.sent:
-                self._attempts.pop(batch.pass_info.number, None)
-        self.wanted, self.guesses, self._unsent = (
-            deque(batch for batch in queue if not batch.dropped) for queue in (self.wanted, self.guesses, self._unsent)
-        )
+                self.tasks.end_attempt(batch.pass_info.number)
+        self.requested = _without_dropped(self.requested)
+        self.predicted = _without_dropped(self.predicted)
+        self._unsent = _without_dropped(self._unsent)
 
-    def _drop_stocks(self, first: int) -> None:
-        for number in [number for number in self._stocks if number >= first]:
-            del self._stocks[number]
-            self._dropped = True
-            self._attempts.pop(number, None)
+    def _drop_prefetches(self, first_pass: int) -> None:
+        for number in list(self._prefetches):
+            if number >= first_pass:
+                del self._prefetches[number]
+                self._has_dropped = True
+                self.tasks.end_attempt(number)
 
-    # Handing out
+    # Sending
 
-    def dispatch(self) -> None:
-        """Put in `outbox` the tasks that there is room for."""
+    def send_batches(self) -> None:
+        """Put in the outbox the tasks of the planned batches that the buffer has room for."""
         unsent = self._unsent
+        sizing = self.sizing
         while unsent:
             ahead = self._count_before(unsent[0])
-            room = (self.depth if self.horizon is None else min(self.depth, self.horizon)) - ahead
             # A batch that is due soon does not wait for others to be bundled with it.
-            count = min(self.bundle, max(1, ahead))
-            if room < (count if self.horizon is None else 1):
+            bundle_size = min(sizing.bundle_size, max(1, ahead))
+            if self.horizon is None:
+                room = sizing.depth - ahead
+                min_room = bundle_size
+            else:
+                room = min(sizing.depth, self.horizon) - ahead
+                min_room = 1  # room for a whole bundle may never come
+            if room < min_room:
                 return
+
             batch = unsent.popleft()
             batch.sent = True
-            if batch.outcome is None and not self._send_from_stock(batch) and not self._send_in_parts(batch):
-                self._send_whole(batch, min(count, room))
+            if batch.outcome is not None:  # the sampler raised
+                continue
+            if not self._try_prefetched_samples(batch) and not self._try_splitting(batch):
+                self.tasks.send_whole(self._take_bundle(batch, min(bundle_size, room)), sizing.bundle_size)
 
-    def _count_before(self, batch: Batch) -> int:
-        """How many batches are to be delivered before the first unsent one. Finished ones may come after it."""
-        count = len(self.wanted) + len(self.guesses) - len(self._unsent)
-        if self._has_gaps:
-            planned = [*self.wanted, *self.guesses]
-            self._has_gaps = planned.index(batch) != count
-            return planned.index(batch)
-        return count
+    def reload_whole(self, batch: Batch) -> None:
+        """Load a requested batch again, whole, because its request has been given more replacements."""
+        new_batch = Batch(batch.request, batch.pass_info)
+        self.requested[self.requested.index(batch)] = new_batch
+        self.tasks.send_whole([new_batch], self.sizing.bundle_size)
 
-    def _send_whole(self, first: Batch, count: int) -> None:
-        batches, unsent = [first], self._unsent
-        while len(batches) < count and unsent and unsent[0].pass_info == first.pass_info and unsent[0].outcome is None:
-            batches.append(unsent.popleft())
-        cost_model = self._cost_model
-        slot = self._take_slot(
-            cost_model.room_for_batches(max(self.bundle, len(batches))), bool(cost_model.batch_bytes)
-        )
-        slot.unopened = len(batches)
-        for batch in batches:
-            batch.sent, batch.slot = True, slot
-        task = LoadBatches(next(self._numbers), slot.block, self._header(first.pass_info), list(map(_wanted, batches)))
-        self._send(PendingTask(task, batches, None, [slot]))
+    def _count_before(self, first_unsent: Batch) -> int:
+        """Return how many batches are to be delivered before this one. Finished ones may come after it."""
+        sent = len(self.requested) + len(self.predicted) - len(self._unsent)
+        if not self._has_gaps:
+            return sent
+        position = [*self.requested, *self.predicted].index(first_unsent)
+        self._has_gaps = position != sent
+        return position
 
-    def _send(self, pending: PendingTask) -> None:
-        self._pending_tasks[pending.task.id] = pending
-        self.outbox.append(pending.task)
+    def _take_bundle(self, first: Batch, max_size: int) -> list[Batch]:
+        """Return `first`, with the next unsent batches of its pass that can share its task."""
+        bundle = [first]
+        unsent = self._unsent
+        while len(bundle) < max_size and unsent:
+            if unsent[0].pass_info != first.pass_info or unsent[0].outcome is not None:
+                break
+            bundle.append(unsent.popleft())
+        return bundle
 
-    def send_again(self, number: int) -> None:
-        """A task that was refused only because its lap had not begun."""
-        pending = self._pending_tasks[number]
-        self._send(pending._replace(task=pending.task._replace(header=self._header(pending.pass_info))))
-
-    def redo(self, batch: Batch) -> None:
-        """A wanted batch whose request has been given more spares."""
-        self.wanted[self.wanted.index(batch)] = fresh = Batch(batch.request, batch.pass_info)
-        self._send_whole(fresh, 1)
-
-    def _shares(self, size: int) -> bool:
-        limits = self.limits
-        return (
-            limits.splittable
-            and limits.workers > 1
-            and self._cost_model.is_worth_sharing(size)
-            and self._parts(size) > 1
-        )
-
-    def _parts(self, size: int, finished: int = 0) -> int:
-        """A part has a sample for each of a worker's threads."""
-        return self._cost_model.parts(max(1, size // self.limits.threads), self.limits.workers, finished)
-
-    def _send_in_parts(self, batch: Batch) -> bool:
-        """The slot holds a column of rows for each large field, room for each sample, and room for the collation."""
-        request, cost_model = batch.request, self._cost_model
-        if not self._shares(request.size):
+    def _try_splitting(self, batch: Batch) -> bool:
+        """Send a batch in parts. Returns False if it is better loaded whole."""
+        sizing = self.sizing
+        if not sizing.should_split(batch.request.size):
             return False
-        finished = sum(1 for _ in itertools.takewhile(_is_loaded, itertools.chain(self.wanted, self.guesses)))
-        if (count := self._parts(request.size, finished)) == 1:
+        planned = itertools.chain(self.requested, self.predicted)
+        finished = sum(1 for _ in itertools.takewhile(_is_loaded, planned))
+        part_count = sizing.count_parts(batch.request.size, finished)
+        if part_count == 1:
             return False
-        columns, start = [], 0
-        for row_size in cost_model.row_sizes:
-            columns.append((start, row_size))
-            start += round_up(row_size * max(request.size, self._size), PAGE)
-        room = cost_model.room_for_sample(request.size)
-        batch.start = start + room * max(request.size, self._size)
-        measured = bool(cost_model.batch_bytes and cost_model.sample_bytes)
-        batch.slot = self._take_slot(batch.start + cost_model.room_for_batches(1), measured)
-        area = Area(batch.slot, tuple(columns), start, room)
-        batch.pieces = self._send_parts(list(request.keys), request.offset, batch.pass_info, area, count, [batch])
-        batch.missing = count
+        self.tasks.send_split(batch, part_count, sizing.batch_size)
         return True
 
-    def _send_parts(
-        self, keys: list[Any], offset: int, pass_info: PassInfo, area: Area, count: int, waiting: list[Batch]
-    ) -> list[tuple[Part, int]]:
-        pieces, header, slot = [], self._header(pass_info), area.slot
-        for first, last in itertools.pairwise(len(keys) * cut // count for cut in range(count + 1)):
-            part, rows = Part(next(self._numbers), slot), Rows(area.columns, first)
-            span = area.start + first * area.room, area.start + last * area.room
-            task = LoadSamples(part.task, slot.block, header, rows, keys[first:last], offset + first, *span)
-            self._send(PendingTask(task, list(waiting), part, [slot]))
-            pieces += [(part, place) for place in range(last - first)]
-        return pieces
-
-    def _send_from_stock(self, batch: Batch) -> bool:
-        stock = self._stocks.get(batch.pass_info.number)
-        if stock is None:
+    def _try_prefetched_samples(self, batch: Batch) -> bool:
+        """Make a batch of samples that were prefetched for its pass. Returns False if they are not all there."""
+        prefetch = self._prefetches.get(batch.pass_info.number)
+        if prefetch is None:
             return False
-        if stock.pass_info != batch.pass_info or not all(int(key) in stock.pieces for key in batch.request.keys):
-            self._drop_stocks(batch.pass_info.number)
+        keys = batch.request.keys
+        if prefetch.pass_info != batch.pass_info or not all(int(key) in prefetch.sources for key in keys):
+            self._drop_prefetches(first_pass=batch.pass_info.number)
             return False
-        batch.pieces = [stock.pieces.pop(int(key)) for key in batch.request.keys]
-        for part in {part for part, _ in batch.pieces if part.outcomes is None}:
-            self._pending_tasks[part.task].batches.append(batch)
-            batch.missing += 1
-        if not batch.missing:
-            self._send_collation(batch)
+        batch.sources = [prefetch.sources.pop(int(key)) for key in keys]
+        unanswered_parts = {part for part, _ in batch.sources if part.outcomes is None}
+        for part in unanswered_parts:
+            self.tasks.pending[part.task_id].batches.append(batch)
+            batch.missing_parts += 1
+        if not batch.missing_parts:
+            self._collate(batch)
         return True
 
-    def _send_collation(self, batch: Batch) -> None:
-        samples, slots, encoded_batches = [], [], []
-        pieces, batch.pieces = batch.pieces, []
-        for part, place in pieces:
+    def _collate(self, batch: Batch) -> None:
+        """Have a batch collated, once all its samples are loaded. If one has failed, that may be its outcome."""
+        limits = self.sizing.limits
+        sources = batch.sources
+        batch.sources = []
+        samples = []
+        good_samples = []
+        slots = []
+        for part, position in sources:
             assert part.outcomes is not None
-            if place in part.tie_uses:
-                batch.tie_uses |= part.tie_uses[place]
-            if not isinstance(outcome := part.outcomes[place], Failure):
-                encoded_batches.append(outcome)
-            elif outcome.fatal or not self.limits.tolerant:
-                batch.outcome = outcome
+            if position in part.tie_uses:
+                batch.tie_uses |= part.tie_uses[position]
+            sample = part.outcomes[position]
+            if not isinstance(sample, Failure):
+                good_samples.append(sample)
+            elif sample.fatal or not limits.tolerates_bad_samples:
+                batch.outcome = sample
                 return
-            samples.append(outcome)
+            samples.append(sample)
             slots.append(part.slot)
-        cost_model, uncollated = self._cost_model, Uncollated(batch.request.keys, encoded_batches, slots)
-        if self.limits.default_collation and len(encoded_batches) == len(samples):
+
+        if limits.has_default_collation and len(good_samples) == len(samples):
+            cost_model = self._cost_model
+            uncollated = Uncollated(batch.request.keys, good_samples, slots)
             size = cost_model.sample_bytes * len(samples)
-            is_due = self.wanted and batch is self.wanted[0]
-            if (is_due or cost_model.round_trips.seconds) and size <= _LARGEST_LOOSE:
-                cost_model.batch_bytes, batch.outcome = cost_model.batch_bytes or size, uncollated
+            is_due = bool(self.requested) and batch is self.requested[0]
+            if (is_due or cost_model.round_trips.seconds) and size <= _MAX_BYTES_TO_COLLATE_HERE:
+                if not cost_model.batch_bytes:  # no worker is going to measure this batch
+                    cost_model.batch_bytes = size
+                batch.outcome = uncollated
                 return
             batch.uncollated = uncollated
-        if batch.slot is None:
-            batch.slot = self._take_slot(self._cost_model.room_for_batches(1), bool(self._cost_model.batch_bytes))
-        blocks = [slot.block for slot in slots]
-        number, header = next(self._numbers), self._header(batch.pass_info)
-        task = Collate(number, batch.slot.block, header, _wanted(batch), blocks, samples, batch.start)
-        self._send(PendingTask(task, [batch], None, [batch.slot, *slots]))
-
-    def _header(self, pass_info: PassInfo) -> TaskHeader:
-        if pass_info.number not in self._attempts:
-            self._attempts[pass_info.number] = next(self._numbers)
-        return TaskHeader(
-            pass_info,
-            self._attempts[pass_info.number],
-            self._cost_model.seed_all,
-            pass_info.number > self._current,
-            self.groups,
-        )
+        self.tasks.send_collation(batch, samples, slots)
 
     # Results
 
-    def settle(self, done: Done) -> None:
-        """Call `resize` after a round of these."""
-        pending = self._pending_tasks.pop(done.id)
-        if pending.part is None:
-            self._cost_model.observe_batches(done.cost)
-            for batch, outcome in zip(pending.batches, done.outcomes, strict=True):
-                batch.outcome, batch.uncollated = batch.outcome or outcome, None
-            for place, bad in (done.bad or {}).items():
-                pending.batches[place].bad = bad
-            for place, uses in (done.tie_uses or {}).items():
-                pending.batches[place].tie_uses |= uses
-        else:
+    def on_done(self, done: Done) -> None:
+        """Take in a task's results. After a round of these, the caller updates `sizing`."""
+        pending = self.tasks.pending.pop(done.id)
+        if pending.part is not None:
             self._cost_model.observe_samples(done.cost)
             pending.part.outcomes = done.outcomes
             pending.part.tie_uses = done.tie_uses or {}
             for batch in pending.batches:
-                batch.missing -= 1
-                if not batch.missing and not batch.dropped:
-                    self._send_collation(batch)
+                batch.missing_parts -= 1
+                if not batch.missing_parts and not batch.dropped:
+                    self._collate(batch)
+            return
+
+        self._cost_model.observe_batches(done.cost)
+        for batch, outcome in zip(pending.batches, done.outcomes, strict=True):
+            if batch.outcome is None:  # unless the main process has taken over its collation
+                batch.outcome = outcome
+            batch.uncollated = None
+        if done.bad:
+            for position, bad in done.bad.items():
+                pending.batches[position].bad = bad
+        if done.tie_uses:
+            for position, tie_uses in done.tie_uses.items():
+                pending.batches[position].tie_uses |= tie_uses
 
     def take_over_collation(self) -> None:
-        """The workers are all held up by later samples, which must not hold up a batch that is loaded."""
-        if self.wanted and (batch := self.wanted[0]).outcome is None:
-            batch.outcome = batch.uncollated
+        """Leave the due batch for the main process to collate, if it is loaded and the collation is the default one.
 
-    def tasks_for_next(self) -> set[int]:
-        return {
-            task for task, pending in self._pending_tasks.items() if self.wanted and self.wanted[0] in pending.batches
-        }
+        This is for when the workers are all held up by later samples.
+        """
+        if self.requested and self.requested[0].outcome is None:
+            due = self.requested[0]
+            due.outcome = due.uncollated
 
-    def has_in_hand(self, count: int) -> bool:
-        """Whether the next so many batches are finished, or as many as are planned."""
-        upcoming = itertools.islice(itertools.chain(self.wanted, self.guesses), count)
-        return bool(self.wanted) and all(map(_is_finished, upcoming))
+    def tasks_of_due_batch(self) -> set[int]:
+        """Return the ids of the unanswered tasks that the first requested batch waits for."""
+        if not self.requested:
+            return set()
+        due = self.requested[0]
+        return {task_id for task_id, pending in self.tasks.pending.items() if due in pending.batches}
 
-    def ready(self, in_order: bool) -> Batch | None:
-        """The batch to deliver next, if it is finished."""
-        for batch in self.wanted:
+    def has_finished(self, count: int) -> bool:
+        """Return whether a batch is requested and the next `count` are finished, or as many as are planned."""
+        upcoming = itertools.islice(itertools.chain(self.requested, self.predicted), count)
+        return bool(self.requested) and all(map(_is_finished, upcoming))
+
+    def next_ready(self, in_order: bool) -> Batch | None:
+        """Return the batch to deliver next, if it is finished."""
+        for batch in self.requested:
             if batch.outcome is not None and batch.sent:
                 return batch
             if in_order:
@@ -387,22 +347,13 @@ class Scheduler:
         return None
 
     def deliver(self, batch: Batch, now: float) -> None:
-        self.wanted.remove(batch)
+        """Give up a ready batch, which is going to the user."""
+        self.requested.remove(batch)
         self._cost_model.observe_delivery(now)
 
-    def _most_batches(self) -> int:
-        limits, footprint = self.limits, self._cost_model.footprint(self._size, self._shares(self._size))
-        most = max(1, limits.most_bytes // footprint) if footprint else 1 if limits.strict_bytes else 1 << 30
-        return min(most, limits.most_batches or most)
 
-    def resize(self) -> None:
-        # A worker whose threads outnumber a batch's samples works on several batches at once.
-        calls = self._size if self.limits.splittable else 1
-        cost_model, workers = self._cost_model, self.limits.workers * -(-self.limits.threads // calls)
-        wanted = max(self.least_depth, cost_model.depth(self._size, workers, self._shares(self._size)))
-        self.depth = min(wanted, self._most_batches())
-        self.bundle = max(1, min(cost_model.bundle(self._size), self.depth // (2 * workers)))
-        self.stride = max(self.bundle, min(_LONGEST_STRIDE, self.depth // 3, self.depth - 2 * workers + 1))
+def _without_dropped(batches: Iterable[Batch]) -> deque[Batch]:
+    return deque(batch for batch in batches if not batch.dropped)
 
 
 def _is_finished(batch: Batch) -> bool:
@@ -411,7 +362,3 @@ def _is_finished(batch: Batch) -> bool:
 
 def _is_loaded(batch: Batch) -> bool:
     return batch.outcome is not None or batch.uncollated is not None
-
-
-def _wanted(batch: Batch) -> BatchSpec:
-    return batch.request.wanted(batch.pass_info.seed)

@@ -1,4 +1,4 @@
-"""The schedule, driving simulated workers on a simulated clock."""
+"""The scheduler, driving simulated workers on a simulated clock."""
 
 import heapq
 import itertools
@@ -8,49 +8,68 @@ import types
 import pytest
 
 from unstall._executor.scheduling.cost_model import CostModel
-from unstall._executor.scheduling.scheduler import Limits, Scheduler
+from unstall._executor.scheduling.scheduler import Scheduler
+from unstall._executor.scheduling.sizing import Limits
 from unstall._rng.seeds import PassInfo
 from unstall._sampling.reader import BatchRequest
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.messages import Collate, Cost, Done, LoadBatches, LoadSamples
 
-LAP = PassInfo(0, 0, False, 0)
+PASS = PassInfo(0, 0, False, 0)
 SIZE = 32
-PARCEL = EncodedBatch(b"", [])
+ENCODED = EncodedBatch(b"", [])
+UNLIMITED = 1 << 40
 
 
 class Simulation:
-    def __init__(self, workers, seconds, sample_bytes=100, most_bytes=1 << 40, most_batches=None):
-        limits = Limits(workers, 1, False, True, False, most_bytes, most_bytes < 1 << 40, most_batches)
-        self.schedule = Scheduler(CostModel(), limits, lambda size, _: types.SimpleNamespace(block=size))
-        self.seconds, self.sample_bytes = seconds, sample_bytes
-        self.now, self.free_at, self.replies = 0.0, [0.0] * workers, []
-        self.numbers, self.tasks, self.deepest = itertools.count(), [], 0
+    """A scheduler, its workers and a training loop. `seconds` gives the time that each dataset index takes."""
 
-    def hand_out(self):
-        schedule = self.schedule
-        while schedule.room() > 0:
+    def __init__(self, workers, seconds, sample_bytes=100, max_bytes=UNLIMITED, max_batches=None):
+        limits = Limits(
+            workers=workers,
+            threads=1,
+            tolerates_bad_samples=False,
+            splits_batches=True,
+            has_default_collation=False,
+            max_bytes=max_bytes,
+            is_max_bytes_strict=max_bytes < UNLIMITED,
+            max_batches=max_batches,
+        )
+        self.cost_model = CostModel()
+        self.scheduler = Scheduler(self.cost_model, limits, lambda size, _: types.SimpleNamespace(block=size))
+        self.seconds = seconds
+        self.sample_bytes = sample_bytes
+        self.now = 0.0
+        self.free_at = [0.0] * workers
+        self.replies = []  # a heap of the time of arrival, the task's id and the answer
+        self.numbers = itertools.count()
+        self.tasks = []
+        self.deepest = 0
+        self.delivered = 0
+
+    def refill(self):
+        scheduler = self.scheduler
+        while scheduler.room() > 0:
             number = next(self.numbers)
-            schedule.want(
-                BatchRequest(number, number * SIZE, list(range(number * SIZE, (number + 1) * SIZE)), SIZE), LAP
-            )
-        schedule.dispatch()
-        self.deepest = max(self.deepest, sum(batch.sent for batch in schedule.wanted))
-        for task in schedule.outbox:
+            keys = list(range(number * SIZE, (number + 1) * SIZE))
+            scheduler.add_request(BatchRequest(number, number * SIZE, keys, SIZE), PASS)
+        scheduler.send_batches()
+        self.deepest = max(self.deepest, sum(batch.sent for batch in scheduler.requested))
+        for task in scheduler.tasks.outbox:
             self.tasks.append(task)
             heapq.heappush(self.replies, self.perform(task))
-        schedule.outbox.clear()
+        scheduler.tasks.outbox.clear()
 
     def perform(self, task):
         if isinstance(task, Collate):
-            return self.now + 1e-4, task.id, Done(task.id, [PARCEL], Cost(largest=SIZE * self.sample_bytes))
+            return self.now + 1e-4, task.id, Done(task.id, [ENCODED], Cost(largest=SIZE * self.sample_bytes))
         whole = isinstance(task, LoadBatches)
         keys = [key for batch in task.batches for key in batch.keys] if whole else task.keys
         seconds = sum(map(self.seconds, keys))
         end = max(self.now, heapq.heappop(self.free_at)) + seconds
         heapq.heappush(self.free_at, end)
         cost = Cost(len(keys), seconds, 0.0, seconds, self.sample_bytes * (SIZE if whole else 1))
-        return end, task.id, Done(task.id, [PARCEL] * len(task.batches if whole else keys), cost)
+        return end, task.id, Done(task.id, [ENCODED] * len(task.batches if whole else keys), cost)
 
     def train(self, steps, step_seconds):
         """The time between each batch and the next."""
@@ -58,21 +77,19 @@ class Simulation:
         for _ in range(steps):
             while True:
                 while self.replies and self.replies[0][0] <= self.now:
-                    self.schedule.settle(heapq.heappop(self.replies)[2])
-                self.schedule.resize()
-                self.hand_out()
-                if batch := self.schedule.ready(True):
+                    self.scheduler.on_done(heapq.heappop(self.replies)[2])
+                self.scheduler.sizing.update()
+                self.refill()
+                if batch := self.scheduler.next_ready(in_order=True):
                     break
                 self.now = self.replies[0][0]
             assert batch.request.number == self.delivered
             self.delivered += 1
-            self.schedule.deliver(batch, self.now)
-            self.hand_out()
+            self.scheduler.deliver(batch, self.now)
+            self.refill()
             times.append(self.now)
             self.now += step_seconds
         return [later - earlier for earlier, later in itertools.pairwise(times)]
-
-    delivered = 0
 
 
 def test_too_little_supply_comes_as_an_even_flow():
@@ -101,14 +118,15 @@ def stragglers():
 
 
 def test_the_buffer_deepens_to_ride_out_stragglers():
-    calm, rough = Simulation(8, lambda _: 0.002), Simulation(8, stragglers())
+    calm = Simulation(8, lambda _: 0.002)
+    rough = Simulation(8, stragglers())
     calm.train(1000, 0.016)
     assert sum(rough.train(1000, 0.016)[200:]) == pytest.approx(799 * 0.016, rel=0.01)
     assert rough.deepest > 2 * calm.deepest
 
 
 @pytest.mark.parametrize(
-    ("limit", "deepest"), [({"most_bytes": 16_000}, 5), ({"most_bytes": 1}, 1), ({"most_batches": 6}, 6)]
+    ("limit", "deepest"), [({"max_bytes": 16_000}, 5), ({"max_bytes": 1}, 1), ({"max_batches": 6}, 6)]
 )
 def test_stragglers_never_push_the_buffer_past_its_limits(limit, deepest):
     simulation = Simulation(8, stragglers(), **limit)
@@ -122,11 +140,11 @@ def test_the_buffer_does_not_grow_with_the_workers_when_batches_are_large():
     assert simulation.deepest <= 8
 
 
-@pytest.mark.parametrize(("step", "starved"), [(0.001, True), (0.02, False)])
-def test_workers_that_never_rest_are_told_from_those_that_do(step, starved):
+@pytest.mark.parametrize(("step", "saturated"), [(0.001, True), (0.02, False)])
+def test_workers_that_never_rest_are_told_from_those_that_do(step, saturated):
     cost_model = CostModel()
     cost_model.observe_batches(Cost(samples=32, loading=0.064, total=0.064))
     for number in range(10):
         cost_model.observe_delivery(number)
         cost_model.observe_request(number + step)
-    assert cost_model.is_starved(32, workers=4) == starved
+    assert cost_model.are_workers_saturated(32, workers=4) == saturated

@@ -1,0 +1,113 @@
+"""Looks at the dataset and the loader's arguments as an epoch begins, to tell whether earlier workers can serve it."""
+
+import multiprocessing
+from typing import Any
+
+from unstall._config.settings import Settings
+from unstall._executor.worker_policy import (
+    Assignment,
+    DatasetFacts,
+    WorkerPolicy,
+    choose_worker_policy,
+    needs_fingerprint,
+)
+from unstall._inspect.fingerprint import fingerprint_main, thread_modes
+from unstall._inspect.walk import Fingerprint
+from unstall._rng.generators import digest_of
+from unstall._sampling import samplers
+from unstall._transport.messages import UserObjects
+from unstall._worker.fetching import fetch
+
+# Change detection may cost about as much as the restart that it saves.
+_FORK_BUDGET_SECONDS = 0.1
+_SPAWN_BUDGET_SECONDS = 1.5
+
+
+def default_context() -> Any:
+    """Return the multiprocessing context that torch's loader would use."""
+    # Asking for the default context would fix it, and a later set_start_method would fail.
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    return multiprocessing.get_context(method)
+
+
+class Inspection:
+    """What workers would be given if they started now.
+
+    The worker manager makes one whenever an epoch needs workers. It is dropped if the earlier workers will do, and
+    otherwise it lives as long as the worker factory that is made from it.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.context = settings.context or default_context()
+        self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
+        self.forks = settings.ray is None and self.context.get_start_method() == "fork"
+        if settings.ray is not None:
+            from unstall._pool.ray.cluster import join
+
+            join()  # before the fingerprint, since it sets environment variables
+
+        self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
+        self.fingerprint = self._take_fingerprint()
+        self.generator_digests = _digest_generators(self.fingerprint.generators, settings)
+        self._modes = thread_modes() if self.forks else ()
+
+        stores_generator = bool(self.fingerprint.generators)
+        self._facts = DatasetFacts(
+            stores_generator=stores_generator,
+            is_unshuffled=stores_generator and samplers.is_unshuffled(settings.index_sampler),
+            why_changes_may_be_missed=self.fingerprint.doubt,
+        )
+        # Two inspections are compared by these decisions. They do not depend on the facts that `choose_policy` adds.
+        policy = choose_worker_policy(settings, self._facts)
+        self.shared = policy.assignment is Assignment.ANY_WORKER
+        self._why_not_keep = policy.why_not_keep
+
+    def _take_fingerprint(self) -> Fingerprint:
+        if not needs_fingerprint(self.settings):
+            return Fingerprint()
+        needs_digest = self.settings.persistent is not False
+        return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks)
+
+    def choose_policy(self) -> WorkerPolicy:
+        """Return the policy for new workers.
+
+        Only this asks whether batches can be split, since the answer may take a look at every chunk of an Arrow table.
+        """
+        facts = self._facts
+        if self.shared and self.settings.batched:
+            dataset = self.settings.dataset
+            facts = facts._replace(can_split=fetch.can_split(dataset), takes_batches=fetch.takes_batches(dataset))
+        return choose_worker_policy(self.settings, facts)
+
+    def why_restart(self, earlier: "Inspection") -> str | None:
+        """Return why workers that started from an earlier inspection cannot serve this epoch, or None if they can."""
+        why_not_keep = earlier._why_not_keep or self._why_not_keep
+        if why_not_keep:
+            return why_not_keep
+        if self._worker_arguments() != earlier._worker_arguments():
+            return "the loader's arguments changed"
+        if self.fingerprint.digest != earlier.fingerprint.digest:
+            return "the dataset changed"
+        if self.settings.persistent:  # the workers' own state counts for more than the rest
+            return None
+        if self.generator_digests != earlier.generator_digests:
+            return "a generator of the dataset was seeded or drawn from"
+        if self._modes != earlier._modes:
+            return "autocast, grad mode or another mode of torch changed"
+        return None
+
+    def _worker_arguments(self) -> tuple[Any, ...]:
+        """Return the arguments that are fixed when workers start, for comparing."""
+        settings = self.settings
+        pool = (settings.workers, settings.auto, settings.threads, self.context.get_start_method(), settings.ray)
+        buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
+        return pool, settings.on_error, self.shared, buffer
+
+
+def _digest_generators(generators: list[Any], settings: Settings) -> tuple[int, ...]:
+    """Digest the states of the dataset's generators, except those that the sampler shares: every epoch moves them."""
+    if not generators:
+        return ()
+    shared_ids = {id(generator) for generator in samplers.own_generators(settings).values()}
+    return tuple(digest_of(generator) for generator in generators if id(generator) not in shared_ids)

@@ -1,0 +1,91 @@
+"""Sizes the buffer and the tasks: what the cost model finds best, within the limits that the loader's arguments set."""
+
+import math
+from typing import NamedTuple
+
+from unstall._executor.scheduling.cost_model import CostModel
+
+_MAX_REFILL_SIZE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
+_UNLIMITED = 1 << 30
+
+
+class Limits(NamedTuple):
+    """What the loader's arguments and its dataset allow the scheduler to do."""
+
+    workers: int
+    threads: int  # in each worker
+    tolerates_bad_samples: bool  # they are skipped or replaced
+    splits_batches: bool  # the dataset allows a batch's samples to be loaded apart
+    has_default_collation: bool  # it runs none of the user's code, so the main process can do it too
+    max_bytes: int  # of undelivered batches
+    is_max_bytes_strict: bool  # the user chose `max_bytes`, so even the first batches must respect it
+    max_batches: int | None
+
+
+class Sizing:
+    """The sizes that are in force. A scheduler owns one, and `update` brings it in line with the measurements."""
+
+    def __init__(self, cost_model: CostModel, limits: Limits) -> None:
+        self._cost_model = cost_model
+        self.limits = limits
+        self.batch_size = 1  # the samples in a full batch
+        self.min_depth = 0
+
+        # Set by `update`. Each counts batches.
+        self.depth = 1  # in the buffer, loaded or being loaded
+        self.bundle_size = 1  # in one task, if they are loaded whole
+        self.refill_size = 1  # that a lazy refill waits to have room for
+
+    def update(self) -> None:
+        """Work out `depth`, `bundle_size` and `refill_size` again."""
+        limits = self.limits
+        batch_size = self.batch_size
+        # A worker whose threads outnumber a batch's samples works on several batches at once, like several workers.
+        calls_per_batch = batch_size if limits.splits_batches else 1
+        workers = limits.workers * math.ceil(limits.threads / calls_per_batch)
+
+        useful_depth = self._cost_model.depth(batch_size, workers, self.should_split(batch_size))
+        depth = min(max(self.min_depth, useful_depth), self.max_depth())
+        self.depth = depth
+        self.bundle_size = max(1, min(self._cost_model.bundle_size(batch_size), depth // (2 * workers)))
+        self.refill_size = max(self.bundle_size, min(_MAX_REFILL_SIZE, depth // 3, depth - 2 * workers + 1))
+
+    def max_depth(self) -> int:
+        """Return how many undelivered batches the limits allow."""
+        limits = self.limits
+        footprint = self._cost_model.footprint(self.batch_size, self.should_split(self.batch_size))
+        if footprint:
+            by_bytes = max(1, limits.max_bytes // footprint)
+        elif limits.is_max_bytes_strict:
+            by_bytes = 1
+        else:
+            by_bytes = _UNLIMITED
+        if limits.max_batches:
+            return min(by_bytes, limits.max_batches)
+        return by_bytes
+
+    def should_split(self, batch_size: int) -> bool:
+        """Return whether several workers should share a batch of this many samples, if it is needed at once."""
+        limits = self.limits
+        return (
+            limits.splits_batches
+            and limits.workers > 1
+            and self._cost_model.is_worth_splitting(batch_size)
+            and self.count_parts(batch_size) > 1
+        )
+
+    def count_parts(self, samples: int, finished: int = 0) -> int:
+        """Return into how many parts to split these samples, when `finished` batches are ready before them."""
+        # A part has a sample for each of a worker's threads.
+        samples_per_thread = max(1, samples // self.limits.threads)
+        return self._cost_model.count_parts(samples_per_thread, self.limits.workers, finished)
+
+    def suits_sample_prefetch(self) -> bool:
+        """Return whether samples are worth loading apart, and the workers have idle time in which to do it.
+
+        Without idle time, a sample prefetch would only turn an even flow into bursts.
+        """
+        limits = self.limits
+        if not limits.splits_batches or not self._cost_model.is_worth_splitting(self.batch_size):
+            return False
+        return not self._cost_model.are_workers_saturated(self.batch_size, limits.workers * limits.threads)

@@ -6,15 +6,27 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from unstall._startup.script import INTERRUPTED, add_script_arguments, run_script
 
-_DEMO_INTERRUPTED = 130
+_DEMO_INTERRUPTED = 130  # the status that a shell gives a command which Ctrl-C has ended
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run the command that the arguments name, and return its exit status. They default to the process's own."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    parser = _make_parser(is_for_doctor="doctor" in arguments[:1])
+    options = parser.parse_args(arguments)
+    status: int = options.perform(options)
+    if status == INTERRUPTED:
+        _end_as_interrupted()
+    return status
+
+
+def _make_parser(is_for_doctor: bool) -> argparse.ArgumentParser:
+    """The parser of all commands. Each sets ``options.perform`` to a function from the options to an exit status."""
     # Without abbreviations, since a script's own `--h` would be refused as an ambiguous one of ours.
     parser = argparse.ArgumentParser(
         prog="unstall", description="A drop-in DataLoader that keeps training fed.", allow_abbrev=False
@@ -22,10 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"unstall {metadata.version('unstall')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add_command(name: str, about: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-
-    demo = add_command("demo", "train a small model with torch's loader and with unstall's, and compare")
+    demo = _add_command(commands, "demo", "train a small model with torch's loader and with unstall's, and compare")
     demo.add_argument(
         "folder",
         nargs="?",
@@ -35,22 +44,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     demo.set_defaults(perform=functools.partial(_demo, demo))
 
-    run = add_command("run", "run a script unchanged, with its stock DataLoaders on unstall's engine")
+    run = _add_command(
+        commands, "run", "run a script unchanged, with its torch DataLoaders running on unstall's loader"
+    )
     add_script_arguments(run)
     run.set_defaults(perform=_run)
 
-    doctor = add_command("doctor", "run a script, and report how long it waits for data, and why")
-    if "doctor" in arguments[:1]:  # a script under `run` should start as soon as under Python
+    doctor = _add_command(commands, "doctor", "run a script, and report how long it waits for data, and why")
+    if is_for_doctor:  # the import takes time, and a script under `run` should start as soon as under Python
         from unstall._doctor.command import cli
 
         cli.add_arguments(doctor)
         doctor.set_defaults(perform=cli.main)
+    return parser
 
-    options = parser.parse_args(arguments)
-    status: int = options.perform(options)
-    if status == INTERRUPTED:
-        _end_as_interrupted()
-    return status
+
+def _add_command(commands: Any, name: str, about: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+    return parser
 
 
 def _demo(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -70,6 +81,6 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _end_as_interrupted() -> NoReturn:
-    """Python then shuts down and ends by the signal, which also stops a shell's loop. The traceback is printed."""
-    sys.excepthook = lambda *exception: None
+    """Have Python shut down and end by SIGINT, which also stops a shell's loop."""
+    sys.excepthook = lambda *exception: None  # the script's traceback has been printed already
     raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Run a script in this process, as ``python SCRIPT ARGS`` would."""
+"""Runs a script in this process, as ``python SCRIPT ARGS`` would."""
 
 import argparse
 import builtins
@@ -12,35 +12,50 @@ from importlib import machinery, util
 from types import CodeType, ModuleType
 from typing import Any
 
-from unstall._startup import arrange
+from unstall._startup import register_setup
 
 INTERRUPTED = -signal.SIGINT  # Python ends by that signal after an uncaught KeyboardInterrupt
+_EXIT_STATUS_MASK = 0xFFFFFFFF if os.name == "nt" else 0xFF  # the bits that the system keeps
 
 
 def add_script_arguments(parser: argparse.ArgumentParser) -> None:
     """Add ``SCRIPT [ARGS]``, as ``options.script`` and ``options.arguments``. All that follows SCRIPT is its own."""
     parser.add_argument(
-        "script", nargs=argparse.PARSER, action=_Split, metavar="SCRIPT", help="a Python script, and its arguments"
+        "script",
+        nargs=argparse.PARSER,
+        action=_StoreScriptAndArguments,
+        metavar="SCRIPT",
+        help="a Python script, and its arguments",
     )
 
 
-class _Split(argparse.Action):
-    """Two positional arguments would lose a ``--`` that follows the script."""
+class _StoreScriptAndArguments(argparse.Action):
+    """Splits one positional argument into the script and its arguments. Two would lose a ``--`` after the script."""
 
     def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
-        script, *namespace.arguments = values[1:] if values[0] == "--" else values
-        if not os.path.exists(script) and shutil.which(script):
-            parser.error(
-                f"cannot run {script!r}: it is a program, not a Python script. Name the script alone, "
-                f"or let the program start unstall, as in `torchrun -m {parser.prog} train.py`"
-            )
-        if not os.path.exists(script):
-            parser.error(f"cannot run {script!r}: there is no such file")
-        if not os.access(script, os.R_OK):
-            parser.error(f"cannot run {script!r}: permission denied")
-        if os.path.isdir(script) and _find_main(script) is None:
-            parser.error(f"cannot run {script!r}: it is a folder with no __main__.py")
+        if values[0] == "--":
+            values = values[1:]
+        script, *arguments = values
+        problem = _why_not_runnable(script, parser.prog)
+        if problem is not None:
+            parser.error(f"cannot run {script!r}: {problem}")
+        namespace.arguments = arguments
         namespace.script = script
+
+
+def _why_not_runnable(script: str, command: str) -> str | None:
+    if not os.path.exists(script):
+        if shutil.which(script):
+            return (
+                "it is a program, not a Python script. Name the script alone, "
+                f"or let the program start unstall, as in `torchrun -m {command} train.py`"
+            )
+        return "there is no such file"
+    if not os.access(script, os.R_OK):
+        return "permission denied"
+    if os.path.isdir(script) and _find_main(script) is None:
+        return "it is a folder with no __main__.py"
+    return None
 
 
 def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), setup: str | None = None) -> int:
@@ -53,11 +68,12 @@ def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), se
         setup: A ``"module:function"`` to call here and in each Python process that the script launches,
             as soon as that process has imported ``torch.utils.data``.
     """
-    script, process = os.fspath(script), os.getpid()
+    script = os.fspath(script)
+    original_pid = os.getpid()
     sys.argv = [script, *arguments]
     sys.orig_argv = [sys.executable, *sys.argv]
     if setup is not None:
-        arrange(setup)
+        register_setup(setup)
     try:
         code, main = _load(script)
         sys.modules["__main__"] = main
@@ -68,50 +84,72 @@ def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), se
     except BaseException as error:
         _print_uncaught(error)
         status = INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
-    if os.getpid() != process:  # the script forked, and what our caller does next is not for the child
+    if os.getpid() != original_pid:  # the script forked, and what our caller does next is not for the child
         sys.exit(status)
     return status
 
 
 def _find_main(path: str) -> machinery.ModuleSpec | None:
-    """The ``__main__`` of a folder or a zip file."""
+    """The ``__main__`` of a folder or a zip file. None for any other file."""
     finder = pkgutil.get_importer(os.path.abspath(path))
-    return None if finder is None else finder.find_spec("__main__")
+    if finder is None:
+        return None
+    return finder.find_spec("__main__")
 
 
 def _load(script: str) -> tuple[CodeType, ModuleType]:
-    """The script's code and its empty module. Also gives the script its place on ``sys.path``."""
+    """Return the script's code and its empty module, and give the script its place on ``sys.path``."""
     path = os.path.join(os.getcwd(), script)
-    has_first_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
-    main: Any
-    if (spec := _find_main(script)) is not None:
-        sys.path[:has_first_entry] = [path]
-        main = util.module_from_spec(spec)
-    else:
-        if has_first_entry:
-            sys.path[0] = os.path.dirname(os.path.realpath(path))
-        main = ModuleType("__main__")
-        loader = machinery.SourcelessFileLoader if path.endswith(".pyc") else machinery.SourceFileLoader
-        vars(main).update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+    spec = _find_main(script)
+    if spec is not None:
+        return _load_folder_or_zip(path, spec)
+    return _load_file(path)
+
+
+def _load_folder_or_zip(path: str, spec: machinery.ModuleSpec) -> tuple[CodeType, ModuleType]:
+    if _sys_path_has_script_entry():
+        del sys.path[:1]
+    sys.path.insert(0, path)
+    main: Any = util.module_from_spec(spec)
     main.__builtins__ = builtins
-    if spec is not None or path.endswith(".pyc"):
+    return main.__loader__.get_code("__main__"), main
+
+
+def _load_file(path: str) -> tuple[CodeType, ModuleType]:
+    if _sys_path_has_script_entry():
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    is_compiled = path.endswith(".pyc")
+    loader_class = machinery.SourcelessFileLoader if is_compiled else machinery.SourceFileLoader
+    main: Any = ModuleType("__main__")
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader_class("__main__", path))
+    main.__builtins__ = builtins
+    if is_compiled:
         return main.__loader__.get_code("__main__"), main
     with open(path, "rb") as file:  # the loader would leave a __pycache__ beside the script
         return compile(file.read(), path, "exec", dont_inherit=True), main
 
 
+def _sys_path_has_script_entry() -> bool:
+    """Whether Python has put an entry for the running program first on ``sys.path``. ``-I`` and ``-P`` prevent it."""
+    return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+
+
 def _requested_status(code: object) -> int:
+    """The status that ``sys.exit(code)`` would end the process with. As in Python, a code that is text is printed."""
     if code is None:
         return 0
     if isinstance(code, int):
-        return code & (0xFFFFFFFF if os.name == "nt" else 0xFF)
+        return code & _EXIT_STATUS_MASK
     print(code, file=sys.stderr)
     return 1
 
 
 def _print_uncaught(error: BaseException) -> None:
+    """Pass an exception to ``sys.excepthook``, without this module's frames at the top of its traceback."""
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next
-    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
+    sys.last_type = type(error)
+    sys.last_value = error
+    sys.last_traceback = trace
     sys.excepthook(type(error), error.with_traceback(trace), trace)

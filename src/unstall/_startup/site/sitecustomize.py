@@ -7,17 +7,28 @@ import importlib.util
 import os
 import sys
 
+_MIN_PYTHON = (3, 10)
+
+
+def _can_import_this_unstall(site_folder: str) -> bool:
+    """Whether ``import unstall`` would work here, and would find the very copy that this file belongs to."""
+    if sys.version_info[:2] < _MIN_PYTHON:
+        return False
+    spec = importlib.util.find_spec("unstall")
+    if spec is None or not spec.origin:
+        return False
+    package_folder = os.path.dirname(os.path.dirname(site_folder))
+    return os.path.dirname(os.path.realpath(spec.origin)) == package_folder
+
 
 def _start() -> None:
-    folder = os.path.dirname(os.path.realpath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
+    site_folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != site_folder]
 
-    spec = importlib.util.find_spec("unstall") if sys.version_info[:2] >= (3, 10) else None
-    own_package = os.path.dirname(os.path.dirname(folder))
-    if spec and spec.origin and os.path.dirname(os.path.realpath(spec.origin)) == own_package:
-        from unstall._startup import arm
+    if _can_import_this_unstall(site_folder):
+        from unstall._startup import schedule_setups
 
-        arm()
+        schedule_setups()
 
     # Give way to the sitecustomize that this one hides. If there is none, Python expects the ImportError.
     del sys.modules[__name__]

@@ -213,11 +213,11 @@ def test_boards_in_a_used_block_begin_empty(arena_without_holes):
     block = used.block
     view_of(used.address, block.size)[:] = b"\1" * block.size
     del used
-    brief = types.SimpleNamespace(threads=1, most_workers=2)
-    brief._replace = lambda board: types.SimpleNamespace(threads=1, board=board)
-    boards = WorkerStatuses(arena_without_holes, brief)
-    assert boards.brief.board == block
-    assert boards.of(1).activity() == ([], [])
+    config = types.SimpleNamespace(threads=1, most_workers=2)
+    config._replace = lambda status: types.SimpleNamespace(threads=1, status=status)
+    statuses = WorkerStatuses(arena_without_holes, config)
+    assert statuses.config.status == block
+    assert statuses.of(1).activity() == ([], [])
 
 
 @pytest.mark.parametrize("have_ended", [True, False])
@@ -228,7 +228,7 @@ def test_the_boards_block_serves_again_only_if_all_workers_have_ended(monkeypatc
     with unstall.DataLoader(Apply(4), num_workers=1) as loader:
         list(loader)
         workers = loader._iterators().state.worker_manager
-        board = workers._dispatcher.supervisor._pool._boards.config.status
+        board = workers._dispatcher.supervisor._pool._statuses.config.status
         loader.refresh()
         gc.collect()
         slots = [workers._arena.take(board.size, reusable=False) for _ in range(100)]

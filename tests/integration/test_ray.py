@@ -110,7 +110,7 @@ def test_ray_restarts_a_killed_actor_and_one_that_is_gone_for_good_is_replaced(t
             if number == 10:
                 os.kill(int(workers[0][0]), signal.SIGKILL)
             if number == 40:
-                ray.kill(loader._iterators().state.worker_manager._dispatcher.supervisor._pool._posts[0].actor)
+                ray.kill(loader._iterators().state.worker_manager._dispatcher.supervisor._pool._workers[0].actor)
     assert seen == wanted
     assert sum("has been replaced" in str(warning.message) for warning in caught) == 2
     pids, actors = zip(*workers, strict=True)
@@ -246,9 +246,9 @@ def test_paths_that_a_module_makes_from_its_own_file_stay_the_nodes(monkeypatch)
     module = types.ModuleType("config")
     vars(module).update(__file__="/node/config.py", ROOT="/node/data", SCRATCH="/scratch")
     monkeypatch.setitem(sys.modules, "config", module)
-    entries = [module_globals.Carried("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
+    entries = [module_globals.SentGlobal("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
     trainers = {"config.ROOT": "/trainer/data", "config.SCRATCH": "/fast"}
-    module_globals.restore(module_globals.Manifest(entries, []), trainers, hash)
+    module_globals.restore(module_globals.GlobalsManifest(entries, []), trainers, hash)
     assert (module.ROOT, module.SCRATCH) == ("/node/data", "/fast")
 
 

@@ -1,11 +1,11 @@
-"""Globals and class attributes of the user's own modules, as they are in the trainer.
+"""Copies the globals and class attributes of the user's own modules from the main process to a Ray actor.
 
 An actor imports those modules afresh. Without this, it would not see ``config.SIZE = 256``, which forked workers see.
+The main process calls `gather`, and the actor calls `restore`.
 """
 
 import contextlib
 import enum
-import functools
 import importlib
 import inspect
 import os
@@ -18,111 +18,193 @@ from unstall._inspect import code
 from unstall._inspect.fingerprint import fingerprint_worker
 from unstall._transport.messages import UserObjects
 
-_SURVEY_SECONDS = 0.2  # code lies near the top of a dataset, and the walk is breadth first
-_MAIN = ("__main__", "__mp_main__")
+_WALK_SECONDS = 0.2  # code lies near the top of a dataset, and the walk is breadth first
+_MAIN_MODULES = ("__main__", "__mp_main__")
 
 Digester = Callable[[Any], int | None]  # gives None for what cannot be pickled
 
 
-class Carried(NamedTuple):
+class _GlobalName(NamedTuple):
+    """Where a global or a class attribute is found."""
+
     module: str
-    file: str
+    owner: tuple[str, ...]  # the path to a class; empty for a global
+    name: str
+
+
+class SentGlobal(NamedTuple):
+    """Describes a global or a class attribute whose value is sent to the actors."""
+
+    module: str
+    file: str  # of the module, in the main process
     owner: tuple[str, ...]  # the path to a class; empty for a global
     name: str
     digest: int
 
     @property
     def path(self) -> str:
+        """Its dotted name, which is the key of its value."""
         return ".".join([self.module, *self.owner, self.name])
 
 
-class Manifest(NamedTuple):
-    entries: list[Carried]
-    modules: list[str]  # that functions import only as they run
+class GlobalsManifest(NamedTuple):
+    """What `restore` is to do. The values travel apart from it, in the dataset's pickle."""
+
+    entries: list[SentGlobal]
+    modules: list[str]  # to be imported first, since functions may import them only as they run
 
 
-def reach(user_objects: UserObjects) -> list[Any]:
-    """Objects that loading may use, with all the code among them."""
-    return list(fingerprint_worker(list(user_objects), _SURVEY_SECONDS, False).objects.values())
+def reachable_objects(user_objects: UserObjects) -> list[Any]:
+    """The objects that loading may use, with all the code among them."""
+    fingerprint = fingerprint_worker(list(user_objects), _WALK_SECONDS, hashing=False)
+    return list(fingerprint.objects.values())
 
 
-def gather(reached: list[Any], digest_of: Digester) -> tuple[Manifest, dict[str, Any]]:
-    """What the user's functions name. Definitions are left to the node's own copy of the module."""
-    entries, values = [], {}
-    for module, owner, name in sorted({place for value in reached for place in _places(value)}):
-        if is_imported_there(module):
-            space = vars(look_up(module, owner))
-            is_carried = name in space and _is_carried((module, *owner, name), space[name])
-            if is_carried and (digest := digest_of(value := space[name])) is not None:
-                entries.append(one := Carried(module, vars(sys.modules[module])["__file__"], owner, name, digest))
-                values[one.path] = value
-    modules = [value.__name__ for value in reached if type(value) is types.ModuleType]
-    return Manifest(entries, list(filter(is_imported_there, modules))), values
+def gather(reachable: list[Any], digest_of: Digester) -> tuple[GlobalsManifest, dict[str, Any]]:
+    """Find the globals and class attributes that the reachable code may read. Returns them, and their values by path.
+
+    Definitions are left to the node's own copy of the module, and so is whatever cannot be pickled.
+    """
+    entries = []
+    values = {}
+    names = {name for value in reachable for name in _names_used_by(value)}
+    for module, owner, name in sorted(names):
+        if not is_imported_afresh(module):
+            continue
+        namespace = vars(look_up(module, owner))
+        if name not in namespace:
+            continue
+        value = namespace[name]
+        if not _should_send((module, *owner, name), value):
+            continue
+        digest = digest_of(value)
+        if digest is None:
+            continue
+        entry = SentGlobal(module, vars(sys.modules[module])["__file__"], owner, name, digest)
+        entries.append(entry)
+        values[entry.path] = value
+    modules = [value.__name__ for value in reachable if type(value) is types.ModuleType]
+    return GlobalsManifest(entries, list(filter(is_imported_afresh, modules))), values
 
 
-def _places(value: Any) -> Iterator[tuple[str, tuple[str, ...], str]]:
+def _names_used_by(value: Any) -> Iterator[_GlobalName]:
+    """The globals that a function names, all the globals of a module, or all the attributes of a class."""
     if type(value) is types.FunctionType:
         names = code.names_in(value.__code__)
-        yield from _globals(value.__globals__, names.globals, names.all, set())
-    elif type(value) is types.ModuleType and is_imported_there(value.__name__):
-        yield from _globals(vars(value), list(vars(value)), (), set())
-    elif issubclass(type(value), type) and is_imported_there(value.__module__) and not issubclass(value, enum.Enum):
-        path = tuple(value.__qualname__.split("."))
-        if look_up(value.__module__, path) is value:  # or else it was made in a function, and travels whole
-            yield from ((value.__module__, path, name) for name in vars(value))
+        yield from _globals_among(value.__globals__, names.globals, attributes=names.all, seen=set())
+    elif type(value) is types.ModuleType and is_imported_afresh(value.__name__):
+        yield from _globals_among(vars(value), list(vars(value)), attributes=(), seen=set())
+    elif issubclass(type(value), type):
+        yield from _class_attributes(value)
 
 
-def _globals(
-    space: dict[str, Any], names: Sequence[str], attributes: Sequence[str], seen: set[int]
-) -> Iterator[tuple[str, tuple[str, ...], str]]:
+def _globals_among(
+    namespace: dict[str, Any], names: Sequence[str], attributes: Sequence[str], seen: set[int]
+) -> Iterator[_GlobalName]:
+    """Each of `names`, as a global of `namespace`.
+
+    A name for one of the user's modules stands for that module's `attributes`, as ``config`` does in ``config.SIZE``.
+    `seen` has the ids of the modules that have been entered.
+    """
     for name in names:
-        if type(value := space.get(name)) is not types.ModuleType:
-            yield str(space.get("__name__")), (), name
+        value = namespace.get(name)
+        if type(value) is not types.ModuleType:
+            yield _GlobalName(str(namespace.get("__name__")), (), name)
         elif id(value) not in seen and code.is_own(value.__name__):
             seen.add(id(value))
-            yield from _globals(vars(value), attributes, attributes, seen)
+            yield from _globals_among(vars(value), attributes, attributes, seen)
 
 
-def is_imported_there(module: Any) -> bool:
-    has_file = isinstance(getattr(sys.modules.get(module), "__dict__", {}).get("__file__"), str)
-    return has_file and module not in _MAIN and code.is_own(module)
+def _class_attributes(cls: type) -> Iterator[_GlobalName]:
+    if not is_imported_afresh(cls.__module__) or issubclass(cls, enum.Enum):
+        return
+    path = tuple(cls.__qualname__.split("."))
+    if look_up(cls.__module__, path) is not cls:  # it was made in a function, and is pickled by value
+        return
+    for name in vars(cls):
+        yield _GlobalName(cls.__module__, path, name)
 
 
-def _is_carried(path: tuple[str, ...], value: Any) -> bool:
-    """Data is. So is a function or class under a name that is not its own, since the program may have put it there."""
+def is_imported_afresh(module: Any) -> bool:
+    """Whether a module, by name, is one of the user's that an actor imports from its own copy of the file."""
+    namespace = getattr(sys.modules.get(module), "__dict__", {})
+    has_file = isinstance(namespace.get("__file__"), str)
+    return has_file and module not in _MAIN_MODULES and code.is_own(module)
+
+
+def _should_send(path: tuple[str, ...], value: Any) -> bool:
+    """Whether to send the value that lies at `path`.
+
+    Data is sent. So is a function or class under a name that is not its own, since the program may have put it there.
+    """
     if type(value) in (staticmethod, classmethod):
         value = value.__func__
-    is_builtin = inspect.isbuiltin(value) and (value.__self__ is None or inspect.ismodule(value.__self__))
-    if inspect.isfunction(value) or inspect.isclass(value) or is_builtin:
-        module, name = str(value.__module__), (value.__name__ if is_builtin else value.__qualname__).split(".")
-        # Any other would travel whole, and be cut off from the globals of its module.
-        return module in _MAIN or ((module, *name) != path and look_up(module, name) is value)
+    if _is_builtin_function(value):
+        return _should_send_definition(path, value, value.__name__)
+    if inspect.isfunction(value) or inspect.isclass(value):
+        return _should_send_definition(path, value, value.__qualname__)
     is_code = inspect.ismodule(value) or inspect.isroutine(value) or hasattr(type(value), "__get__")
-    return not (is_code or path[-1].startswith("__"))
+    return not is_code and not path[-1].startswith("__")
+
+
+def _is_builtin_function(value: Any) -> bool:
+    """True for ``math.floor``, but not for a method of an object, such as ``[].append``."""
+    if not inspect.isbuiltin(value):
+        return False
+    return value.__self__ is None or inspect.ismodule(value.__self__)
+
+
+def _should_send_definition(path: tuple[str, ...], definition: Any, qualified_name: str) -> bool:
+    module = str(definition.__module__)
+    if module in _MAIN_MODULES:
+        return True
+    names = qualified_name.split(".")
+    if (module, *names) == path:
+        return False
+    # One that its own name does not lead to would be pickled by value, and be cut off from the globals of its module.
+    return look_up(module, names) is definition
 
 
 def look_up(module: str, path: Sequence[str]) -> Any:
-    """None if the module is not imported, or has no such thing, as for what was made in a function."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, sys.modules.get(module))
+    """Follow a path of attributes from a module.
+
+    Returns None if the module is not imported, or has no such thing, as for what was made in a function.
+    """
+    value = sys.modules.get(module)
+    for name in path:
+        value = getattr(value, name, None)
+    return value
 
 
-def restore(manifest: Manifest, values: dict[str, Any], digest_of: Digester) -> None:
-    """In the actor. A value that is equal stays, so that markers which are compared by identity still work."""
+def restore(manifest: GlobalsManifest, values: dict[str, Any], digest_of: Digester) -> None:
+    """In the actor, set the globals and class attributes to the main process's values.
+
+    A value that is equal stays, so that markers which are compared by identity still work. So does a path that follows
+    the module to wherever the node keeps it.
+    """
     for name in manifest.modules:
         with contextlib.suppress(ImportError):  # if the dataset needs it, it will say so
             importlib.import_module(name)
-    for one in manifest.entries:
-        if (owner := look_up(one.module, one.owner)) is None:  # what named it has travelled whole, with its globals
+    for entry in manifest.entries:
+        owner = look_up(entry.module, entry.owner)
+        if owner is None:  # the code that named it was pickled by value, with its globals
             continue
-        own, value = vars(owner).get(one.name), values[one.path]
-        is_equal = one.name in vars(owner) and digest_of(own) == one.digest
-        if not is_equal and not _follows_module(own, look_up(one.module, ["__file__"]), value, one.file):
-            setattr(owner, one.name, value)
+        node_value = vars(owner).get(entry.name)
+        main_value = values[entry.path]
+        if entry.name in vars(owner) and digest_of(node_value) == entry.digest:
+            continue
+        node_file = look_up(entry.module, ["__file__"])
+        if not _is_same_relative_path(node_value, node_file, main_value, entry.file):
+            setattr(owner, entry.name, main_value)
 
 
-def _follows_module(own: Any, own_file: Any, trainers: Any, trainers_file: str) -> bool:
-    """Whether both are the same path from their copies of the module, as when it is made from ``__file__``."""
-    with contextlib.suppress(TypeError, ValueError):  # they are no paths
-        is_absolute = os.path.isabs(own) and os.path.isabs(trainers)
-        return is_absolute and os.path.relpath(own, own_file) == os.path.relpath(trainers, trainers_file)
-    return False
+def _is_same_relative_path(node_value: Any, node_file: Any, main_value: Any, main_file: str) -> bool:
+    """Whether both values are the same path from their copies of the module, as when it is made from ``__file__``."""
+    try:
+        if not os.path.isabs(node_value) or not os.path.isabs(main_value):
+            return False
+        node_path: str = os.path.relpath(node_value, node_file)
+        main_path: str = os.path.relpath(main_value, main_file)
+        return node_path == main_path
+    except (TypeError, ValueError):  # they are not paths
+        return False

@@ -1,4 +1,4 @@
-"""The one interface between the engine and wherever its work runs."""
+"""The one interface between the loader and wherever its work runs."""
 
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from unstall._transport.status import Activity
 # How long a worker may go on with its sample, once told to stop, before it is killed.
 GRACE_SECONDS = 1.0
 # How often to check on a process whose end would not wake us.
-PATROL_SECONDS = 1.0
+POLL_SECONDS = 1.0
 # How long to wait for a worker to show its stack.
 STACK_SECONDS = 1.0
 _GUARD_HINT = (
@@ -19,7 +19,7 @@ _GUARD_HINT = (
 
 
 def startup_hint() -> str:
-    """The likely cause, for a process that was not forked and that failed before it could speak."""
+    """The likely cause, for a process that was not forked and that failed before it could send a reply."""
     return " Its own error is printed above." + (suspected_limits() or _GUARD_HINT)
 
 
@@ -28,10 +28,13 @@ class ForkServerLostError(Exception):
 
 
 class Pool(Protocol):
-    """A set of workers. Each says `Started`, and then answers each task once, or is reported as `Exited`."""
+    """A set of workers. Each says `Started`, and then answers each task once, or is reported as `Exited`.
+
+    A `Supervisor` owns it. The workers stop when it is closed or dropped.
+    """
 
     def start_worker(self, worker: int) -> None:
-        """Start one more worker, or one in place of a dead one. Tasks that waited in its line are dropped."""
+        """Start one more worker, or one in place of a dead one, whose private queue is dropped with its tasks."""
 
     def activity(self, worker: int) -> Activity:
         """What a worker is doing, or was doing when it died."""
@@ -53,11 +56,13 @@ class Pool(Protocol):
 
 
 class Launcher(Protocol):
-    """Starts pools on the dataset as it was when the launcher was made."""
+    """Starts pools on the dataset as it was when the launcher was made. A `WorkerFactory` owns it."""
 
-    def start(self, config: WorkerConfig) -> Pool: ...
+    def start(self, config: WorkerConfig) -> Pool:
+        """Start `config.workers` workers, without waiting for them to be ready."""
 
-    def is_alive(self) -> bool: ...
+    def is_alive(self) -> bool:
+        """Whether it can still start pools. If not, a new launcher is needed."""
 
     def lasting_part(self) -> object:
         """Whatever makes the next launcher quicker to start, for as long as something refers to it."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from unstall._system import kernel, limits
 
-_LONGEST = 32 << 10  # a longer message travels in a memfd of its own
+_MAX_PACKET_BYTES = 32 << 10  # a longer message travels in a memfd of its own
 _IN_FILE = b"\0"  # no pickle begins like this
 _ANCILLARY = socket.CMSG_SPACE(4 * 253)  # Linux passes no more descriptors at once
 # Plain integers: combining the enum's members takes longer than the system call.
@@ -22,6 +22,7 @@ _TRUNCATED = int(socket.MSG_CTRUNC)
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
+    """Two connected sockets, with as large a send buffer as the system allows, up to 4 MiB."""
     ends = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     for end in ends:
         end.setblocking(True)  # whatever socket.setdefaulttimeout says
@@ -33,10 +34,13 @@ def pair() -> tuple[socket.socket, socket.socket]:
 def send(
     end: socket.socket, payload: bytes, wait: bool = True, descriptors: Sequence[int] = (), head: bytes = b""
 ) -> bool:
-    """Returns False if the socket is full and `wait` is not set. `head` is for `receive_with_head`."""
+    """Send one message. Returns False if the socket is full and `wait` is not set.
+
+    A message with a `head` must be read by `receive_with_head`.
+    """
     flags = _SEND if wait else _SEND_NOW
     try:
-        if len(payload) > _LONGEST:
+        if len(payload) > _MAX_PACKET_BYTES:
             limits.check_file_size(len(payload))
             with open(kernel.memfd_create("unstall-message"), "wb") as file:
                 file.write(payload)
@@ -57,14 +61,19 @@ def _send_with(end: socket.socket, payload: bytes, descriptors: Sequence[int], f
 
 
 def receive(end: socket.socket, descriptors: list[int] | None = None) -> bytes | None:
-    """The next message, None if there is none yet, or no bytes if none will come. Never waits."""
+    """The next message, None if there is none yet, or no bytes if none will come. Never waits.
+
+    Descriptors that came with the message are added to `descriptors`, and the caller must close them.
+    """
     try:
-        payload, ancillary, flags, _ = end.recvmsg(_LONGEST, _ANCILLARY, _RECEIVE)
+        payload, ancillary, flags, _ = end.recvmsg(_MAX_PACKET_BYTES, _ANCILLARY, _RECEIVE)
     except BlockingIOError:
         return None
     except ConnectionResetError:
         return b""
-    return _complete(payload, ancillary, flags, descriptors) if ancillary or flags & _TRUNCATED else payload
+    if ancillary or flags & _TRUNCATED:
+        return _complete(payload, ancillary, flags, descriptors)
+    return payload
 
 
 def receive_with_head(end: socket.socket, head: memoryview, buffer: memoryview) -> bytes | None:
@@ -75,16 +84,19 @@ def receive_with_head(end: socket.socket, head: memoryview, buffer: memoryview) 
         return None
     except ConnectionResetError:
         return b""
-    return _complete(bytes(buffer[: max(0, size - head.nbytes)]), ancillary, flags, None)
+    payload = bytes(buffer[: max(0, size - head.nbytes)])
+    return _complete(payload, ancillary, flags, None)
 
 
 def new_buffer() -> memoryview:
-    return memoryview(bytearray(_LONGEST))
+    """A buffer for `receive_with_head`, which holds any packet."""
+    return memoryview(bytearray(_MAX_PACKET_BYTES))
 
 
 def _complete(
     payload: bytes, ancillary: list[tuple[int, int, bytes]], flags: int, descriptors: list[int] | None
 ) -> bytes:
+    """Take the descriptors that came with a packet, and read the message from its memfd if it travelled in one."""
     if flags & _TRUNCATED:
         raise OSError(errno.EMFILE, "Too many open files to talk to the DataLoader's workers")
     if ancillary:

@@ -1,43 +1,44 @@
-"""The thread that attends a pool's actors, so that they get tasks and results arrive while the trainer is busy.
+"""The thread that drives a pool's actors, so that tasks go out and results arrive while the main thread is busy.
 
-Ray's callbacks and the trainer only queue errands. This thread alone runs them, and so its records need no lock.
+Ray's callbacks and the main thread only queue actions. This thread alone runs them, and so its records need no lock.
 """
 
 import atexit
 import contextlib
 import functools
 import logging
+import math
 import os
 import pickle
 import queue
 import sys
 import threading
-import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unstall._pool.ray import actor_class, errors
-from unstall._pool.ray.cluster import Connection
+from unstall._pool.ray.cluster import RaySession
+from unstall._pool.ray.records import OutgoingTask, RemoteWorker
 from unstall._pool.ray.remote_dataset import RemoteDataset
-from unstall._pool.ray.remote_result import Dock, RemoteResult
+from unstall._pool.ray.remote_result import MappedBlocks, RemoteResult
 from unstall._pool.ray.version import VERSION
 from unstall._pool.round_trips import RoundTripEstimator
-from unstall._transport.memory import Block
 from unstall._transport.messages import Done, Exited, Reply, Started, WorkerConfig
-from unstall._transport.status import IDLE, TaskPosition
+from unstall._transport.status import IDLE
 from unstall._transport.wire import decode_reply
 
 _LOG = logging.getLogger("unstall")
-# For the actors to be killed. The collector may stop a courier on the very thread of Ray's that killing needs.
-_STOPPING_SECONDS = 5.0
+# How long `stop` waits for the actors to be killed. It must give up in the end, since the garbage collector may call it
+# on the very thread of Ray's that killing needs.
+_STOP_SECONDS = 5.0
 _running: "weakref.WeakSet[ActorManager]" = weakref.WeakSet()
 
 
@@ -47,228 +48,274 @@ def _stop_all() -> None:
         actor_manager.stop()
 
 
-class Letter(NamedTuple):
-    """A task, ready to be sent."""
-
-    id: int
-    block: Block
-    payload: bytes
-    urgent: bool
-    calls: int  # of the dataset, which threads can share
-
-
-class Post:
-    """One worker, from its hiring to its death. Ray may restart its actor for the next."""
-
-    def __init__(self, worker: int) -> None:
-        self.worker, self.term, self.since = worker, uuid.uuid4().hex, monotonic()
-        self.actor: Any = None
-        self.greeting: dict[str, Any] | None = None  # None until Ray has placed it
-        self.ready = self.ended = False
-        self.line: deque[Letter] = deque()
-        self.held: dict[int, Letter] = {}
-        self.turn = 0
-        self.spot: TaskPosition | None = None
-
-    @property
-    def where(self) -> str:
-        assert self.greeting is not None
-        return f"Ray node {self.greeting['node'][:8]} ({self.greeting['host']})"
-
-
 class ActorManager:
+    """Starts a pool's actors, hands them tasks, and takes in their results, all on a thread of its own.
+
+    A `RayPool` owns it, and stops it when the pool is closed or dropped. The thread kills the actors as it ends.
+
+    Each worker goes through these steps. A method named ``_on_...`` gets the outcome of a call to the actor.
+
+    1. `_place` asks for an actor, and `_on_identified` learns that Ray has found room for it.
+    2. The actor loads the dataset, and `_on_started` passes on its `Started`.
+    3. `_send` gives it tasks, and `_on_result` passes on the replies. Beside those, `_follow` keeps one call open.
+    4. If a call shows that the worker is gone, `_on_lost` has it reported as `Exited`.
+
+    Attributes:
+        urgent_queue, common_queue: The tasks that any worker may take. The pool adds to them, and then calls `wake`.
+        replies: What the pool is to collect. An exception here is the one that ended the thread.
+        last_progress: When an actor was last placed, or became ready.
+    """
+
     def __init__(
         self,
         make_actor: Callable[[], Any],
         remote_dataset: RemoteDataset,
         config: WorkerConfig,
-        dock: Dock,
+        blocks: MappedBlocks,
         round_trips: RoundTripEstimator,
     ) -> None:
-        self.connection = Connection()
-        self.posts: dict[int, Post] = {}
-        self.pressing, self.common = deque[Letter](), deque[Letter]()
-        self.news: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
-        self.progress = monotonic()  # when an actor was last placed, or became ready
-        self._make_actor, self._remote_dataset, self._config = make_actor, remote_dataset, config
-        self._dock, self._round_trips, self._path = (
-            dock,
-            round_trips,
-            [folder for folder in sys.path if type(folder) is str],
-        )
-        self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._stopped, self._writing, self._owner = False, threading.RLock(), os.getpid()
-        self._thread = threading.Thread(target=self._work, name="unstall-courier", daemon=True)
+        self.session = RaySession()
+        self.urgent_queue: deque[OutgoingTask] = deque()
+        self.common_queue: deque[OutgoingTask] = deque()
+        self.replies: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
+        self.last_progress = monotonic()
+        self._make_actor = make_actor
+        self._remote_dataset = remote_dataset
+        self._config = config
+        self._blocks = blocks
+        self._round_trips = round_trips
+        self._sys_path = [folder for folder in sys.path if type(folder) is str]
+        self._workers: dict[int, RemoteWorker] = {}
+        self._actions: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._is_stopped = False
+        self._write_lock = threading.RLock()  # held while a result is copied into shared memory
+        self._owner_pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="unstall-actor-manager", daemon=True)
         self._thread.start()
         _running.add(self)
 
-    # For the trainer
+    # For the pool
 
-    def start_worker(self, post: Post) -> None:
-        self._errands.put(functools.partial(self._start_worker, post))
+    def start_worker(self, worker: RemoteWorker) -> None:
+        """Have the thread find an actor for a new worker, and start the worker in it."""
+        self._actions.put(functools.partial(self._place, worker))
 
     def wake(self) -> None:
-        if self._errands.empty():
-            self._errands.put(lambda: None)
+        """Have the thread look at the queues, which it does after any action."""
+        if self._actions.empty():
+            self._actions.put(lambda: None)
 
     def stop(self) -> None:
-        if self._owner != os.getpid():
+        """End the thread and the actors. Once it returns, nothing more is written to shared memory.
+
+        It does nothing in a forked child.
+        """
+        if self._owner_pid != os.getpid():
             return
-        with self._writing:
-            self._stopped = True
-        self._errands.put(lambda: None)
+        with self._write_lock:
+            self._is_stopped = True
+        self._actions.put(lambda: None)
         if self._thread is not threading.current_thread():
-            self._thread.join(_STOPPING_SECONDS)
+            self._thread.join(_STOP_SECONDS)
 
-    # On the thread
+    # The thread, and its calls to Ray
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         try:
             while True:
-                errand = self._errands.get()
-                if self._stopped or not self.connection.is_open():
+                action = self._actions.get()
+                if self._is_stopped or not self.session.is_open():
                     return
-                errand()
-                del errand  # it may hold a result in the object store
-                self._hand_out()
+                action()
+                del action  # it may hold a result in the object store
+                self._hand_out_tasks()
         except Exception as error:
-            self.news.put(error)
+            self.replies.put(error)
         finally:
-            self._stopped = True
-            for post in self.posts.values():
-                self._kill(post)
+            self._is_stopped = True
+            for worker in self._workers.values():
+                self._kill_actor(worker)
 
-    def _kill(self, post: Post) -> None:
-        actor, post.actor = post.actor, None
-        if actor is not None and self.connection.is_open():
+    def _kill_actor(self, worker: RemoteWorker) -> None:
+        actor = worker.actor
+        worker.actor = None
+        if actor is not None and self.session.is_open():
             with contextlib.suppress(RayError):
                 ray.kill(actor)
 
-    def _when(self, ref: Any, then: Callable[..., None], *arguments: Any) -> None:
-        """Ray fetches the result to this node first."""
+    def _when_done(self, call: Any, callback: Callable[..., None], *arguments: Any) -> None:
+        """Run ``callback(*arguments, future)`` on the thread, once Ray has fetched a call's result to this node."""
 
-        def arrived(future: Future[Any]) -> None:
-            if not self._stopped:
-                self._errands.put(functools.partial(then, *arguments, future))
+        def queue_callback(future: Future[Any]) -> None:
+            if not self._is_stopped:
+                self._actions.put(functools.partial(callback, *arguments, future))
 
-        ref.future().add_done_callback(arrived)
+        call.future().add_done_callback(queue_callback)
 
-    def _start_worker(self, post: Post) -> None:
-        before, self.posts[post.worker] = self.posts.get(post.worker), post
-        restarts = before is not None and before.actor is not None
-        post.actor = before.actor if before is not None and restarts else self._make_actor()
-        self._greet(post, restarts)
-
-    def _greet(self, post: Post, restarts: bool) -> None:
-        self._when(post.actor.greet.options(max_task_retries=-1).remote(), self._greeted, post, restarts)
-
-    def _greeted(self, post: Post, restarts: bool, future: Future[Any]) -> None:
-        error = future.exception()
-        if restarts and (error is not None or future.result()["used"]):  # killed for good, or only out of reach
-            self._kill(post)
-            post.actor = self._make_actor()
-            self._greet(post, False)
-        elif isinstance(error, ActorDiedError):
-            self._lose(post, error)
-        elif error is not None:
-            # A replacement that Ray cannot place is like one that waits for room: the others go on without it.
-            if not any(other.ready and not other.ended for other in self.posts.values()) or not self._config.shared:
-                raise RuntimeError(f"Ray could not start DataLoader worker {post.worker}: {error}") from error
-        else:
-            post.greeting, self.progress, remote_dataset = future.result(), monotonic(), self._remote_dataset
-            orders = pickle.dumps((self._config, post.worker, remote_dataset.label))
-            begun = post.actor.begin.remote(
-                post.term, self._path, VERSION, orders, remote_dataset.data, remote_dataset.handles
-            )
-            self._when(begun, self._begun, post)
-
-    def _begun(self, post: Post, future: Future[Any]) -> None:
-        if isinstance(error := future.exception(), RayTaskError) and isinstance(error.cause, ImportError):
-            raise ImportError(
-                f"DataLoader worker {post.worker} cannot start on {post.where}: {error.cause}. "
-                "Every node needs the trainer's versions of unstall and torch."
-            ) from error
-        if (payload := self._result(post, future)) is not None:
-            started = decode_reply(payload)
-            assert isinstance(started, Started)
-            post.ready, self.progress = started.failure is None, monotonic()
-            self.news.put(errors.explain_start(started, post.where))
-            self._follow(post, False)
-
-    def _follow(self, post: Post, heard: bool) -> None:
-        self._when(self._call(post, "follow", heard), self._followed, post)
-
-    def _call(self, post: Post, *arguments: Any) -> Any:
-        if not self.connection.is_open():  # since the errand began
+    def _call(self, worker: RemoteWorker, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `ActorWorker`, and return Ray's reference to the result."""
+        if not self.session.is_open():  # Ray was shut down since the action began
             raise ConnectionAbortedError
-        return post.actor.call.remote(post.term, *arguments)
+        return worker.actor.call.remote(worker.token, method, *arguments)
 
-    def _followed(self, post: Post, future: Future[Any]) -> None:
-        if (spot := self._result(post, future)) is not None:
-            post.spot = None if spot.place == IDLE else spot
-            self._follow(post, True)
-
-    def _hand_out(self) -> None:
-        if not (posts := [post for post in self.posts.values() if post.ready and not post.ended]):
-            return
-        for post in posts:
-            while post.line and self._has_room(post, post.line[0]):
-                self._send(post, post.line.popleft())
-        for letters in (self.pressing, self.common):
-            with contextlib.suppress(IndexError):  # none is left, or the trainer has just withdrawn them
-                while self._has_room(post := min(posts, key=lambda post: len(post.held)), letters[0]):
-                    self._send(post, letters.popleft())
-
-    def _has_room(self, post: Post, letter: Letter) -> bool:
-        at_once = -(-self._config.threads // letter.calls)
-        return len(post.held) < self._round_trips.window(at_once) + letter.urgent
-
-    def _send(self, post: Post, letter: Letter) -> None:
-        post.held[letter.id] = letter
-        sent, result = monotonic(), self._call(post, "run", post.turn, letter.payload, letter.urgent)
-        post.turn += 1
-        self._when(result, self._answered, post, letter, sent)
-
-    def _answered(self, post: Post, letter: Letter, sent: float, future: Future[Any]) -> None:
-        remote_result: RemoteResult | None = self._result(post, future)
-        if remote_result is None:
-            return
-        with self._writing:
-            if self._stopped:
-                return
-            self._dock.unload(remote_result, letter.block)
-        del post.held[letter.id]
-        reply = decode_reply(remote_result.reply)
-        if isinstance(reply, Done):
-            service = None if letter.urgent else reply.cost.total / self._config.threads
-            size = sum(data.nbytes for _, data in remote_result.stretches)
-            self._round_trips.observe(monotonic() - sent - remote_result.seconds, service, size)
-            reply = errors.explain(reply, post.where)
-        self.news.put(reply)
-
-    def _result(self, post: Post, future: Future[Any]) -> Any:
-        """None if the worker is lost. A result can also be lost with its node, after the call has ended."""
-        if post.ended:
+    def _result_of(self, worker: RemoteWorker, future: Future[Any]) -> Any:
+        """A call's result, or None if the worker is lost. A result can also be lost with its node, after the call."""
+        if worker.is_lost:
             return None
         error = future.exception()
         if isinstance(error, RayTaskError) and not isinstance(error, RayActorError):
-            raise RuntimeError(f"DataLoader worker {post.worker} failed on {post.where}: {error}") from error
+            raise RuntimeError(f"DataLoader worker {worker.id} failed on {worker.node_name}: {error}") from error
         if error is not None or future.result() is None:
-            self._lose(post, error)
+            self._on_lost(worker, error)
             return None
         return future.result()
 
-    def _lose(self, post: Post, error: BaseException | None) -> None:
-        _LOG.info("Ray says of DataLoader worker %d: %s", post.worker, error or "it was restarted")
-        post.ended, died = True, isinstance(error, RayActorError | OutOfMemoryError)
-        if post.spot is None or post.greeting is None or not died:
-            self._report_loss(post, False)
+    # Starting a worker
+
+    def _place(self, worker: RemoteWorker) -> None:
+        """Give a worker its predecessor's actor, which Ray restarts, or else a new one."""
+        predecessor = self._workers.get(worker.id)
+        self._workers[worker.id] = worker
+        if predecessor is not None and predecessor.actor is not None:
+            worker.actor = predecessor.actor
+            self._identify(worker, is_restart=True)
+        else:
+            self._place_on_new_actor(worker)
+
+    def _place_on_new_actor(self, worker: RemoteWorker) -> None:
+        worker.actor = self._make_actor()
+        self._identify(worker, is_restart=False)
+
+    def _identify(self, worker: RemoteWorker, is_restart: bool) -> None:
+        call = worker.actor.identify.options(max_task_retries=-1).remote()
+        self._when_done(call, self._on_identified, worker, is_restart)
+
+    def _on_identified(self, worker: RemoteWorker, is_restart: bool, future: Future[Any]) -> None:
+        error = future.exception()
+        if is_restart and (error is not None or future.result()["used"]):
+            # There was no restart: the actor was killed for good, or its process was only out of reach.
+            self._kill_actor(worker)
+            self._place_on_new_actor(worker)
+        elif error is None:
+            worker.identity = future.result()
+            self.last_progress = monotonic()
+            self._start_in_actor(worker)
+        elif isinstance(error, ActorDiedError):
+            self._on_lost(worker, error)
+        else:
+            # A replacement that Ray cannot place is like one that waits for room: the others go on without it.
+            others_can_go_on = self._config.shared and len(self._ready_workers()) > 0
+            if not others_can_go_on:
+                raise RuntimeError(f"Ray could not start DataLoader worker {worker.id}: {error}") from error
+
+    def _start_in_actor(self, worker: RemoteWorker) -> None:
+        dataset = self._remote_dataset
+        # These are pickled here, since the actor cannot unpickle them before it has found unstall.
+        setup = pickle.dumps((self._config, worker.id, dataset.metadata))
+        call = worker.actor.start.remote(worker.token, self._sys_path, VERSION, setup, dataset.data, dataset.handles)
+        self._when_done(call, self._on_started, worker)
+
+    def _on_started(self, worker: RemoteWorker, future: Future[Any]) -> None:
+        error = future.exception()
+        if isinstance(error, RayTaskError) and isinstance(error.cause, ImportError):
+            raise ImportError(
+                f"DataLoader worker {worker.id} cannot start on {worker.node_name}: {error.cause}. "
+                "Every node needs the main process's versions of unstall and torch."
+            ) from error
+        payload = self._result_of(worker, future)
+        if payload is None:
+            return
+        started = decode_reply(payload)
+        assert isinstance(started, Started)
+        worker.is_ready = started.failure is None
+        self.last_progress = monotonic()
+        self.replies.put(errors.explain_started(started, worker.node_name))
+        self._follow(worker, acknowledge=False)
+
+    # Tasks and results
+
+    def _ready_workers(self) -> list[RemoteWorker]:
+        return [worker for worker in self._workers.values() if worker.is_ready and not worker.is_lost]
+
+    def _hand_out_tasks(self) -> None:
+        """Send the tasks that there is room for: private ones, then urgent and common ones to the least busy worker."""
+        workers = self._ready_workers()
+        if not workers:
+            return
+        for worker in workers:
+            while worker.private_queue and self._has_room(worker, worker.private_queue[0]):
+                self._send(worker, worker.private_queue.popleft())
+        for tasks in (self.urgent_queue, self.common_queue):
+            with contextlib.suppress(IndexError):  # none is left, or the pool has just withdrawn them
+                while True:
+                    least_busy = min(workers, key=lambda worker: len(worker.held))
+                    if not self._has_room(least_busy, tasks[0]):
+                        break
+                    self._send(least_busy, tasks.popleft())
+
+    def _has_room(self, worker: RemoteWorker, task: OutgoingTask) -> bool:
+        tasks_to_fill_threads = math.ceil(self._config.threads / task.parallel_calls)
+        max_held = self._round_trips.window(tasks_to_fill_threads)
+        if task.urgent:
+            max_held += 1
+        return len(worker.held) < max_held
+
+    def _send(self, worker: RemoteWorker, task: OutgoingTask) -> None:
+        worker.held[task.id] = task
+        sent_at = monotonic()
+        call = self._call(worker, "run", worker.tasks_sent, task.payload, task.urgent)
+        worker.tasks_sent += 1
+        self._when_done(call, self._on_result, worker, task, sent_at)
+
+    def _on_result(self, worker: RemoteWorker, task: OutgoingTask, sent_at: float, future: Future[Any]) -> None:
+        result: RemoteResult | None = self._result_of(worker, future)
+        if result is None:
+            return
+        with self._write_lock:
+            if self._is_stopped:
+                return
+            self._blocks.write_result(result, task.block)
+        del worker.held[task.id]
+        reply = decode_reply(result.reply)
+        if isinstance(reply, Done):
+            # An urgent task is not a typical one, and so does not tell how long tasks take.
+            service_seconds = None if task.urgent else reply.cost.total / self._config.threads
+            size = sum(data.nbytes for _, data in result.segments)
+            round_trip_seconds = monotonic() - sent_at - result.seconds
+            self._round_trips.observe(round_trip_seconds, service_seconds, size)
+            reply = errors.explain_done(reply, worker.node_name)
+        self.replies.put(reply)
+
+    # Noticing a death
+
+    def _follow(self, worker: RemoteWorker, acknowledge: bool) -> None:
+        """Ask for the next position that the worker reports. The call also fails if the worker dies while idle."""
+        self._when_done(self._call(worker, "next_position", acknowledge), self._on_position, worker)
+
+    def _on_position(self, worker: RemoteWorker, future: Future[Any]) -> None:
+        position = self._result_of(worker, future)
+        if position is None:
+            return
+        worker.last_position = None if position.place == IDLE else position
+        self._follow(worker, acknowledge=True)
+
+    def _on_lost(self, worker: RemoteWorker, error: BaseException | None) -> None:
+        _LOG.info("Ray says of DataLoader worker %d: %s", worker.id, error or "it was restarted")
+        worker.is_lost = True
+        has_died = isinstance(error, RayActorError | OutOfMemoryError)
+        if worker.last_position is None or worker.identity is None or not has_died:
+            self._report_exit(worker, may_blame_sample=False)
             return
         # A sample may be blamed only if its node outlived the worker, which Ray can take many seconds to find out.
-        there = NodeAffinitySchedulingStrategy(post.greeting["node"], soft=False)
-        order_digest = actor_class.probe().options(num_cpus=0, max_retries=0, scheduling_strategy=there).remote()
-        self._when(order_digest, lambda future: self._report_loss(post, future.exception() is None))
+        same_node = NodeAffinitySchedulingStrategy(worker.identity["node"], soft=False)
+        call = actor_class.probe().options(num_cpus=0, max_retries=0, scheduling_strategy=same_node).remote()
+        self._when_done(call, self._on_probed, worker)
 
-    def _report_loss(self, post: Post, node_lives: bool) -> None:
-        post.spot = post.spot if node_lives else None
-        self.news.put(Exited(post.worker, post.greeting["pid"] if post.greeting else None, None))
+    def _on_probed(self, worker: RemoteWorker, future: Future[Any]) -> None:
+        self._report_exit(worker, may_blame_sample=future.exception() is None)
+
+    def _report_exit(self, worker: RemoteWorker, may_blame_sample: bool) -> None:
+        if not may_blame_sample:
+            worker.last_position = None
+        pid = None if worker.identity is None else worker.identity["pid"]
+        self.replies.put(Exited(worker.id, pid, None))

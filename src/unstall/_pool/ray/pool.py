@@ -1,4 +1,4 @@
-"""The trainer's side of a pool of actors."""
+"""The main process's side of a pool of actors."""
 
 import contextlib
 import queue
@@ -10,12 +10,13 @@ import ray
 from ray.exceptions import RayError
 
 from unstall._config.settings import Settings
-from unstall._pool.base import PATROL_SECONDS, STACK_SECONDS
+from unstall._pool.base import POLL_SECONDS, STACK_SECONDS
 from unstall._pool.ray import actor_class, errors
-from unstall._pool.ray.actor_manager import ActorManager, Letter, Post
-from unstall._pool.ray.cluster import Connection, Needs
+from unstall._pool.ray.actor_manager import ActorManager
+from unstall._pool.ray.cluster import ActorRequirements, RaySession
+from unstall._pool.ray.records import OutgoingTask, RemoteWorker
 from unstall._pool.ray.remote_dataset import RemoteDataset
-from unstall._pool.ray.remote_result import Dock
+from unstall._pool.ray.remote_result import MappedBlocks
 from unstall._pool.round_trips import MOST_SPARE_TASKS, RoundTripEstimator
 from unstall._transport.arena import Arena
 from unstall._transport.messages import (
@@ -39,155 +40,231 @@ from unstall._worker.fetching import fetch
 PLACING_SECONDS = 30.0
 # An epoch does not end before all its workers have started, unless one that is not needed has waited this long.
 ABSENCE_SECONDS = 10.0
-_OTHER_CALLS = 4  # that an actor may have open beside its tasks: an urgent one, `follow`, and questions
+# The calls that an actor may have open beside its ordinary tasks: an urgent task, `next_position`, and queries.
+_MAX_OTHER_CALLS = 4
 
 
 class RayLauncher:
+    """A `Launcher` whose workers are Ray actors.
+
+    It puts the dataset in Ray's object store, where it stays for as long as the launcher or one of its pools lives.
+    """
+
     def __init__(
         self, user_objects: UserObjects, settings: Settings, arena: Arena, round_trips: RoundTripEstimator
     ) -> None:
         assert settings.ray is not None
-        self.needs, self.arena, self.round_trips = Needs(settings.ray), arena, round_trips
-        self.waits, self.auto = bool(settings.timeout), settings.auto
-        self.takes_batches = fetch.takes_batches(user_objects.dataset)
-        calls = settings.threads + MOST_SPARE_TASKS + _OTHER_CALLS
-        ours = {"max_restarts": -1, "max_task_retries": 0, "max_concurrency": calls}
+        self.requirements = ActorRequirements(settings.ray)
+        self.arena = arena
+        self.round_trips = round_trips
+        self.waits_for_room = bool(settings.timeout)  # with a timeout, the user has said how long to wait
+        self.has_auto_workers = settings.auto
+        self.dataset_takes_batches = fetch.takes_batches(user_objects.dataset)
+        max_calls = settings.threads + MOST_SPARE_TASKS + _MAX_OTHER_CALLS
         try:
-            self.actors = actor_class.actor_class().options(**self.needs.options, **ours)
+            self.actor_class = actor_class.actor_class().options(
+                **self.requirements.options, max_restarts=-1, max_task_retries=0, max_concurrency=max_calls
+            )
         except (TypeError, ValueError) as error:
             raise ValueError(f"Ray does not accept ray_options={settings.ray!r}: {error}") from error
-        self._connection, self.remote_dataset = Connection(), RemoteDataset(user_objects)
+        self._session = RaySession()
+        self.remote_dataset = RemoteDataset(user_objects)
 
     def start(self, config: WorkerConfig) -> "RayPool":
-        if not self._connection.is_open():
-            raise _shut_down()
-        if not self.waits and (capacity := self.needs.capacity()) < (1 if self.auto else config.workers):
-            raise RuntimeError(
-                f"The Ray cluster can hold {capacity:g} of the DataLoader's {config.workers} workers. "
-                f"{self.needs.describe()}{errors.SHORTAGE}"
-            )
+        if not self._session.is_open():
+            raise _shut_down_error()
+        if not self.waits_for_room:
+            self._check_capacity(config)
         return RayPool(self, config)
 
+    def _check_capacity(self, config: WorkerConfig) -> None:
+        """Raise at once if even an empty cluster would be too small."""
+        capacity = self.requirements.capacity()
+        min_workers = 1 if self.has_auto_workers else config.workers
+        if capacity < min_workers:
+            raise RuntimeError(
+                f"The Ray cluster can hold {capacity:g} of the DataLoader's {config.workers} workers. "
+                f"{self.requirements.describe()}{errors.SHORTAGE_ADVICE}"
+            )
+
     def is_alive(self) -> bool:
-        return self._connection.is_open() and not self.remote_dataset.is_stale()
+        return self._session.is_open() and not self.remote_dataset.is_stale()
 
     def lasting_part(self) -> object:
         return None
 
     def room(self) -> float:
-        """For how many more workers."""
-        return self.needs.room() if self._connection.is_open() else 0
+        """How many more workers the cluster has room for at present."""
+        if not self._session.is_open():
+            return 0
+        return self.requirements.room()
 
 
-def _shut_down() -> RuntimeError:
+def _shut_down_error() -> RuntimeError:
     return RuntimeError("Ray was shut down while the DataLoader's workers were running on it.")
 
 
 class RayPool:
-    def __init__(self, launcher: RayLauncher, config: WorkerConfig) -> None:
-        self._config, self._needs, self._waits = config, launcher.needs, launcher.waits
-        self._takes_batches, self._dock = launcher.takes_batches, Dock(launcher.arena.store.memfd)
+    """A `Pool` that queues tasks for an `ActorManager`, and collects its replies.
 
-        self._actor_manager = ActorManager(
-            launcher.actors.remote, launcher.remote_dataset, config, self._dock, launcher.round_trips
+    The manager's thread does not refer to the pool, so the actors stop when the pool is closed or dropped.
+    """
+
+    def __init__(self, launcher: RayLauncher, config: WorkerConfig) -> None:
+        self._config = config
+        self._requirements = launcher.requirements
+        self._waits_for_room = launcher.waits_for_room
+        self._dataset_takes_batches = launcher.dataset_takes_batches
+        self._blocks = MappedBlocks(launcher.arena.store.memfd)
+        self._manager = ActorManager(
+            make_actor=launcher.actor_class.remote,
+            remote_dataset=launcher.remote_dataset,
+            config=config,
+            blocks=self._blocks,
+            round_trips=launcher.round_trips,
         )
-        self._stop = Finalize(self, self._actor_manager.stop, exitpriority=20)
-        self._posts: dict[int, Post] = {}
-        self._unanswered: dict[int, Task] = {}
+        self._stop = Finalize(self, self._manager.stop, exitpriority=20)
+        self._workers: dict[int, RemoteWorker] = {}
+        self._unanswered: dict[int, Task] = {}  # by id, the tasks that are queued or with a worker
         for worker in range(config.workers):
             self.start_worker(worker)
-        self._required = set() if launcher.auto else set(self._posts.values())
-        self._excused: set[Post] = set()
-        self._next_patrol = 0.0
+        # The workers that the user asked for by number must be placed. The pool can do without any others.
+        self._required = set() if launcher.has_auto_workers else set(self._workers.values())
+        self._reported_absent: set[RemoteWorker] = set()
+        self._next_placement_check = 0.0
 
     def start_worker(self, worker: int) -> None:
-        if (dead := self._posts.get(worker)) is not None:
-            for task in dead.held:
-                self._unanswered.pop(task, None)
-        self._posts[worker] = post = Post(worker)
-        self._actor_manager.start_worker(post)
+        predecessor = self._workers.get(worker)
+        if predecessor is not None:
+            for task_id in predecessor.held:
+                self._unanswered.pop(task_id, None)
+        remote_worker = RemoteWorker(worker)
+        self._workers[worker] = remote_worker
+        self._manager.start_worker(remote_worker)
 
     def activity(self, worker: int) -> Activity:
-        post = self._posts[worker]
-        spots = None if post.ended else self._ask(post, "spots")
-        return Activity(list(post.held), spots or ([] if post.spot is None else [post.spot]))
+        remote_worker = self._workers[worker]
+        positions = None if remote_worker.is_lost else self._query(remote_worker, "positions")
+        held = list(remote_worker.held)
+        if not positions:
+            last_position = remote_worker.last_position
+            positions = [] if last_position is None else [last_position]
+        return Activity(held, positions)
 
     def stack(self, worker: int) -> str:
-        post = self._posts[worker]
-        if post.greeting is None:
-            return f"  Ray has not placed it yet. {self._needs.describe()}"
-        return self._ask(post, "stacks") or ""
+        remote_worker = self._workers[worker]
+        if remote_worker.identity is None:
+            return f"  Ray has not placed it yet. {self._requirements.describe()}"
+        return self._query(remote_worker, "stacks") or ""
 
-    def _ask(self, post: Post, method: str) -> Any:
-        if post.greeting is not None and (actor := post.actor) is not None and self._actor_manager.connection.is_open():
-            with contextlib.suppress(RayError):
-                return ray.get(actor.call.remote(post.term, method), timeout=STACK_SECONDS)
-        return None
+    def _query(self, worker: RemoteWorker, method: str) -> Any:
+        """Call a method of the worker's `ActorWorker`, and wait briefly. Returns None if no answer comes."""
+        if worker.identity is None:
+            return None
+        actor = worker.actor  # read once, since the manager's thread may clear it
+        if actor is None or not self._manager.session.is_open():
+            return None
+        try:
+            return ray.get(actor.call.remote(worker.token, method), timeout=STACK_SECONDS)
+        except RayError:
+            return None
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
-        """A replacement takes seconds to start, and may find no room, so the tasks that it is given go to anyone."""
+        """Queue a task. Where workers share the work, one that is meant for a certain worker goes to any, as urgent.
+
+        Such a task is meant for a replacement, which takes seconds to start, and may find no room.
+        """
         if task.id in self._unanswered:  # it was lost once, and is with another worker by now
             return
-        payload = encode_task(self._dock.with_samples(task) if isinstance(task, Collate) else task)
-        letter, actor_manager = Letter(task.id, task.block, payload, urgent, self._calls(task)), self._actor_manager
+        self_contained = self._blocks.embed_samples(task) if isinstance(task, Collate) else task
+        outgoing = OutgoingTask(
+            task.id, task.block, encode_task(self_contained), urgent, self._count_parallel_calls(task)
+        )
         self._unanswered[task.id] = task
         if worker is not None and not self._config.shared:
-            self._posts[worker].line.append(letter)
+            self._workers[worker].private_queue.append(outgoing)
+        elif worker is not None or urgent:
+            self._manager.urgent_queue.append(outgoing)
         else:
-            (actor_manager.pressing if urgent or worker is not None else actor_manager.common).append(letter)
-        actor_manager.wake()
+            self._manager.common_queue.append(outgoing)
+        self._manager.wake()
 
-    def _calls(self, task: Task) -> int:
-        if isinstance(task, LoadSamples) and not self._takes_batches:
+    def _count_parallel_calls(self, task: Task) -> int:
+        """How many calls of the dataset a task has for an actor's threads to share. It is at least 1."""
+        if isinstance(task, LoadSamples) and not self._dataset_takes_batches:
             return max(1, len(task.keys))
         if isinstance(task, LoadBatches) and self._config.threads > 1:
-            singly = self._config.batched and not self._takes_batches
-            return max(1, sum(len(wanted.keys) if singly else 1 for wanted in task.batches))
+            has_call_per_sample = self._config.batched and not self._dataset_takes_batches
+            if has_call_per_sample:
+                return max(1, sum(len(batch.keys) for batch in task.batches))
+            return max(1, len(task.batches))
         return 1
 
     def withdraw(self) -> list[Task]:
         tasks = []
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(IndexError):  # the manager's thread takes tasks too, so only trying is safe
             while True:
-                tasks.append(self._unanswered.pop(self._actor_manager.common.popleft().id))
+                outgoing = self._manager.common_queue.popleft()
+                tasks.append(self._unanswered.pop(outgoing.id))
         return tasks
 
     def collect(self, timeout: float) -> list[Reply]:
-        """A death comes last, so that no task is sent again whose answer has been taken but not yet read."""
+        """The replies so far, up to the first `Exited`.
+
+        A death comes last, so that no task is sent again whose answer has been taken but not yet read.
+        """
         replies: list[Reply] = []
         with contextlib.suppress(queue.Empty):
-            while not (replies and isinstance(replies[-1], Exited)):
-                news = self._actor_manager.news.get(timeout > 0 and not replies, min(timeout, PATROL_SECONDS))
-                if isinstance(news, Exception):
-                    raise news if self._actor_manager.connection.is_open() else _shut_down()
-                if isinstance(news, Done | Retry):
-                    del self._unanswered[news.id]
-                replies.append(news)
-        if (now := monotonic()) > self._next_patrol and not replies:
-            self._next_patrol = now + PATROL_SECONDS
-            replies += self._patrol(now)
+            while True:
+                should_wait = timeout > 0 and not replies
+                reply = self._manager.replies.get(block=should_wait, timeout=min(timeout, POLL_SECONDS))
+                if isinstance(reply, Exception):
+                    raise reply if self._manager.session.is_open() else _shut_down_error()
+                if isinstance(reply, Done | Retry):
+                    del self._unanswered[reply.id]
+                replies.append(reply)
+                if isinstance(reply, Exited):
+                    break
+        now = monotonic()
+        if not replies and now > self._next_placement_check:
+            self._next_placement_check = now + POLL_SECONDS
+            replies += self._check_placement(now)
         return replies
 
-    def _patrol(self, now: float) -> list[Started]:
-        """Ray would wait for room for ever, and in silence."""
-        if not self._actor_manager.connection.is_open():
-            raise _shut_down()
-        posts = list(self._posts.values())
-        waiting = [post for post in posts if post.greeting is None and not post.ended]
-        if not waiting:
+    def _check_placement(self, now: float) -> list[Started]:
+        """Deal with workers that Ray has not placed, since it would wait for room for ever, and in silence.
+
+        A long wait for a worker that is needed is an error. Any other is reported as `Started`, with a warning, so that
+        the epoch can end without it.
+        """
+        if not self._manager.session.is_open():
+            raise _shut_down_error()
+        unplaced = [worker for worker in self._workers.values() if worker.identity is None and not worker.is_lost]
+        if not unplaced:
             return []
-        if len(waiting) == len(posts) or not self._required.isdisjoint(waiting):
-            since = max(self._actor_manager.progress, min(post.since for post in waiting))
-            if now - since > PLACING_SECONDS and not self._waits:
-                raise RuntimeError(
-                    f"Ray has found no room for {len(waiting)} of the DataLoader's {len(posts)} workers in "
-                    f"{PLACING_SECONDS:g} seconds. {self._needs.describe()}{errors.SHORTAGE}"
-                )
+        is_blocked = len(unplaced) == len(self._workers) or not self._required.isdisjoint(unplaced)
+        if is_blocked:
+            self._raise_if_overdue(unplaced, now)
             return []
-        absent = [post for post in waiting if now - post.since > ABSENCE_SECONDS and post not in self._excused]
-        self._excused.update(absent)
-        text = "Ray has no room for DataLoader worker {} yet. The others go on without it."
-        return [Started(post.worker, 0, None, text.format(post.worker)) for post in absent]
+        return self._report_absent(unplaced, now)
+
+    def _raise_if_overdue(self, unplaced: list[RemoteWorker], now: float) -> None:
+        first_request = min(worker.requested_at for worker in unplaced)
+        waiting_since = max(self._manager.last_progress, first_request)
+        if now - waiting_since > PLACING_SECONDS and not self._waits_for_room:
+            raise RuntimeError(
+                f"Ray has found no room for {len(unplaced)} of the DataLoader's {len(self._workers)} workers in "
+                f"{PLACING_SECONDS:g} seconds. {self._requirements.describe()}{errors.SHORTAGE_ADVICE}"
+            )
+
+    def _report_absent(self, unplaced: list[RemoteWorker], now: float) -> list[Started]:
+        replies = []
+        for worker in unplaced:
+            if now - worker.requested_at > ABSENCE_SECONDS and worker not in self._reported_absent:
+                self._reported_absent.add(worker)
+                warning = f"Ray has no room for DataLoader worker {worker.id} yet. The others go on without it."
+                replies.append(Started(worker.id, pid=0, failure=None, warning=warning))
+        return replies
 
     def close(self) -> None:
         self._stop()

@@ -1,4 +1,4 @@
-"""Carries what a task wrote, from an actor's own memory to the same places in the trainer's slot."""
+"""Carries what a task wrote, from an actor's own memory to the same offsets in the main process's slot."""
 
 import ctypes
 import functools
@@ -17,88 +17,118 @@ from unstall._transport.memory import Block, Mapping, open_block, view_of
 from unstall._transport.messages import Collate, Done, Reply
 
 Bytes = npt.NDArray[np.uint8]
+Segment = tuple[int, Bytes]  # an offset in a block, and the bytes there; a named tuple would be slow to pickle
 
-_SPARE_BLOCKS = 4  # of sizes that tasks no longer ask for
-_MAPPINGS_KEPT = 256
+_MAX_OTHER_SIZED_BLOCKS = 4  # how many free blocks to keep of sizes that tasks no longer ask for
+_MAX_CACHED_MAPPINGS = 256
 
 
 class RemoteResult(NamedTuple):
+    """An actor's answer to one task."""
+
     reply: bytes
-    stretches: list[tuple[int, Bytes]]  # each with its offset in the block
+    segments: list[Segment]  # the parts of the block that the reply refers to
     seconds: float  # for which the actor had the task
 
 
-class Scratch:
-    """An actor's stand-ins for the trainer's blocks. Each is free again once Ray has read the last view of it."""
+class _ScratchBlock(NamedTuple):
+    block: Block
+    mapping: Mapping
+
+
+class ScratchMemory:
+    """An actor's stand-ins for the main process's blocks, all in one file. The `ActorWorker` owns it for life."""
 
     def __init__(self) -> None:
         self.file = SharedFile.create("unstall-batches")
-        self._free: deque[tuple[Block, Mapping]] = deque()
-        self._taking = threading.Lock()
+        # Finalizers append to it without the lock, on any thread. The block that was freed last is on the right.
+        self._free: deque[_ScratchBlock] = deque()
+        self._lock = threading.Lock()
 
     def take(self, size: int) -> tuple[Block, Bytes]:
-        with self._taking:
-            block, mapping = self._reuse(size) or self._create(size)
-        memory = np.frombuffer(view_of(mapping.address, size), np.uint8)
-        weakref.finalize(memory, self._free.append, (block, mapping))
-        return block, memory
+        """A block of this size, and an array of its bytes. It is free again once Ray has read the last view of that."""
+        with self._lock:
+            scratch = self._reuse(size)
+            if scratch is None:
+                scratch = self._create(size)
+        memory = np.frombuffer(view_of(scratch.mapping.address, size), np.uint8)
+        weakref.finalize(memory, self._free.append, scratch)
+        return scratch.block, memory
 
-    def _reuse(self, size: int) -> tuple[Block, Mapping] | None:
+    def _reuse(self, size: int) -> _ScratchBlock | None:
+        """Take the block of this size that was freed last, and give back the memory of old blocks of other sizes."""
         free = [self._free.popleft() for _ in range(len(self._free))]
-        found = next((entry for entry in reversed(free) if entry[0].size == size), None)
-        outgrown = [entry for entry in free if entry[0].size != size][:-_SPARE_BLOCKS]
-        for block, mapping in outgrown:
+        same_sized = [scratch for scratch in free if scratch.block.size == size]
+        other_sized = [scratch for scratch in free if scratch.block.size != size]
+        chosen = same_sized[-1] if same_sized else None
+        surplus = other_sized[:-_MAX_OTHER_SIZED_BLOCKS]
+        for block, mapping in surplus:
             mapping.release(0, block.size)
-        self._free.extendleft(entry for entry in reversed(free) if entry is not found and entry not in outgrown)
-        return found
+        kept = [scratch for scratch in free if scratch is not chosen and scratch not in surplus]
+        self._free.extendleft(reversed(kept))
+        return chosen
 
-    def _create(self, size: int) -> tuple[Block, Mapping]:
-        block = Block(end := self.file.size(), size)
-        os.ftruncate(self.file.descriptor, end + size)
-        return block, open_block(block, self.file.descriptor)
+    def _create(self, size: int) -> _ScratchBlock:
+        offset = self.file.size()
+        block = Block(offset, size)
+        os.ftruncate(self.file.descriptor, offset + size)
+        return _ScratchBlock(block, open_block(block, self.file.descriptor))
 
 
-def stretches(reply: Reply, memory: Bytes) -> list[tuple[int, Bytes]]:
-    """The bytes that a reply refers to. Only padding is taken along: other tasks write the rest of the block."""
-    encoded_batches = (
-        [outcome for outcome in reply.outcomes if isinstance(outcome, EncodedBatch)] if isinstance(reply, Done) else []
-    )
-    spans = [
-        span for encoded in encoded_batches for span in (encoded.stream, *encoded.spans) if not isinstance(span, bytes)
-    ]
-    merged: list[list[int]] = []
-    for start, size in sorted(span for span in spans if span[1]):
-        if merged and start - merged[-1][1] < ALIGNMENT:
-            merged[-1][1] = max(merged[-1][1], start + size)
+def segments_of(reply: Reply, memory: Bytes) -> list[Segment]:
+    """The parts of a block's `memory` that a reply refers to, as views.
+
+    Neighbours are merged only across padding, since other tasks write the rest of the main process's block.
+    """
+    if not isinstance(reply, Done):
+        return []
+    spans = []
+    for outcome in reply.outcomes:
+        if isinstance(outcome, EncodedBatch):
+            spans += [span for span in (outcome.stream, *outcome.spans) if not isinstance(span, bytes)]
+    starts: list[int] = []
+    stops: list[int] = []
+    for start, size in sorted(spans):
+        if size == 0:
+            continue
+        if stops and start - stops[-1] < ALIGNMENT:
+            stops[-1] = max(stops[-1], start + size)
         else:
-            merged.append([start, start + size])
-    return [(start, memory[start:stop]) for start, stop in merged]
+            starts.append(start)
+            stops.append(start + size)
+    return [(start, memory[start:stop]) for start, stop in zip(starts, stops, strict=True)]
 
 
-class Dock:
-    """The trainer's blocks, by their names."""
+class MappedBlocks:
+    """Reads and writes the main process's blocks on behalf of actors, which cannot map them.
+
+    A pool and its `ActorManager` share one. It keeps the blocks that were used last mapped.
+    """
 
     def __init__(self, memfd: int | None) -> None:
-        self._map = functools.lru_cache(_MAPPINGS_KEPT)(functools.partial(open_block, memfd=memfd))
+        self._map = functools.lru_cache(_MAX_CACHED_MAPPINGS)(functools.partial(open_block, memfd=memfd))
 
-    def unload(self, remote_result: RemoteResult, block: Block) -> None:
-        for start, data in remote_result.stretches:
+    def write_result(self, result: RemoteResult, block: Block) -> None:
+        """Copy a result's segments into the task's block, where a local worker would have written them."""
+        for start, data in result.segments:
             mapping = self._map(block)
             mapping.prepare(start, start + data.nbytes)
             ctypes.memmove(mapping.address + start, data.ctypes.data, data.nbytes)  # it lets go of the GIL
 
-    def with_samples(self, task: Collate) -> Collate:
-        """The task with its samples inside it, since no actor can read the blocks that they lie in."""
-        samples: list[Any] = [
-            EncodedBatch(self._read(block, sample.stream), [self._read(block, span) for span in sample.spans])
-            if isinstance(sample, EncodedBatch)
-            else sample
-            for block, sample in zip(task.blocks, task.samples, strict=True)
-        ]
+    def embed_samples(self, task: Collate) -> Collate:
+        """A copy of the task with its samples' bytes inside it, since no actor can read the blocks that they lie in."""
+        samples: list[Any] = []
+        for block, sample in zip(task.blocks, task.samples, strict=True):
+            if isinstance(sample, EncodedBatch):
+                stream = self._read(block, sample.stream)
+                samples.append(EncodedBatch(stream, [self._read(block, span) for span in sample.spans]))
+            else:
+                samples.append(sample)
         return task._replace(samples=samples)
 
     def _read(self, block: Block, span: Span) -> bytes:
         if isinstance(span, bytes):
             return span
+        start, size = span
         mapping = self._map(block)
-        return bytes(view_of(mapping.address + span[0], span[1]))
+        return bytes(view_of(mapping.address + start, size))

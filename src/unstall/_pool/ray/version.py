@@ -1,4 +1,7 @@
-"""The messages between a trainer and its actors may change with any release, so both must run the same one."""
+"""unstall's version, which the main process and its actors compare.
+
+The messages between them may change with any release, so both must run the same one.
+"""
 
 import importlib.metadata
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._worker.seeding import sources
+from unstall._worker.seeding import seeded_generator
 
 from toys import Apply, Diary, decisions, slowly, starts
 
@@ -387,13 +387,13 @@ def test_scipy_finds_it_seeded(use):
 def seedings(monkeypatch, tmp_path):
     """Gets an entry whenever a forked worker seeds a generator."""
     diary = Diary(tmp_path / "seedings")
-    controls = sources._controls
+    controls = seeded_generator.controls_of
 
     def counted(generator):
         seed, draw_from = controls(generator)
         return lambda value: (diary.write(0), seed(value)), draw_from
 
-    monkeypatch.setattr(sources, "_controls", counted)
+    monkeypatch.setattr(seeded_generator, "controls_of", counted)
     return diary
 
 

@@ -1,32 +1,38 @@
-"""Where a lap stands, in a form from which another process can go on."""
+"""Where a pass stands, in a form from which another process can go on."""
 
 from typing import NamedTuple
 
 from unstall._rng.generators import States
 from unstall._transport.messages import WorkerState
 
+# A rank, and a hash of what decided the sampler's order there. See `order_digest`.
+OrderDigest = tuple[int, int]
+
 
 class Position(NamedTuple):
-    """The fields are part of the saved format."""
+    """How far one pass has come, and how to read its sampler that far again. The fields are part of the saved state."""
 
-    number: int
-    delivered: int
-    base_seed: int = 0
-    drawn_seed: int | None = None
-    pipe_seed: int | None = None
-    epochs: tuple[int, ...] = ()
+    number: int  # of the pass, from 0
+    delivered: int  # how many batches the user has been given
+    base_seed: int = 0  # for workers that start in this pass
+    drawn_seed: int | None = None  # the base seed again, if it was drawn for this pass and not derived
+    pipe_seed: int | None = None  # which all ranks shuffle a DataPipe with
+    epochs: tuple[int, ...] = ()  # as `samplers.epochs_of` gave them when the pass began
     # The sampler is replayed from these:
     states_at_iter: States | None = None  # its generators before ``iter()``
     states_at_first_read: States | None = None  # and before the first ``next()``
     shuffle_seed: int | None = None  # or just the seed that a default shuffle drew
-    read: int = 0
-    ended: bool = False
+    read: int = 0  # how many batches the sampler has given
+    ended: bool = False  # it has raised StopIteration
     waiting: tuple[int, ...] = ()  # the numbers of the batches that were read and not delivered
-    order_digest: tuple[int, int] | None = None  # a rank, and a digest of what the sampler gave there
+    order_digest: OrderDigest | None = None
 
 
 class WorkerStates(NamedTuple):
-    """Of each worker in torch's mode, or of the trainer's own dataset. The fields are part of the saved format."""
+    """The state of each worker in torch's mode, or of the main process's own dataset.
+
+    The fields are part of the saved state.
+    """
 
     rank: int
     workers: int
@@ -35,4 +41,6 @@ class WorkerStates(NamedTuple):
     states: tuple[WorkerState | None, ...]
 
     def carried_over(self) -> "WorkerStates":
-        return self._replace(turn=0, states=tuple(mark and mark.carried_over() for mark in self.states))
+        """Return the states for copies of the dataset that live on into the next pass."""
+        states = tuple(None if state is None else state.carried_over() for state in self.states)
+        return self._replace(turn=0, states=states)

@@ -1,4 +1,7 @@
-"""Numbers the batches that a sampler yields."""
+"""Reads a sampler's iterator, and numbers the batches that it yields.
+
+A batch's *keys* are what the sampler yields for it: a list of dataset indices, or one index if there is no batching.
+"""
 
 import itertools
 from collections import deque
@@ -11,32 +14,42 @@ from unstall._transport.messages import BatchSpec
 
 _REMEMBERED_BATCHES = 64  # bad samples are replaced from these
 
-_Mark = tuple[int, int, Any, Any]  # a reader's count, offset, first keys and last keys
+# A reader's count, offset, first keys and last keys. It is a plain tuple because one is made for each batch.
+_Progress = tuple[int, int, Any, Any]
 
 
 class BatchRequest:
-    """One batch that a sampler asked for, or the exception that it raised instead."""
+    """One batch that a sampler asked for, or the exception that it raised instead.
+
+    A cursor holds it from its reading to its delivery. A predictor makes them too, from a copy of the sampler.
+    """
 
     __slots__ = ("earlier", "error", "keys", "number", "offset", "size", "wide_replacements")
 
     def __init__(self, number: int, offset: int, keys: Any, size: int, error: Exception | None = None) -> None:
-        self.number = number
-        self.offset = offset  # how many samples come before it in the lap
+        self.number = number  # how many batches come before it in the pass
+        self.offset = offset  # how many samples do
         self.keys = keys
         self.size = size
         self.error = error
-        self.earlier: Sequence[list[Any]] = ()  # the keys of the batches before it, unless errors are raised
-        self.wide_replacements: list[Any] | None = None  # see `Order.widen_replacements`
+        self.earlier: Sequence[list[Any]] = ()  # the keys of the batches just before it, unless on_error is "raise"
+        self.wide_replacements: list[Any] | None = None  # see `SamplerCursor.widen_replacements`
 
     def wanted(self, seed: int) -> BatchSpec:
-        """As a task names it, with keys that may take the place of bad samples."""
-        replacements: Sequence[Any] | None = self.wide_replacements
-        if replacements is None:
-            replacements = self.earlier[mix(seed, self.number) % len(self.earlier)] if self.earlier else ()
+        """Describe the batch for a task, with keys that may take the place of bad samples.
+
+        Those are the keys of one earlier batch, which the pass's `seed` chooses.
+        """
+        replacements: Sequence[Any] = ()
+        if self.wide_replacements is not None:
+            replacements = self.wide_replacements
+        elif self.earlier:
+            replacements = self.earlier[mix(seed, self.number) % len(self.earlier)]
         return BatchSpec(self.number, self.offset, self.keys, replacements, seed)
 
 
 def same_keys(one: Any, other: Any) -> bool:
+    """Return whether two batches have equal keys. Keys that ``==`` cannot decide on count as different."""
     try:
         return one is other or bool(one == other)
     except (ValueError, RuntimeError):  # keys that are arrays
@@ -44,27 +57,37 @@ def same_keys(one: Any, other: Any) -> bool:
 
 
 class SamplerReader:
+    """Turns what one iterator of a sampler yields into requests. A cursor or a predictor has one for each pass.
+
+    Ctrl-C may land after the sampler has given a batch and before the caller has stored it. So each `read` stays
+    unconfirmed until `confirm`, and `recover` can tell whether indices were lost.
+    """
+
     def __init__(self, source: Iterator[Any], settings: Settings) -> None:
-        self.count = 0
+        self.count = 0  # of the batches that have been read
         self.first_keys: Any = None
         self.last_keys: Any = None
-        self._source, self._batched = source, settings.batched
-        self._offset = 0
-        self._unconfirmed: _Mark | None = None  # from before a reading whose result may not have been stored
         self.is_lost = False  # an interruption has cost indices
+        self._source = source
+        self._batched = settings.batched
+        self._offset = 0
+        self._unconfirmed: _Progress | None = None  # from before a reading whose result may not have been stored
         self._peeked: deque[Any] = deque()  # keys, and perhaps at the end what the sampler raised
-        self._earlier = None if settings.on_error == "raise" else deque[list[Any]](maxlen=_REMEMBERED_BATCHES)
+        self._earlier: deque[list[Any]] | None = None
+        if settings.on_error != "raise":
+            self._earlier = deque(maxlen=_REMEMBERED_BATCHES)
 
     def read(self) -> BatchRequest | None:
-        """Call `confirm` once the result is stored."""
-        self._unconfirmed = self._mark()
+        """Return the next batch, or None at the end. Call `confirm` once the result is stored."""
+        self._unconfirmed = self._progress()
         try:
-            keys = self._peeked.popleft() if self._peeked else self._next()
+            keys = self._peeked.popleft() if self._peeked else self._next_keys()
             if isinstance(keys, Exception):
                 raise keys
         except StopIteration:
             return None
-        request = BatchRequest(self.count, self._offset, keys, len(keys) if self._batched else 1)
+        size = len(keys) if self._batched else 1
+        request = BatchRequest(self.count, self._offset, keys, size)
         if not self.count:
             self.first_keys = keys
         if self._earlier is not None:
@@ -72,14 +95,18 @@ class SamplerReader:
             self._earlier.append(self.as_list(keys))
         self.last_keys = keys
         self.count += 1
-        self._offset += request.size
+        self._offset += size
         return request
 
     def confirm(self) -> None:
+        """Note that the result of the latest `read` is safely stored."""
         self._unconfirmed = None
 
     def recover(self) -> None:
-        """After an interruption. One that fell into a reading has dropped indices, or ended the sampler's generator."""
+        """After an interruption, undo an unconfirmed reading, if there is one, and refuse to read further.
+
+        Such a reading has dropped indices, or has ended the Python generator that the sampler yields from.
+        """
         if self._unconfirmed is not None:
             self.count, self._offset, self.first_keys, self.last_keys = self._unconfirmed
             self.is_lost = True
@@ -87,32 +114,34 @@ class SamplerReader:
             self.confirm()
 
     def peek(self) -> Iterator[Any]:
-        """The keys of the batches that `read` will give. The sampler is read only as far as these are."""
-        for place in itertools.count():
-            if place == len(self._peeked):
-                self._unconfirmed = self._mark()
+        """Yield the keys of the batches that `read` will give. The sampler is read only as far as these are."""
+        for position in itertools.count():
+            if position == len(self._peeked):
+                self._unconfirmed = self._progress()
                 try:
-                    self._peeked.append(self._next())
-                except Exception as error:
+                    self._peeked.append(self._next_keys())
+                except Exception as error:  # StopIteration too. `read` raises it in its turn
                     self._peeked.append(error)
                 self.confirm()
-            if isinstance(self._peeked[place], Exception):
+            if isinstance(self._peeked[position], Exception):
                 return
-            yield self._peeked[place]
+            yield self._peeked[position]
 
     def as_list(self, keys: Any) -> list[Any]:
+        """Return a batch's keys as a new list of indices, with or without batching."""
         return list(keys) if self._batched else [keys]
 
-    def _mark(self) -> _Mark:
+    def _progress(self) -> _Progress:
         return self.count, self._offset, self.first_keys, self.last_keys
 
-    def _next(self) -> Any:
+    def _next_keys(self) -> Any:
         if self.is_lost:
             raise RuntimeError(
                 "Ctrl-C interrupted the sampler, so this pass cannot be finished. Iterate over the loader again to "
                 "begin a new one, or load a state_dict() that was taken after the interruption."
             )
         keys = next(self._source)
-        if self._batched and (type(keys) is list or not hasattr(keys, "__len__")):  # some samplers refill one list
+        # A list is copied because some samplers refill one list. Keys with no length are an iterator.
+        if self._batched and (type(keys) is list or not hasattr(keys, "__len__")):
             return list(keys)
         return keys

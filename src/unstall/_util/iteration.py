@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 def next_items(iterator: Iterator[_T], count: int) -> list[_T]:
-    """The next `count` items, or fewer if the iterator ends. It calls only ``next()``.
+    """Return the next `count` items, or fewer if the iterator ends. It calls only ``next()``.
 
     ``islice``, ``zip`` and ``for`` call ``iter()`` again. That rewinds some iterators, and others do not define it.
     """

@@ -1,4 +1,4 @@
-"""Names and places of packages: this one, and the one that a module belongs to."""
+"""Where this package lies and how it shows its public names, and which package a module belongs to."""
 
 import os
 from typing import TypeVar
@@ -9,11 +9,13 @@ FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))
 
 
 def public(definition: _T) -> _T:
-    """Marks a class or a function that ``unstall`` exports. Pickles and tracebacks then name no private module."""
+    """Mark a class or a function that ``unstall`` exports. Pickles and tracebacks then name no private module."""
     definition.__module__ = "unstall"
     return definition
 
 
 def package_of(module: object) -> str:
-    """The top-level package of a module's name. It is empty for a ``__module__`` that is no string."""
-    return module.partition(".")[0] if isinstance(module, str) else ""
+    """Return the top-level package in a module's name, or "" for a ``__module__`` that is not a string."""
+    if not isinstance(module, str):
+        return ""
+    return module.partition(".")[0]

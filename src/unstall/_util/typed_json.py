@@ -1,4 +1,8 @@
-"""Nested data as JSON, with its types. Unlike unpickling, reading it runs no code from the file."""
+"""Writes nested data as JSON, and reads it back with its types. Unlike unpickling, reading runs no code from the file.
+
+A scalar is written as it is. Anything else becomes a list that begins with a tag for its type: ``(1, b"a")`` is
+``["tuple",1,["bytes","YQ=="]]``. The text is a stored format: saved states hold it, and seeds depend on its hash.
+"""
 
 import base64
 import contextlib
@@ -11,68 +15,100 @@ from typing import Any
 import numpy as np
 import torch
 
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
-_WORDS_AT_LEAST = 64  # a longer tuple of 32-bit numbers, such as the state of `random`, is stored as bytes
+_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict}
+_MAX_UNPACKED_WORDS = 64  # a longer tuple of 32-bit numbers, such as the state of `random`, is stored as bytes
+_WORD_BYTES = 4
+_PLAIN_DTYPE_KINDS = "biufcmMSU"  # booleans, numbers, times and strings, but no objects or records
 
 
 def write(value: Any) -> str:
-    """Raises TypeError for anything but built-in data, arrays and tensors."""
+    """Return a value as JSON text. Raises TypeError for anything but built-in data, arrays and tensors."""
     return json.dumps(_tag(value), separators=(",", ":"))
 
 
 def read(text: str) -> Any:
+    """Return the value that `write` made this text from. A subclass of a container comes back as its base class."""
     return _untag(json.loads(text))
 
 
-def _ascii(data: Any) -> str:
-    return base64.b64encode(data).decode()
-
-
 def _tag(value: Any) -> Any:
-    """All but scalars become lists that begin with the name of their type."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
-    if kind is tuple and len(value) > _WORDS_AT_LEAST and set(map(type, value)) == {int}:
-        with contextlib.suppress(struct.error):
-            return ["words", _ascii(struct.pack(f"<{len(value)}I", *value))]
+    if _is_long_tuple_of_ints(value):
+        with contextlib.suppress(struct.error):  # a number does not fit 32 bits
+            return ["words", _base64(struct.pack(f"<{len(value)}I", *value))]
     if kind is deque:
         return ["deque", value.maxlen, *map(_tag, value)]
-    for name, base in _SEQUENCES.items():
+    for tag, base in _COLLECTIONS.items():
         if isinstance(value, base):
-            return [name, *map(_tag, value)]
+            return [tag, *map(_tag, value)]
     if isinstance(value, Mapping):
-        return ["ordered" if kind is OrderedDict else "dict", *(_tag(part) for item in value.items() for part in item)]
+        tagged = ["ordered" if kind is OrderedDict else "dict"]
+        for key, item in value.items():
+            tagged += [_tag(key), _tag(item)]
+        return tagged
     if kind is bytes:
-        return ["bytes", _ascii(value)]
+        return ["bytes", _base64(value)]
     if isinstance(value, torch.Tensor):
-        data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape), _ascii(data)]
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
-        shape = list(value.shape) if isinstance(value, np.ndarray) else None
-        return ["array", value.dtype.str, shape, _ascii(value.tobytes())]
+        return _tag_tensor(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _PLAIN_DTYPE_KINDS:
+        return _tag_array(value)
     raise TypeError(f"it holds a {kind.__qualname__}, and only built-in data, arrays and tensors can be saved")
+
+
+def _is_long_tuple_of_ints(value: Any) -> bool:
+    return type(value) is tuple and len(value) > _MAX_UNPACKED_WORDS and set(map(type, value)) == {int}
+
+
+def _tag_tensor(tensor: torch.Tensor) -> list[Any]:
+    data = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    dtype_name = str(tensor.dtype).removeprefix("torch.")
+    return ["tensor", dtype_name, list(tensor.shape), _base64(data)]
+
+
+def _tag_array(array: Any) -> list[Any]:
+    """A NumPy scalar has None for its shape, which tells it from an array of no dimensions."""
+    shape = list(array.shape) if isinstance(array, np.ndarray) else None
+    return ["array", array.dtype.str, shape, _base64(array.tobytes())]
+
+
+def _base64(data: Any) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _untag(value: Any) -> Any:
     if type(value) is not list:
         return value
-    name, *parts = value
-    if name == "deque":
-        return deque(map(_untag, parts[1:]), parts[0])
-    if name in _SEQUENCES:
-        return _SEQUENCES[name](map(_untag, parts))
-    if name in ("dict", "ordered"):
-        items = zip(map(_untag, parts[::2]), map(_untag, parts[1::2]), strict=True)
-        return dict(items) if name == "dict" else OrderedDict(items)
+    tag, *parts = value
+    if tag == "deque":
+        return deque(map(_untag, parts[1:]), maxlen=parts[0])
+    if tag in _COLLECTIONS:
+        return _COLLECTIONS[tag](map(_untag, parts))
+    if tag in _MAPPINGS:
+        keys = map(_untag, parts[::2])
+        items = map(_untag, parts[1::2])
+        return _MAPPINGS[tag](zip(keys, items, strict=True))
     data = bytearray(base64.b64decode(parts[-1]))
-    if name == "bytes":
+    if tag == "bytes":
         return bytes(data)
-    if name == "words":
-        return struct.unpack(f"<{len(data) // 4}I", data)
-    if name == "tensor":
-        dtype = getattr(torch, parts[0])
-        flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
-        return flat.view(parts[1]).clone()
-    found = np.frombuffer(data, parts[0])
-    return found[0] if parts[1] is None else found.reshape(parts[1])
+    if tag == "words":
+        return struct.unpack(f"<{len(data) // _WORD_BYTES}I", data)
+    if tag == "tensor":
+        return _untag_tensor(data, dtype_name=parts[0], shape=parts[1])
+    return _untag_array(data, dtype_name=parts[0], shape=parts[1])
+
+
+def _untag_tensor(data: bytearray, dtype_name: str, shape: list[int]) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name)
+    if not data:  # which ``frombuffer`` refuses
+        return torch.empty(0, dtype=dtype, device="cpu").view(shape).clone()
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+def _untag_array(data: bytearray, dtype_name: str, shape: list[int] | None) -> Any:
+    flat = np.frombuffer(data, dtype_name)
+    if shape is None:
+        return flat[0]
+    return flat.reshape(shape)

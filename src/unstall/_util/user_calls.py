@@ -24,7 +24,7 @@ _declared: dict[int, UserCall] = {}  # by the id of the code, since hashing a co
 
 
 def calls_user_code(purpose: Purpose, key_variable: str | None = None) -> Callable[[_Function], _Function]:
-    """A decorator. It returns the function itself, so calls cost no more than before."""
+    """Declare that the decorated function calls the user's code. The function is not wrapped, so it is no slower."""
 
     def declare(function: _Function) -> _Function:
         _declared[id(function.__code__)] = UserCall(function.__code__, purpose, key_variable)
@@ -34,10 +34,10 @@ def calls_user_code(purpose: Purpose, key_variable: str | None = None) -> Callab
 
 
 def declaration_of(code: CodeType) -> UserCall | None:
-    """For a frame of a live stack."""
+    """Return what the function of a live stack frame has declared, or None if it has declared nothing."""
     return _declared.get(id(code))
 
 
 def is_declared(file: str, function: str) -> bool:
-    """For a frame of a printed stack."""
+    """Return whether a frame of a printed stack, which shows only these names, is that of a declared function."""
     return any(call.code.co_filename == file and call.code.co_name == function for call in _declared.values())

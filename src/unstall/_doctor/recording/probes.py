@@ -1,117 +1,118 @@
-"""Asks a loader about itself, in ways that change nothing."""
+"""Asks a loader about itself, in ways that change nothing.
 
-import contextlib
+A loader here is torch's ``DataLoader``, unstall's, or the wrapper that ``unstall.prefetch`` returns.
+"""
+
 import functools
 import math
-import random
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils import data
 
 from unstall._doctor.recording.audit import Leeway
-from unstall._sampling import samplers
+from unstall._rng.generators import global_generators, restored_if_moved
+from unstall._sampling import adapters, samplers
 from unstall._system.topology import current_topology
+from unstall._util.lengths import length_of
 
 
 def is_stream(loader: Any) -> bool:
+    """Return whether it is a ``DataLoader`` over an iterable dataset."""
     return isinstance(loader, data.DataLoader) and isinstance(loader.dataset, data.IterableDataset)
 
 
 def is_split(loader: Any) -> bool:
-    """Whether every rank reads a share of it, as far as can be seen. A stream may split itself."""
+    """Return whether each rank reads only a share of the data.
+
+    A stream or a prefetched iterable may split itself in ways that cannot be seen, so it counts as split.
+    """
     if is_stream(loader) or not isinstance(loader, data.DataLoader):
         return True
     layers = samplers.layers(index_sampler_of(loader))
-    return any(hasattr(layer, name) for layer in layers for name in ("num_replicas", "num_processes"))
+    return any(hasattr(layer, "num_replicas") or hasattr(layer, "num_processes") for layer in layers)
 
 
 def source_of(prefetcher: Any) -> Any:
+    """Return the iterable that was passed to ``unstall.prefetch``."""
     return prefetcher._iterable
 
 
 def index_sampler_of(loader: Any) -> Any:
+    """Return the sampler that a ``DataLoader`` reads once for each batch."""
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 def certain_length(loader: Any) -> int | None:
-    """The batches in an epoch, if the loader cannot be wrong about them."""
+    """Return the number of batches in an epoch, if the loader cannot be wrong about it. Otherwise return None."""
     if not isinstance(loader, data.DataLoader):
         return None
-    if (steps := getattr(loader, "steps_per_epoch", None)) is not None and type(steps) is int:
+    steps = getattr(loader, "steps_per_epoch", None)
+    if type(steps) is int:
         return steps
     sampler = index_sampler_of(loader)
-    if is_stream(loader) or samplers.known_core(sampler, loader.batch_sampler is not None) is None:
+    if is_stream(loader) or adapters.adapter_for(sampler, batched=loader.batch_sampler is not None) is None:
         return None
-    try:
-        return len(sampler)
-    except Exception:  # the loader raises it in its own time
-        return None
+    return length_of(sampler)  # if that raises, the loader will too, in its own time
 
 
 def claimed_length(loader: Any) -> Callable[[], int | None]:
-    """What ``len(loader)`` would say, without the warnings that torch then gives. It keeps no loader alive."""
+    """Return a function that gives what ``len(loader)`` would, or None if that is not to be had.
+
+    Calling it does not lead to the warnings that torch gives after ``len()``, and holding it keeps no loader alive.
+    """
     if not isinstance(loader, data.DataLoader):
-        wrapper, source = weakref.ref(loader), source_of(loader)
-        return functools.partial(_ask, lambda: len(wrapper() or source))
-    if not is_stream(loader):
-        return functools.partial(_ask, functools.partial(len, index_sampler_of(loader)))
-    dataset: Any = loader.dataset
-    size, rounded = loader.batch_size or 1, math.floor if loader.drop_last else math.ceil
+        return _claimed_length_of_prefetcher(loader)
+    if is_stream(loader):
+        return _claimed_length_of_stream(loader)
+    return functools.partial(_ask_length, functools.partial(len, index_sampler_of(loader)))
+
+
+def _claimed_length_of_prefetcher(prefetcher: Any) -> Callable[[], int | None]:
+    weak_prefetcher = weakref.ref(prefetcher)
+    source = source_of(prefetcher)
+    return functools.partial(_ask_length, lambda: len(weak_prefetcher() or source))
+
+
+def _claimed_length_of_stream(loader: Any) -> Callable[[], int | None]:
+    dataset = loader.dataset
+    batch_size = loader.batch_size or 1
+    to_whole_batches = math.floor if loader.drop_last else math.ceil
     if isinstance(dataset, data.IterDataPipe) or not hasattr(dataset, "__len__"):  # a pipe's len() may read it whole
         return lambda: None
-    return functools.partial(_ask, lambda: rounded(len(dataset) / size))
+    return functools.partial(_ask_length, lambda: to_whole_batches(len(dataset) / batch_size))
 
 
-def leeway_of(loader: Any) -> Leeway:
-    if not is_stream(loader):
-        return Leeway()
-    return Leeway(max(0, loader.num_workers - 1) if loader.drop_last else 0, current_topology().world_size)
-
-
-def _ask(length: Callable[[], int]) -> int | None:
+def _ask_length(get_length: Callable[[], int]) -> int | None:
     try:
-        with _no_draws():
-            return length()
+        with restored_if_moved(global_generators()):  # some samplers shuffle in order to count their batches
+            return get_length()
     except Exception:  # such as the NotImplementedError of a dataset with no length
         return None
 
 
-@contextlib.contextmanager
-def _no_draws() -> Iterator[None]:
-    """Some samplers shuffle in order to count their batches."""
-    torch_state, python_state = torch.get_rng_state(), random.getstate()
-    numpy_state: Any = np.random.get_state(legacy=False)
-    try:
-        yield
-    finally:
-        if not torch.equal(torch_state, torch.get_rng_state()):
-            torch.set_rng_state(torch_state)
-        if python_state != random.getstate():
-            random.setstate(python_state)
-        if not _is_same(numpy_state, np.random.get_state(legacy=False)):
-            np.random.set_state(numpy_state)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if isinstance(one, dict):
-        return all(_is_same(value, other.get(name)) for name, value in one.items())
-    return bool(np.array_equal(one, other))
+def leeway_of(loader: Any) -> Leeway:
+    """Return the ways in which a sound epoch of this loader can be shorter than its length. Only a stream has any."""
+    if not is_stream(loader):
+        return Leeway()
+    # Each worker drops its own short batch, and the length allows for only one.
+    dropped_batches = max(0, loader.num_workers - 1) if loader.drop_last else 0
+    return Leeway(dropped_batches, current_topology().world_size)
 
 
 def reshuffler_of(loader: Any) -> Any | None:
-    """The layer of the sampler that gives a new order only if ``set_epoch`` is called."""
-    if not isinstance(loader, data.DataLoader) or getattr(loader, "steps_per_epoch", None) is not None:
+    """Return the layer of the sampler that gives a new order only if the user calls ``set_epoch``, if there is one."""
+    if not isinstance(loader, data.DataLoader):
         return None
-    layers = (layer for layer in samplers.layers(index_sampler_of(loader)) if hasattr(layer, "set_epoch"))
-    return next((layer for layer in layers if getattr(layer, "shuffle", True) is not False), None)
+    if getattr(loader, "steps_per_epoch", None) is not None:  # the loader then calls it itself
+        return None
+    for layer in samplers.layers(index_sampler_of(loader)):
+        if hasattr(layer, "set_epoch") and getattr(layer, "shuffle", True) is not False:
+            return layer
+    return None
 
 
 def order_of(sampler: Any) -> Hashable | None:
-    """All that the order of torch's distributed sampler depends on. None for any other, whose order is not seen."""
-    if getattr(type(sampler), "__iter__", None) is not data.DistributedSampler.__iter__:
-        return None
-    return str(sampler.seed + sampler.epoch), sampler.total_size
+    """Return a value that is equal for two epochs with the same order, or None if that cannot be told in advance."""
+    return adapters.order_key_of(sampler)

@@ -1,8 +1,12 @@
 """Seeds the generators for each call of the user's code: each sample, and each collation.
 
-Seeding them all can take longer than a cheap sample does, so there are two ways to leave one out. Most stored
-generators are seeded only when a call first uses them. The others, and the global ones, have a trial: those that
-it leaves alone are parked in a known state, and a task after which a parked one has moved is refused and done again.
+Seeding them all can take longer than a cheap sample does, so there are two ways to leave one out.
+
+- Most stored generators are *lazy*: they are seeded only when a call first uses them.
+- The other stored ones, and the global ones, are *eager*: they are seeded before each call. A worker's first calls are
+  a *trial*, and the eager generators that no call of the trial used are then *parked*: left unseeded, in a known
+  state. It is a *surprise* if a parked one has moved by the end of a task. The task is then refused and done again,
+  and nothing is parked from then on.
 """
 
 import functools
@@ -21,161 +25,205 @@ from unstall._rng.generators import digest_of, global_generators
 from unstall._rng.seeds import Groups, SeedSeries, TieUse
 from unstall._transport.messages import TaskHeader
 from unstall._worker.fetching.fetcher import Purpose
-from unstall._worker.seeding.sources import SeededGenerator, Twin
-from unstall._worker.seeding.ties import Stored, Ties
+from unstall._worker.seeding.seeded_generator import ReferenceGenerator, SeededGenerator
+from unstall._worker.seeding.ties import StoredGenerator, Ties
 
 _TRIAL_CALLS = 64
 # Samples that take longer than this are always seeded in full: it adds 1% at most.
 _WORTH_PARKING_SECONDS = 5e-3
-# With these, code can use a generator's state without moving it.
-_TRACELESS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
+# With these, code can use a generator's state without moving it. Nothing is parked if the user's code mentions one.
+_STATE_READERS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
 
 Outcome = tuple[int, int]  # the id of a task, and the position of a batch or a sample in its reply
 
 
 def seed_as_torch(base_seed: int, worker_id: int) -> None:
+    """Seed the three global generators as one of torch's workers does when it starts."""
     random.seed(base_seed + worker_id)
     torch.manual_seed(base_seed + worker_id)
     np.random.seed(_torch.numpy_worker_seed(base_seed, worker_id))
 
 
 class Seeder:
-    """One for each worker that shares batches."""
+    """Makes each call's draws depend on its pass, purpose and position, and not on the worker that runs it.
+
+    The runner of each worker that shares batches has one, for the worker's life. For each task it calls `adopt` if the
+    header is new, `seed` before each call of the user's code, and `end_task`.
+    """
 
     def __init__(
         self, fingerprint: Fingerprint, own_seeds: Mapping[int, int], untouched: Container[int] | None, threaded: bool
     ) -> None:
-        """`own_seeds` are the trainer's, by the digest of a state. `untouched` has the ids of the generators that
-        ``worker_init_fn`` left alone, if there is one. Threads use the generators at any moment.
+        """
+        Args:
+            fingerprint: Of this worker's dataset and ``collate_fn``, after ``worker_init_fn`` has run.
+            own_seeds: From the main process: the own seed of each stored generator, by the digest of its state.
+            untouched: The ids of the generators that ``worker_init_fn`` left alone, or None if there is none.
+            threaded: Whether threads load the samples. They use the generators at any moment, so none is then lazy or
+                parked, and ties are not checked.
         """
         self.surprises = 0  # how often a parked generator was found to have moved
-        stored = _stored_sources(fingerprint.generators, own_seeds, untouched)
+        stored = _stored_generators(fingerprint.generators, own_seeds, untouched)
+        self._pass_seed = 0
+        self._call: tuple[Purpose, int] | None = None  # the purpose and the position of the latest call
+        self._outcome: Outcome | None = None  # which that call serves, until `_end_call` has looked at it
+
+        self._eager = [SeededGenerator(index, generator) for index, generator in enumerate(global_generators())]
+        self._triggers: dict[SeededGenerator, Trigger] = {}  # of the lazy generators
+        self._triggered: list[SeededGenerator] = []  # those that the latest call has used
+        lazy_ids: set[int] = set()
+        if not threaded:
+            lazy_ids = deferrable(fingerprint.generators, fingerprint.objects.values())
+        for entry in stored:
+            if id(entry.seeded.generator) in lazy_ids:
+                self._make_lazy(entry.seeded)
+            else:
+                self._eager.append(entry.seeded)
+
+        self._ties = Ties(stored, lazy=self._triggers)
         self._groups: Groups = ()
         self._tie_uses: dict[Outcome, set[TieUse]] = {}
-        self._pass_seed = 0
-        self._call: tuple[Purpose, int] | None = None
-        self._outcome: Outcome | None = None  # which that call serves, until it has been judged
+        self._tied_eager: list[SeededGenerator] = []
+        if not threaded:
+            self._tied_eager = list(filter(self._ties.is_tied, self._eager))
 
-        lazy = set() if threaded else deferrable(fingerprint.generators, fingerprint.objects.values())
-        self._triggers: dict[SeededGenerator, Trigger] = {}
-        self._triggered: list[SeededGenerator] = []
-        self._eager = [SeededGenerator(number, generator) for number, generator in enumerate(global_generators())]
-        for source, _, _ in stored:
-            if id(source.generator) in lazy:
-                self._triggers[source] = trigger_for(source.generator, functools.partial(self._on_use, source))
-                self._triggers[source].arm()
-            else:
-                self._eager.append(source)
-        self._ties = Ties(stored, self._triggers)
-        self._tied_eager = [] if threaded else list(filter(self._ties.is_tied, self._eager))
-
-        self._seeded = self._eager
-        self._series: dict[Purpose, list[tuple[SeededGenerator, SeedSeries]]] = {}
-        may_park = not threaded and fingerprint.names.isdisjoint(_TRACELESS)
-        self._on_trial = [Twin(source) for source in self._eager if may_park and source not in self._tied_eager]
-        self._parked: list[Twin] = []
+        self._active = self._eager  # the eager generators that are not parked
+        self._active_series: dict[Purpose, list[tuple[SeededGenerator, SeedSeries]]] = {}  # a cache
+        self._parked: list[ReferenceGenerator] = []
+        self._on_trial: list[ReferenceGenerator] = []  # for those that no call has used so far
+        if not threaded and fingerprint.names.isdisjoint(_STATE_READERS):
+            self._on_trial = [ReferenceGenerator(seeded) for seeded in self._eager if seeded not in self._tied_eager]
         self._trial_calls = 0
         self._trial_seconds = 0.0
         self._call_began = 0.0
 
     @property
     def idle(self) -> bool:
-        """True if `seed` would do nothing."""
-        return not (self._seeded or self._triggers)
+        """True if `seed` would do nothing, because every generator is parked."""
+        return not self._active and not self._triggers
 
     def adopt(self, header: TaskHeader) -> None:
-        """The calls that follow are for a task with this stamp."""
+        """Take the pass and the ties for the calls that follow from a task's header."""
         self._end_call()
         if header.seed_all and (self._parked or self._on_trial):
-            self.surprises += any(twin.source_moved() for twin in self._parked)
-            self._seed_all()
+            if any(reference.original_has_moved() for reference in self._parked):
+                self.surprises += 1
+            self._stop_parking()
         if header.groups != self._groups:
             self._groups = header.groups
             self._ties.regroup(header.groups)
-            self._series.clear()
+            self._active_series.clear()
         if header.pass_info.seed != self._pass_seed:
             self._pass_seed = header.pass_info.seed
-            self._series.clear()
+            self._active_series.clear()
 
     def seed(self, purpose: Purpose, place: int, outcome: Outcome) -> None:
-        """Begin a call."""
+        """Seed the generators for the next call of the user's code, whose result goes into `outcome`.
+
+        `place` is the call's position among those with its purpose in the pass. Both go into the seeds, so the words
+        of `Purpose` are a stored format.
+        """
+        # This runs for each sample, so it makes no call that it can do without.
         if self._on_trial or self._triggered or self._tied_eager:
             self._end_call()
-        self._call = purpose, place
+        self._call = (purpose, place)
         self._outcome = outcome
-        series = self._series.get(purpose)
-        if series is None:
-            series = [(source, source.series(self._pass_seed, purpose)) for source in self._seeded]
-            self._series[purpose] = series
-        for source, seeds in series:
-            source.seed(seeds.at(place))
+        active_series = self._active_series.get(purpose)
+        if active_series is None:
+            active_series = [(seeded, seeded.series(self._pass_seed, purpose)) for seeded in self._active]
+            self._active_series[purpose] = active_series
+        for seeded, series in active_series:
+            seeded.seed(series.at(place))
         if self._on_trial:
-            for twin in self._on_trial:
-                twin.seed(twin.source.series(self._pass_seed, purpose).at(place))
+            for reference in self._on_trial:
+                reference.seed(reference.original.series(self._pass_seed, purpose).at(place))
             self._call_began = perf_counter()
 
     def end_task(self, task: int) -> dict[int, set[TieUse]] | None:
-        """What each of the task's outcomes did with tied generators, by its position."""
+        """Check the parked generators, and return what each of the task's outcomes did with tied ones, by position.
+
+        If `surprises` has grown during the task, a call drew from an unseeded generator and the results must not be
+        used.
+        """
         self._end_call()
-        if any(twin.source_moved() for twin in self._parked):
+        if any(reference.original_has_moved() for reference in self._parked):
             self.surprises += 1
-            self._seed_all()
+            self._stop_parking()
         if not self._tie_uses:
             return None
-        positions = [position for one, position in self._tie_uses if one == task]
+        positions = [position for task_id, position in self._tie_uses if task_id == task]
         return {position: self._tie_uses.pop((task, position)) for position in positions}
 
-    def _on_use(self, source: SeededGenerator) -> None:
-        self._triggered.append(source)
-        self._ties.note_use(source)
-        self._seed_for_call(source)
+    def _make_lazy(self, seeded: SeededGenerator) -> None:
+        trigger = trigger_for(seeded.generator, functools.partial(self._on_first_use, seeded))
+        self._triggers[seeded] = trigger
+        trigger.arm()
 
-    def _seed_for_call(self, source: SeededGenerator) -> None:
+    def _on_first_use(self, seeded: SeededGenerator) -> None:
+        self._triggered.append(seeded)
+        self._ties.note_use(seeded)
+        self._seed_for_call(seeded)
+
+    def _seed_for_call(self, seeded: SeededGenerator) -> None:
         if self._call is not None:
-            purpose, place = self._call
-            source.seed(source.series(self._pass_seed, purpose).at(place))
+            purpose, position = self._call
+            seeded.seed(seeded.series(self._pass_seed, purpose).at(position))
 
     def _end_call(self) -> None:
-        outcome, self._outcome = self._outcome, None
+        """Record what the latest call did with the generators, and arm again the lazy ones that it used."""
+        outcome = self._outcome
+        self._outcome = None
         if outcome is not None and self._on_trial:
-            self._judge_trial()
+            self._end_trial_call()
         if outcome is not None and (self._triggered or self._tied_eager):
-            uses = self._ties.judge([*self._triggered, *self._tied_eager], self._seed_for_call)
+            uses = self._ties.uses_in_call([*self._triggered, *self._tied_eager], self._seed_for_call)
             if uses:
                 self._tie_uses.setdefault(outcome, set()).update(uses)
         self._ties.begin_call()
         while self._triggered:
             self._triggers[self._triggered.pop()].arm()
 
-    def _judge_trial(self) -> None:
+    def _end_trial_call(self) -> None:
+        """Take the generators that the call used off trial. After the last call, park the rest if that pays."""
         self._trial_seconds += perf_counter() - self._call_began
         self._trial_calls += 1
-        self._on_trial = [twin for twin in self._on_trial if not twin.source_moved()]
+        self._on_trial = [reference for reference in self._on_trial if not reference.original_has_moved()]
         if self._trial_calls < _TRIAL_CALLS:
             return
         if self._trial_seconds < _WORTH_PARKING_SECONDS * self._trial_calls:
-            self._parked = self._on_trial
-            unused = {twin.source for twin in self._parked}
-            self._seeded = [source for source in self._eager if source not in unused]
-            self._series.clear()
+            self._park(self._on_trial)
         self._on_trial = []
 
-    def _seed_all(self) -> None:
-        self._seeded = self._eager
+    def _park(self, references: list[ReferenceGenerator]) -> None:
+        self._parked = references
+        unused = {reference.original for reference in references}
+        self._active = [seeded for seeded in self._eager if seeded not in unused]
+        self._active_series.clear()
+
+    def _stop_parking(self) -> None:
+        """Seed every eager generator for each call, for the rest of the worker's life."""
+        self._active = self._eager
         self._parked = []
         self._on_trial = []
-        self._series.clear()
+        self._active_series.clear()
 
 
-def _stored_sources(
+def _stored_generators(
     generators: list[Any], own_seeds: Mapping[int, int], untouched: Container[int] | None
-) -> list[Stored]:
-    """One that the worker made or seeded for itself goes by its position, since its state differs in each worker."""
+) -> list[StoredGenerator]:
+    """Give each generator its own seed: the main process's, if the generator is as that process left it.
+
+    One that the worker made or seeded for itself has another state in each worker. It goes by a position: that of the
+    first such generator in the same state.
+    """
     stored = []
-    positions: dict[int, int] = {}
+    first_positions: dict[int, int] = {}  # by digest
     for position, generator in enumerate(generators):
         digest = digest_of(generator)
-        is_trainers = digest in own_seeds and (untouched is None or id(generator) in untouched)
-        own_seed = own_seeds[digest] if is_trainers else positions.setdefault(digest, position)
-        stored.append(Stored(SeededGenerator(own_seed, generator), own_seed, digest))
+        is_untouched = untouched is None or id(generator) in untouched
+        if digest in own_seeds and is_untouched:
+            own_seed = own_seeds[digest]
+        else:
+            own_seed = first_positions.setdefault(digest, position)
+        stored.append(StoredGenerator(SeededGenerator(own_seed, generator), own_seed, digest))
     return stored

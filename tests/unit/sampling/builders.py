@@ -1,0 +1,65 @@
+"""Settings and cursors for the tests of sampling, made without a loader."""
+
+import types
+
+from torch.utils import data
+
+from unstall._config.settings import Settings
+from unstall._sampling.cursor import SamplerCursor
+
+
+def settings_for(sampler, batch_size=2, workers=0, **changes):
+    """As a loader would have them. With a batch size of None, the sampler's indices are not batched."""
+    batched = batch_size is not None
+    settings = Settings(
+        dataset=range(100),
+        iterable=False,
+        index_sampler=data.BatchSampler(sampler, batch_size, drop_last=False) if batched else sampler,
+        batched=batched,
+        batch_size=batch_size,
+        drop_last=False,
+        collate_fn=list,
+        workers=workers,
+        auto=False,
+        threads=1,
+        prefetch_factor=None,
+        lead=2 * workers,
+        persistent=None,
+        torch_mode=False,
+        in_order=True,
+        timeout=0,
+        worker_init_fn=None,
+        context=None,
+        generator=None,
+        max_buffer_bytes=None,
+        on_error="raise",
+        max_errors=None,
+        ray=None,
+    )
+    return settings._replace(**changes)
+
+
+def new_timing():
+    return types.SimpleNamespace(sampler_seconds=0.0)
+
+
+def started_cursor(settings, history, resumed=None):
+    cursor = SamplerCursor(settings, history, new_timing(), None, resumed)
+    cursor.start()
+    return cursor
+
+
+def take(cursor, count=None):
+    """Deliver so many batches, or all that are left, reading as an executor does. Returns their keys."""
+    batches = []
+    while len(batches) != count:
+        cursor.advance()
+        if not cursor.window:
+            break
+        batches.append(cursor.window[0].keys)
+        cursor.deliver(cursor.window[0])
+    return batches
+
+
+def window_of(cursor):
+    return [request.keys for request in cursor.window]

@@ -70,7 +70,9 @@ class SamplerCursor:
         self._latest_delivery: tuple[int, BatchRequest | None] = (-1, None)
 
         # What the sampler can be replayed from. `Position` describes these, and the seeds below.
-        self._generators = {} if settings.iterable else samplers.generators_of(settings)
+        self._generators: dict[str, Any] = {}
+        if not settings.iterable:
+            self._generators = samplers.generators_of(settings)
         self._states_at_iter: States | None = None
         self.states_at_first_read: States | None = None
         self.shuffle_seed: int | None = None

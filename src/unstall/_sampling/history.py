@@ -115,8 +115,9 @@ class PassHistory:
         """Return the seeds of a pass, which need not have begun. `ranks` is what `samplers.ranks_of` gives."""
         assert self._first_seed is not None
         seed = mix(self._first_seed, identity.number, identity.epochs, ranks)
-        # In the first pass, workers see the seed that torch's would.
-        worker_seed = self._first_seed if identity.number == 0 else as_base_seed(seed)
+        worker_seed = as_base_seed(seed)
+        if identity.number == 0:  # in the first pass, workers see the seed that torch's would
+            worker_seed = self._first_seed
         return PassInfo(identity.number, seed, by_index, worker_seed)
 
     def identify(self, current: PassIdentity, drawn_seed: int | None, first_keys: Any) -> PassIdentity:

@@ -34,14 +34,17 @@ class PassOrigin:
         self._adapter = adapter_for(settings.index_sampler, settings.batched)  # None if there can be no prediction
         # The indices of a plain shuffle, or None. Such samples are seeded by index, so that they can be loaded before
         # the order is known.
-        self.indices = None if self._adapter is None else self._adapter.shuffled_indices()
+        self.indices: Any | None = None
         self._ranks = samplers.ranks_of(settings)
         self.settled = False
         self.state: torch.Tensor | None = None  # of the sampler's generator, just before the sampler was first read
         self.has_generator = False  # whether a prediction needs a copy of that generator
         self.shares_generator = False  # whether each pass's base seed is drawn from it too
 
-        generator = None if self._adapter is None else self._adapter.generator()
+        if self._adapter is None:
+            return
+        self.indices = self._adapter.shuffled_indices()
+        generator = self._adapter.generator()
         if generator is None:
             return
         # Predictions are drawn on the CPU, and another device would give other numbers.
@@ -108,9 +111,11 @@ class OrderPredictor:
         self._passes_ahead = 0  # of the origin
         self._reader: SamplerReader | None = None
         self._state_at_pass_start = origin.state  # kept up to date only with an RNG offset
-        self._generator = torch.Generator() if origin.has_generator else None
-        if self._generator is not None and origin.state is not None:
-            self._generator.set_state(origin.state)
+        self._generator: torch.Generator | None = None  # the copy of the sampler's
+        if origin.has_generator:
+            self._generator = torch.Generator()
+            if origin.state is not None:
+                self._generator.set_state(origin.state)
 
     def read(self) -> BatchRequest | None:
         """Return the next batch of the pass that is being predicted, or None at its end."""

@@ -96,8 +96,9 @@ def leeway_of(loader: Any) -> Leeway:
     """Return the ways in which a sound epoch of this loader can be shorter than its length. Only a stream has any."""
     if not is_stream(loader):
         return Leeway()
-    # Each worker drops its own short batch, and the length allows for only one.
-    dropped_batches = max(0, loader.num_workers - 1) if loader.drop_last else 0
+    dropped_batches = 0
+    if loader.drop_last:  # each worker drops its own short batch, and the length allows for only one
+        dropped_batches = max(0, loader.num_workers - 1)
     return Leeway(dropped_batches, current_topology().world_size)
 
 

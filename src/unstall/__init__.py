@@ -7,8 +7,9 @@ from unstall import _old_paths
 
 _old_paths.register()
 
-# Each name is imported when it is first used, so that a program pays only for what it needs.
-_HOMES = {
+# The module that defines each public name. It is imported when the name is first used, so that a program pays only
+# for what it needs.
+_MODULE_OF = {
     "BadSample": "_iterator.bad_samples",
     "DataLoader": "_loader",
     "Finding": "_doctor.report",
@@ -48,9 +49,11 @@ else:
     def __getattr__(name):
         if name == "integrations":
             return _importlib.import_module("unstall.integrations")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'unstall' has no attribute {name!r}")
-        value = globals()[name] = getattr(_importlib.import_module(f"unstall.{_HOMES[name]}"), name)
+        module = _importlib.import_module(f"unstall.{_MODULE_OF[name]}")
+        value = getattr(module, name)
+        globals()[name] = value  # so that later uses do not come here
         return value
 
     def __dir__():

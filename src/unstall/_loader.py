@@ -1,4 +1,4 @@
-"""torch's surface: the arguments, and the methods that users call."""
+"""The public `DataLoader`: its arguments, and the methods that users call. `_iterator` does the work."""
 
 import operator
 import os
@@ -11,19 +11,13 @@ import torch
 from torch.utils import data
 
 from unstall import _torch
-from unstall._config.arguments import (
-    AutoWorkers,
-    PrefetchFactor,
-    check_additions,
-    check_for_iteration,
-    read_attributes,
-    read_settings,
-    read_workers,
-)
+from unstall._config.arguments import AutoWorkers, PrefetchFactor, read_settings, read_watched_attributes, read_workers
+from unstall._config.checks import check_added_arguments, check_for_iteration
+from unstall._config.options import assign_options, with_option_defaults
 from unstall._config.settings import OnError, Settings
 from unstall._iterator.bad_samples import BadSample
 from unstall._iterator.checkpointing import LazyState
-from unstall._iterator.iterator import IteratorFactory
+from unstall._iterator.iterator_factory import IteratorFactory
 from unstall._util.package import public
 from unstall.integrations._hooks.accelerate import survives_accelerate
 from unstall.integrations._hooks.lightning import survives_lightning
@@ -33,12 +27,13 @@ if TYPE_CHECKING:
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
-_STATE = "_unstall_iterators"
+_FACTORY_ATTRIBUTE = "_unstall_iterators"
 
 
 @public
 @survives_accelerate
 @survives_lightning
+@with_option_defaults
 class DataLoader(data.DataLoader[_T_co]):
     """A ``torch.utils.data.DataLoader`` whose workers stay, share each batch, and load on into the next epoch.
 
@@ -54,10 +49,10 @@ class DataLoader(data.DataLoader[_T_co]):
             ``True`` keeps them with their own state. ``False`` starts new ones for each epoch.
         prefetch_factor: If given, no more than this many batches for each worker are loaded ahead.
         device: Batches arrive on this device.
-        steps_per_epoch: Makes an epoch the next so many batches of an endless, reshuffled stream.
+        steps_per_epoch: Makes an epoch the next so many batches, from one reshuffled pass after another.
         mode: ``"shared"`` seeds each sample by itself, so that batches are the same for any number of workers.
-            ``"torch"`` gives torch's stream of random augmentations, bit for bit, at torch's pace.
-        threads_per_worker: So many ``__getitem__`` calls run at once in each worker, or else in the trainer.
+            ``"torch"`` gives torch's sequence of random augmentations, bit for bit, at torch's pace.
+        threads_per_worker: So many ``__getitem__`` calls run at once in each worker, or else in the main process.
         max_buffer_bytes: A bound on the batches that are loaded but not yet delivered; one is always admitted.
             ``None`` picks an eighth of the free memory.
         on_error: ``"skip"`` leaves out a sample that raises, and ``"replace"`` loads another in its place.
@@ -66,16 +61,16 @@ class DataLoader(data.DataLoader[_T_co]):
         ray_options: The resources and placement of each actor, as for Ray's ``Actor.options``.
     """
 
-    # The defaults stand here too, for a loader that was made from a stock one's attributes.
-    device: torch.device | str | int | None = None
-    steps_per_epoch: int | None = None
-    mode: Literal["shared", "torch"] = "shared"
-    threads_per_worker: int = 1
-    max_buffer_bytes: int | None = None
-    on_error: OnError = "raise"
-    max_errors: int | None = None
-    backend: Literal["local", "ray"] = "local"
-    ray_options: Mapping[str, Any] | None = None
+    # For type checkers. The defaults and the checks of these attributes come from `_config.options.OPTIONS`.
+    device: torch.device | str | int | None
+    steps_per_epoch: int | None
+    mode: Literal["shared", "torch"]
+    threads_per_worker: int
+    max_buffer_bytes: int | None
+    on_error: OnError
+    max_errors: int | None
+    backend: Literal["local", "ray"]
+    ray_options: Mapping[str, Any] | None
 
     prefetch_factor = PrefetchFactor()
 
@@ -109,17 +104,9 @@ class DataLoader(data.DataLoader[_T_co]):
         backend: Literal["local", "ray"] = "local",
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self.device = device
-        self.steps_per_epoch = steps_per_epoch
-        self.mode = mode
-        self.max_buffer_bytes = max_buffer_bytes
-        self.threads_per_worker = threads_per_worker
-        self.on_error = on_error
-        self.max_errors = max_errors
-        self.backend = backend
-        self.ray_options = ray_options
+        assign_options(self, locals())
         workers = read_workers(num_workers)
-        check_additions(self, dataset, workers)
+        check_added_arguments(self, dataset, workers)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -143,7 +130,8 @@ class DataLoader(data.DataLoader[_T_co]):
 
     @property
     def num_workers(self) -> int:
-        """With ``"auto"``, how many there are now. It is stored under its own name, where Lightning looks for it."""
+        """The number of workers. With ``"auto"``, it is the number that there are at this moment."""
+        # The value is stored under the property's own name, because Lightning looks for it there.
         stored = vars(self)
         if type(stored["num_workers"]) is not AutoWorkers:
             return stored["num_workers"]  # type: ignore[no-any-return]
@@ -159,12 +147,15 @@ class DataLoader(data.DataLoader[_T_co]):
     @property
     def bad_samples(self) -> list[BadSample]:
         """The index and the error of each sample that was skipped or replaced since the latest ``iter()``."""
-        bad_sample_log = self._iterators().bad_sample_log
-        return [] if bad_sample_log is None else list(bad_sample_log.samples)
+        log = self._iterators().bad_sample_log
+        if log is None:
+            return []
+        return list(log.samples)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands, after the batches that it has delivered. Cheap enough to call at every step."""
-        return self._mark()()
+        build_state = self._capture_state()
+        return build_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next ``iter()`` go on from where `state_dict` was called.
@@ -193,6 +184,7 @@ class DataLoader(data.DataLoader[_T_co]):
         self._iterators().state.close()
 
     def check_worker_number_rationality(self) -> None:
+        """Warn, as torch does, if there are more workers than this machine has cores."""
         if self.backend == "local":  # actors do not run on this machine's cores
             super().check_worker_number_rationality()
 
@@ -203,61 +195,79 @@ class DataLoader(data.DataLoader[_T_co]):
         self.close()
 
     def __len__(self) -> int:
-        return super().__len__() if self.steps_per_epoch is None else self.steps_per_epoch
+        if self.steps_per_epoch is not None:
+            return self.steps_per_epoch
+        return super().__len__()
 
     def __iter__(self) -> Any:
         if not (self.persistent_workers and self.num_workers):
             return self._get_iterator()
-        stored, iterators = vars(self), self._iterators()
-        iterators.keeps_workers = stored.get(_torch.KEPT_ITERATOR) is not None
+        # As in torch, the loader keeps the iterator of persistent workers, and programs stop the workers through it.
+        stored = vars(self)
+        iterators = self._iterators()
+        iterators.reuses_persistent_workers = stored.get(_torch.KEPT_ITERATOR) is not None
         stored[_torch.KEPT_ITERATOR] = None  # first, so that it does not keep workers that the new epoch replaces
         try:
-            epoch = self._get_iterator()
+            iterator = self._get_iterator()
         finally:
-            iterators.keeps_workers = False
-        stored[_torch.KEPT_ITERATOR] = epoch  # as in torch: programs stop the workers through it
-        return epoch
+            iterators.reuses_persistent_workers = False
+        stored[_torch.KEPT_ITERATOR] = iterator
+        return iterator
 
     def _get_iterator(self) -> Any:
-        """Libraries such as torch_geometric wrap what this returns."""
-        asked, iterators = perf_counter(), self._iterators()
+        """Begin an epoch. This is a private method of torch's, whose result libraries such as torch_geometric wrap."""
+        asked_at = perf_counter()
+        iterators = self._iterators()
         settings = self._current_settings(iterators)
         transfer = None
         if self.pin_memory or self.device is not None:
             transfer = iterators.state.transfers.get(self.device, self.pin_memory, self.pin_memory_device)
-        epoch = iterators.begin(settings, transfer, self.steps_per_epoch, _torch.reported_length(self))
-        iterators.state.events.started(self, asked, perf_counter())
-        return epoch
+        iterator = iterators.begin_epoch(settings, transfer, self.steps_per_epoch, _torch.reported_length(self))
+        iterators.state.events.started(self, asked_at, perf_counter())
+        return iterator
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Trainers release a loader's workers by clearing this attribute.
-        if name == _torch.KEPT_ITERATOR and value is None and _STATE in vars(self):
+        # Trainers release a loader's workers by clearing the iterator that it keeps.
+        clears_iterator = name == _torch.KEPT_ITERATOR and value is None
+        if clears_iterator and _FACTORY_ATTRIBUTE in vars(self):
             self.close()
             self._iterators().state.history.kept_seed = None
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != _STATE}
-        return state | {_torch.KEPT_ITERATOR: None}
+        """A copy or a pickle has the loader's arguments, and none of its running state."""
+        attributes = {name: value for name, value in vars(self).items() if name != _FACTORY_ATTRIBUTE}
+        return attributes | {_torch.KEPT_ITERATOR: None}
 
     def _iterators(self) -> IteratorFactory:
-        """Made on first use, and stored past ``__setattr__``, whose writes trainers replay on their copies."""
-        iterators: IteratorFactory | None = vars(self).get(_STATE)
-        if iterators is None or iterators.state.owner != os.getpid():
-            iterators = vars(self)[_STATE] = IteratorFactory()
+        """The holder of all running state. It is made on first use, and made again in a forked process."""
+        iterators: IteratorFactory | None = vars(self).get(_FACTORY_ATTRIBUTE)
+        if iterators is None or iterators.state.owner_pid != os.getpid():
+            iterators = IteratorFactory()
+            # Not through __setattr__, because trainers repeat those assignments on their copies of the loader.
+            vars(self)[_FACTORY_ATTRIBUTE] = iterators
         return iterators
 
-    def _mark(self) -> LazyState:
+    def _capture_state(self) -> LazyState:
+        """Note where the loader stands. Calling the result builds the state from that."""
         iterators = self._iterators()
-        return iterators.checkpointer.mark(iterators.settings or read_settings(self, self._index_sampler))
+        settings = iterators.settings or read_settings(self, self._index_sampler)
+        return iterators.checkpointer.capture(settings)
 
-    def _state_for_later(self) -> LazyState:
-        """For trainers that need the state from before each batch, and save one in thousands."""
-        return self._mark() if type(self).state_dict is DataLoader.state_dict else partial(dict, self.state_dict())
+    def _lazy_state_dict(self) -> LazyState:
+        """Like `state_dict`, but most of the work waits until the result is called.
+
+        It is for trainers that need the state from before each batch, and save only one in thousands.
+        """
+        if type(self).state_dict is DataLoader.state_dict:
+            return self._capture_state()
+        return partial(dict, self.state_dict())  # what a subclass adds to the state can only be had at once
 
     def _current_settings(self, iterators: IteratorFactory) -> Settings:
-        values = read_attributes(self)
-        if iterators.settings is None or not all(map(operator.is_, values, iterators.attributes)):
+        """The settings for the next epoch. They are checked and read again only if an attribute has been replaced."""
+        attributes = read_watched_attributes(self)
+        if iterators.settings is None or not all(map(operator.is_, attributes, iterators.watched_attributes)):
             check_for_iteration(self)
-            iterators.settings, iterators.attributes = read_settings(self, self._index_sampler), values
+            iterators.settings = read_settings(self, self._index_sampler)
+            iterators.watched_attributes = attributes
         return iterators.settings

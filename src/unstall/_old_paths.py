@@ -25,7 +25,10 @@ _MOVED: dict[str, dict[str, tuple[str, str]]] = {
 
 
 class _MovedModule(types.ModuleType):
-    """Stands in ``sys.modules`` for a module that is gone. It imports nothing until one of its names is asked for."""
+    """Stands in ``sys.modules`` for a module that is gone, for as long as the process lives.
+
+    It imports nothing until one of its names is asked for.
+    """
 
     def __getattr__(self, name: str) -> Any:
         moved = _MOVED[self.__name__]
@@ -36,6 +39,6 @@ class _MovedModule(types.ModuleType):
 
 
 def register() -> None:
-    """Called once, when ``unstall`` is imported."""
+    """Make the old paths importable. It is called once, when ``unstall`` is imported."""
     for name in _MOVED:
         sys.modules[name] = _MovedModule(name)

@@ -8,29 +8,34 @@ import torch
 
 from unstall._system.topology import Topology, current_topology
 
-TORCH_PREFETCH_FACTOR = 2
+TORCH_PREFETCH_FACTOR = 2  # torch's default
 OnError = Literal["raise", "skip", "replace"]
 
 
 class Settings(NamedTuple):
+    """What the code below `DataLoader` knows of the loader's arguments.
+
+    The loader's `IteratorFactory` keeps one from epoch to epoch, until an attribute of the loader is replaced.
+    """
+
     dataset: Any
-    iterable: bool
+    iterable: bool  # whether the dataset is an IterableDataset
     index_sampler: Iterable[Any]  # yields lists of indices if `batched`, and single indices if not
     batched: bool
     batch_size: int | None
     drop_last: bool
     collate_fn: Callable[[Any], Any]
     workers: int  # with `auto`, how many to begin with
-    auto: bool
-    threads: int
+    auto: bool  # num_workers="auto"
+    threads: int  # threads_per_worker
     prefetch_factor: int | None  # None unless the user chose one
-    lead: int  # how many batches ahead of the trainer torch would read the sampler
-    persistent: bool | None
-    torch_mode: bool
+    lead: int  # how many batches ahead of the training loop torch would read the sampler
+    persistent: bool | None  # persistent_workers
+    torch_mode: bool  # mode="torch"
     in_order: bool
     timeout: float
     worker_init_fn: Callable[[int], None] | None
-    context: BaseContext | None
+    context: BaseContext | None  # multiprocessing_context
     generator: torch.Generator | None
     max_buffer_bytes: int | None
     on_error: OnError
@@ -39,7 +44,7 @@ class Settings(NamedTuple):
 
     @property
     def epoch_holder(self) -> Any:
-        """What ``set_epoch`` is called on."""
+        """The object that ``set_epoch`` is called on: an iterable dataset, or else the sampler."""
         return self.dataset if self.iterable else self.index_sampler
 
     @property

@@ -1,4 +1,4 @@
-"""Counts an epoch's bad samples against ``max_errors``."""
+"""Lists an epoch's bad samples, and counts them against ``max_errors``."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from unstall._sampling import samplers
 from unstall._util.lengths import length_of
 from unstall._util.package import public
 
-_DEFAULT_SHARE = 0.01
-_DEFAULT_MOST = 100
+# With max_errors=None, an epoch may have this share of bad samples, rounded up, but never more than this number.
+_DEFAULT_ERROR_SHARE = 0.01
+_DEFAULT_MAX_ERRORS = 100
 
 
 @public
@@ -22,35 +23,59 @@ class BadSample(NamedTuple):
 
 
 class BadSampleLog:
+    """The samples that one epoch has skipped or replaced.
+
+    The epoch's iterator owns it. The loader keeps it too until the next epoch begins, for ``loader.bad_samples``.
+    """
+
     def __init__(self, settings: Settings, steps: int | None) -> None:
         self.samples: list[BadSample] = []
-        self._settings, self._steps = settings, steps
+        self._settings = settings
+        self._steps = steps
 
-    def count(self, found: list[tuple[Any, Exception]]) -> None:
-        settings, first = self._settings, not self.samples
-        self.samples += map(BadSample._make, found)
-        most = self._default_most() if settings.max_errors is None else settings.max_errors
-        if len(self.samples) > most:
-            last = self.samples[-1]
+    def add(self, bad_samples: list[tuple[Any, Exception]]) -> None:
+        """Record the index and the error of one or more samples, and warn of the epoch's first.
+
+        Raises:
+            RuntimeError: The epoch has had more than ``max_errors``. The samples are recorded all the same.
+        """
+        is_first = not self.samples
+        self.samples += map(BadSample._make, bad_samples)
+        max_errors = self._max_errors()
+        if len(self.samples) > max_errors:
+            latest = self.samples[-1]
             raise RuntimeError(
-                f"This epoch has had {len(self.samples)} bad samples, and max_errors is {most}. The latest was "
-                f"{name_index(last.index)}; loader.bad_samples lists them all."
-            ) from last.error
-        if first:
-            index, error = self.samples[0]
-            warn_user(
-                f"A bad sample was {'skipped' if settings.on_error == 'skip' else 'replaced'}: {name_index(index)} "
-                f"raised {type(error).__name__}: {str(error).partition(chr(10))[0]!r}. "
-                "loader.bad_samples lists those of this epoch."
-            )
+                f"This epoch has had {len(self.samples)} bad samples, and max_errors is {max_errors}. The latest was "
+                f"{name_index(latest.index)}; loader.bad_samples lists them all."
+            ) from latest.error
+        if is_first:
+            self._warn(self.samples[0])
 
-    def _default_most(self) -> int:
+    def _warn(self, sample: BadSample) -> None:
+        outcome = "skipped" if self._settings.on_error == "skip" else "replaced"
+        first_line, _, _ = str(sample.error).partition("\n")
+        warn_user(
+            f"A bad sample was {outcome}: {name_index(sample.index)} "
+            f"raised {type(sample.error).__name__}: {first_line!r}. "
+            "loader.bad_samples lists those of this epoch."
+        )
+
+    def _max_errors(self) -> int:
+        if self._settings.max_errors is not None:
+            return self._settings.max_errors
+        samples = self._samples_in_epoch()
+        if samples is None:
+            return _DEFAULT_MAX_ERRORS
+        return min(_DEFAULT_MAX_ERRORS, math.ceil(_DEFAULT_ERROR_SHARE * samples))
+
+    def _samples_in_epoch(self) -> int | None:
+        """About how many samples the epoch has, or None if that cannot be known."""
         settings = self._settings
-        size = getattr(settings.index_sampler, "batch_size", None) if settings.batched else 1
-        if self._steps is not None and type(size) is int:
-            samples: int | None = self._steps * size
-        else:
-            *_, core = samplers.layers(settings.index_sampler)
-            is_batches = settings.batched and core is settings.index_sampler
-            samples = length_of(settings.dataset if is_batches else core)
-        return _DEFAULT_MOST if samples is None else min(_DEFAULT_MOST, math.ceil(_DEFAULT_SHARE * samples))
+        sampler = settings.index_sampler
+        batch_size = getattr(sampler, "batch_size", None) if settings.batched else 1
+        if self._steps is not None and type(batch_size) is int:
+            return self._steps * batch_size
+        *_, innermost = samplers.layers(sampler)
+        if settings.batched and innermost is sampler:  # its length would count batches
+            return length_of(settings.dataset)
+        return length_of(innermost)

@@ -1,162 +1,131 @@
-"""``state_dict`` and ``load_state_dict``: the place of the latest iterator, and a pass that begins from one."""
+"""What ``state_dict`` and ``load_state_dict`` do."""
 
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._executor.in_process import InProcessState
-from unstall._iterator.compatibility import fit, saver_of, shape_of, warn_if_seeded_otherwise, without_position
+from unstall._iterator.batch_source import BatchSource, PassProgress
+from unstall._iterator.compatibility import (
+    applicable_state,
+    rank_and_shuffle_seed,
+    shape_of,
+    warn_if_earlier_epoch,
+    warn_if_from_another_rank,
+    without_position,
+)
 from unstall._iterator.fixed_steps import FixedStepsEpoch
-from unstall._iterator.passes import LoaderState, Pass
+from unstall._iterator.loader_state import LoaderState
 from unstall._iterator.state_format import SavedState, decode_state, encode_state
-from unstall._rng import generators as _generators
+from unstall._rng.generators import get_states, set_states
 from unstall._sampling import samplers
 from unstall._sampling.position import Position, WorkerStates
-from unstall._transport.device.transfer import Transfer
 
-LazyState = Callable[[], dict[str, Any]]  # gives the state as it was when the mark was made
-_LOADED = "a state was loaded"
+# A function that builds a state dict, of the loader as it was when the function was made.
+LazyState = Callable[[], dict[str, Any]]
 
-
-class PassProgress(Protocol):
-    """The place in a pass. It holds no worker, so it can be kept after the iterator is dropped."""
-
-    @property
-    def worker_states(self) -> Callable[[int], WorkerStates] | None: ...
-
-    def position(self) -> Position: ...
+_REFRESH_REASON = "a state was loaded"
 
 
 class Checkpointer:
+    """Saves where a loader's latest iterator stands, and holds a loaded state until an epoch has begun from it.
+
+    The `IteratorFactory` owns it, for as long as it lives. The iterators keep its three attributes up to date.
+    """
+
     def __init__(self, state: LoaderState) -> None:
         self._state = state
-        self.cursor: PassProgress | None = None  # of the iterator that was last made or advanced
-        self.call: tuple[Any, Any] | None = None  # during ``next()``: the source, and its place from before
-        self.loaded: SavedState | None = None  # until a batch is asked for, since trainers call iter() twice
+        self.progress: PassProgress | None = None  # of the iterator that was last made or advanced
+        # During ``next()``: the source, and its undo point. It is a plain tuple for speed, since each batch makes one.
+        self.active_call: tuple[BatchSource[Any], Any] | None = None
+        self.loaded: SavedState | None = None  # kept until a batch is asked for, since trainers call iter() twice
 
-    def mark(self, settings: Settings) -> LazyState:
-        """The present place. Most of a state's cost is put off until the result is called, which it seldom is."""
+    def capture(self, settings: Settings) -> LazyState:
+        """Note where the loader stands. Most of the cost waits until the result is called, which it seldom is."""
         with self._state.lock:
-            cursor = self.cursor
-            if cursor is None and self.loaded is not None:
+            progress = self.progress
+            if progress is None and self.loaded is not None:
                 return functools.partial(encode_state, self.loaded)
-            if self.call is not None:  # a signal's handler asks, and the user does not have this batch yet
-                source, place = self.call
-                cursor = source.cursor_at(place)
-            position = None if cursor is None else cursor.position()
+            if self.active_call is not None:  # a signal handler asks, and the user does not have this batch yet
+                source, undo_point = self.active_call
+                progress = source.progress_at(undo_point)
+            position = None if progress is None else progress.position()
+            if isinstance(progress, FixedStepsEpoch):
+                pass_number = progress.pass_number
+                steps = progress.steps_into_epoch
+            else:
+                pass_number = self._state.history.count - 1
+                steps = 0
             return functools.partial(
-                _write,
+                _build_state_dict,
                 settings,
                 history=self._state.history.saved_history(),
-                generators=_generators.get_states(samplers.own_generators(settings)),
+                generators=get_states(samplers.own_generators(settings)),
                 epochs=samplers.epochs_of(settings.epoch_holder),
                 position=position,
-                worker_states=self._worker_states(settings, cursor, position),
-                saver=saver_of(settings),
-                pass_number=cursor.pass_number
-                if isinstance(cursor, FixedStepsEpoch)
-                else self._state.history.count - 1,
-                steps=(cursor.steps - cursor.left) % cursor.steps if isinstance(cursor, FixedStepsEpoch) else 0,
+                worker_states=self._worker_states(settings, progress, position),
+                saved_by=rank_and_shuffle_seed(settings),
+                pass_number=pass_number,
+                steps=steps,
             )
 
     def _worker_states(
-        self, settings: Settings, cursor: PassProgress | None, position: Position | None
+        self, settings: Settings, progress: PassProgress | None, position: Position | None
     ) -> WorkerStates | None:
-        if cursor is not None and position is not None:
-            return None if cursor.worker_states is None else cursor.worker_states(position.delivered)
-        return None if settings.workers else InProcessState(settings, self._state.own_stream).worker_states()
+        if progress is not None and position is not None:
+            if progress.worker_states is None:
+                return None
+            return progress.worker_states(position.delivered)
+        # No pass has begun, so only the main process's own copy of the dataset can have a state.
+        if settings.workers:
+            return None
+        return InProcessState(settings, self._state.in_process_stream).worker_states()
 
-    def load(self, state: Any, settings: Settings) -> None:
-        saved = fit(decode_state(state), settings)
-        warn_if_seeded_otherwise(saved, settings)
+    def load(self, state_dict: Any, settings: Settings) -> None:
+        """Restore the history, the generators and the sampler's epoch, and keep the rest for the next ``iter()``.
+
+        A state that is refused changes nothing.
+        """
+        saved = applicable_state(decode_state(state_dict), settings)
+        warn_if_from_another_rank(saved, settings)
         with self._state.lock:
             samplers.restore_epochs(settings.epoch_holder, saved.epochs)
-            self._state.refresh(_LOADED)
-            self._rewind(saved, settings)
-            self.cursor, self.loaded = None, saved
+            self._state.refresh(_REFRESH_REASON)
+            self._restore_random_state(saved, settings)
+            self.loaded = saved
+            self.progress = None
 
-    def begin(self, settings: Settings, follows_set_epoch: bool) -> SavedState:
-        """What the pass that ``iter()`` opens now is to begin from."""
+    def prepare_resume(self, settings: Settings, follows_set_epoch: bool) -> SavedState:
+        """Return the part of the loaded state that the epoch which ``iter()`` is opening should begin from.
+
+        With `follows_set_epoch`, the saved pass is given up if ``set_epoch`` has named another epoch since.
+        """
         saved = self.loaded
         assert saved is not None
-        if self.cursor is not None and saved.history.passes:
-            self._state.refresh_now(_LOADED)
-            self._rewind(saved, settings)
-        saved = fit(saved, settings)  # the arguments may have been changed since
+        if self.progress is not None and saved.history.passes:
+            # An earlier iter() began from this state and gave no batch, so its draws are taken back.
+            self._state.refresh_now(_REFRESH_REASON)
+            self._restore_random_state(saved, settings)
+        saved = applicable_state(saved, settings)  # the arguments may have been changed since it was loaded
         if saved.position is not None and follows_set_epoch:
             epochs = samplers.epochs_of(settings.epoch_holder)
             if epochs not in (saved.epochs, saved.position.epochs):
-                _warn_if_earlier(saved, epochs)
+                warn_if_earlier_epoch(saved, epochs)
                 saved = without_position(saved)
         self.loaded = saved
         return saved
 
-    def _rewind(self, saved: SavedState, settings: Settings) -> None:
+    def _restore_random_state(self, saved: SavedState, settings: Settings) -> None:
         self._state.history.restore(saved.history, settings)
-        _generators.set_states(samplers.own_generators(settings), saved.generators)
+        set_states(samplers.own_generators(settings), saved.generators)
 
 
-def _write(settings: Settings, **fields: Any) -> dict[str, Any]:
+def _build_state_dict(settings: Settings, **fields: Any) -> dict[str, Any]:
+    """The expensive part of saving. `fields` are those of `SavedState`, apart from the shape."""
     saved = SavedState(shape_of(settings), **fields)
-    is_over = saved.position is not None and saved.position.ended and not saved.position.waiting
-    return encode_state(without_position(saved) if is_over else saved)
-
-
-def _warn_if_earlier(saved: SavedState, epochs: tuple[int, ...]) -> None:
-    """A later epoch means that the trainer had left the pass unfinished. An earlier one is a mistake."""
-    if saved.position is not None and epochs < saved.position.epochs:
-        warnings.warn(
-            f"The loaded state is from the middle of epoch {saved.position.epochs[0]}, but set_epoch({epochs[0]}) "
-            "was called, so a whole pass begins instead. To resume, call set_epoch with the saved epoch.",
-            stacklevel=2,
-        )
-
-
-class ResumedPass:
-    """The rest of a saved pass. A whole one takes its place if nothing is left, or if the trainer has moved on."""
-
-    def __init__(self, state: LoaderState, settings: Settings, transfer: Transfer | None, saved: SavedState) -> None:
-        self._opening, self._saved = (state, settings, transfer), saved
-        self._pass = Pass(state, settings, transfer, None, saved.position, saved.worker_states)
-        self.cursor, self.holds_stateful_workers = self._pass.cursor, self._pass.holds_stateful_workers
-        self._may_be_spent = self.cursor.delivered > 0
-
-    def follow_set_epoch(self) -> None:
-        if self.cursor.has_new_epoch():
-            state, settings, _ = self._opening
-            _warn_if_earlier(self._saved, samplers.epochs_of(settings.epoch_holder))
-            state.refresh_now("set_epoch was called after a state was loaded")
-            self._begin_whole(without_position(self._saved).worker_states)
-
-    def take(self) -> Any:
-        may_be_spent, self._may_be_spent = self._may_be_spent, False
-        try:
-            return self._pass.take()
-        except StopIteration:
-            if not may_be_spent:
-                raise
-        self._begin_whole(None)
-        return self._pass.take()
-
-    def place(self) -> tuple[Pass, int, bool]:
-        return self._pass, self._pass.place(), self._may_be_spent
-
-    def rewind(self, place: tuple[Pass, int, bool]) -> None:
-        earlier, delivered, may_be_spent = place
-        is_same = earlier is self._pass
-        self._may_be_spent = may_be_spent and is_same
-        self.cursor = self._pass.cursor
-        self._pass.rewind(delivered if is_same else 0)
-
-    def cursor_at(self, place: tuple[Pass, int, bool]) -> PassProgress:
-        earlier, delivered, _ = place
-        return self._pass.cursor_at(delivered if earlier is self._pass else 0)
-
-    def release_workers(self) -> None:
-        self._pass.release_workers()
-
-    def _begin_whole(self, worker_states: WorkerStates | None) -> None:
-        self._pass = Pass(*self._opening, worker_states=worker_states)
-        self.cursor, self._may_be_spent = self._pass.cursor, False
+    position = saved.position
+    pass_is_over = position is not None and position.ended and not position.waiting
+    if pass_is_over:
+        saved = without_position(saved)
+    return encode_state(saved)

@@ -1,6 +1,6 @@
-"""Whether a saved pass can go on in this loader."""
+"""Decides how much of a saved state applies to a loader, and tells the user about what does not."""
 
-from typing import Any
+import warnings
 
 import torch
 
@@ -9,102 +9,169 @@ from unstall._errors import warn_user
 from unstall._iterator.state_format import LoaderShape, SavedState
 from unstall._rng.generators import untouched
 from unstall._sampling import samplers
+from unstall._sampling.position import Position, WorkerStates
 from unstall._util.lengths import length_of
 
 
 def shape_of(settings: Settings) -> LoaderShape:
-    sampler, world_size = settings.index_sampler, settings.topology.world_size
+    """Describe a loader's passes, by what must be the same for a saved one to go on."""
+    sampler = settings.index_sampler
+    world_size = settings.topology.world_size
     if settings.iterable:
-        return LoaderShape(True, None, None, settings.batch_size, world_size, "", ())
+        return LoaderShape(
+            iterable=True,
+            dataset_length=None,
+            batches=None,
+            batch_size=settings.batch_size,
+            world_size=world_size,
+            sampler="",
+            generators=(),
+        )
     core = samplers.known_core(sampler, settings.batched)
-    replicas = (count for layer in samplers.layers(sampler) if type(count := getattr(layer, "num_replicas", 0)) is int)
     batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
-    # A sampler of the user's own may shuffle to count its batches.
-    with untouched(samplers.generators_of(settings) if core is None else {}):
+    if core is None:
+        # A sampler of the user's own may shuffle to count its batches.
+        with untouched(samplers.generators_of(settings)):
+            batches = length_of(sampler)
+        sampler_name = "another sampler"
+        generator_names: tuple[str, ...] = ()
+    else:
         batches = length_of(sampler)
+        sampler_name = type(core).__name__
+        generator_names = tuple(samplers.generators_of(settings))
     return LoaderShape(
         iterable=False,
         dataset_length=length_of(settings.dataset),
         batches=batches,
         batch_size=batch_size if type(batch_size) is int else None,
-        world_size=max(world_size, *replicas, 1),
-        sampler="another sampler" if core is None else type(core).__name__,
-        generators=() if core is None else tuple(samplers.generators_of(settings)),
+        world_size=max(world_size, *_replica_counts(sampler), 1),
+        sampler=sampler_name,
+        generators=generator_names,
     )
 
 
-def fit(saved: SavedState, settings: Settings) -> SavedState:
-    """As much of the state as applies. Raises if it is in mid-pass, and the pass would be another one here."""
-    position, worker_states, shape = saved.position, saved.worker_states, shape_of(settings)
+def _replica_counts(sampler: object) -> list[int]:
+    """The ``num_replicas`` of a sampler and of those that it wraps. They shard even without a process group."""
+    counts = [getattr(layer, "num_replicas", None) for layer in samplers.layers(sampler)]
+    return [count for count in counts if type(count) is int]
+
+
+def applicable_state(saved: SavedState, settings: Settings) -> SavedState:
+    """Return as much of a state as applies to this loader. It warns if what is left out changes the batches.
+
+    Raises:
+        ValueError: The state is from the middle of a pass, and this loader's pass would be a different one.
+    """
+    position = saved.position
+    worker_states = saved.worker_states
+    shape = shape_of(settings)
     if position is not None and shape != saved.shape:
-        if 0 < position.delivered != saved.shape.batches:
-            raise ValueError(
-                f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
-                f"{_differences(saved.shape, shape)}. Restore what differs, or resume from the end of an epoch."
-                + (
-                    " If the ranks' loaders differ, each must load its own state."
-                    if settings.topology.world_size > 1
-                    else ""
-                )
-            )
+        saved_mid_pass = position.delivered not in (0, saved.shape.batches)
+        if saved_mid_pass:
+            raise ValueError(_mismatch_message(position, saved.shape, shape, settings))
         return without_position(saved)._replace(worker_states=None)
-    if worker_states is not None and (worker_states.rank, worker_states.workers) != (
-        settings.topology.rank,
-        settings.workers,
-    ):
+    if worker_states is not None and not _are_for_these_workers(worker_states, settings):
         saved = saved._replace(worker_states=None)
-        if position is not None and not settings.iterable and 0 != worker_states.workers != settings.workers:
-            warn_user(
-                f"This state was saved in torch's mode with num_workers={worker_states.workers}. "
-                f"With {settings.workers}, the order goes on exactly, "
-                "but the dataset's random draws differ from those of the unbroken run."
-            )
-    if position is not None and settings.iterable and (problem := _why_stream_restarts(saved, worker_states)):
-        if position.delivered:
-            warn_user(f"The IterableDataset restarts its pass from the beginning, since {problem}.")
-        return without_position(saved)
+        if position is not None and not settings.iterable:
+            _warn_if_draws_differ(worker_states, settings)
+    if position is not None and settings.iterable:
+        problem = _why_stream_restarts(worker_states, settings)
+        if problem is not None:
+            if position.delivered:
+                warn_user(f"The IterableDataset restarts its pass from the beginning, since {problem}.")
+            return without_position(saved)
     return saved
 
 
-def saver_of(settings: Settings) -> tuple[int, int] | None:
-    """This rank and its sampler's seed, if there are other ranks and the order comes from a generator."""
-    rank, ranks = settings.topology
-    core = None if ranks == 1 or settings.iterable else samplers.known_core(settings.index_sampler, settings.batched)
+def without_position(saved: SavedState) -> SavedState:
+    """The same state, but between passes: it begins a new pass, with what the workers carry over from the last."""
+    worker_states = saved.worker_states
+    if worker_states is not None:
+        worker_states = worker_states.carried_over()
+    return saved._replace(position=None, worker_states=worker_states)
+
+
+def _are_for_these_workers(worker_states: WorkerStates, settings: Settings) -> bool:
+    return worker_states.rank == settings.topology.rank and worker_states.workers == settings.workers
+
+
+def _mismatch_message(position: Position, saved_shape: LoaderShape, shape: LoaderShape, settings: Settings) -> str:
+    differences = "; ".join(
+        f"{field.replace('_', ' ')} was {before} and is {after}"
+        for field, before, after in zip(LoaderShape._fields, saved_shape, shape, strict=True)
+        if before != after
+    )
+    message = (
+        f"This state was saved in mid-epoch, after {position.delivered} batches, and cannot go on here: "
+        f"{differences}. Restore what differs, or resume from the end of an epoch."
+    )
+    if settings.topology.world_size > 1:
+        message += " If the ranks' loaders differ, each must load its own state."
+    return message
+
+
+def _warn_if_draws_differ(worker_states: WorkerStates, settings: Settings) -> None:
+    """Warn if the states are those of worker processes, and this loader has another number of them."""
+    if worker_states.workers in (0, settings.workers):
+        return
+    warn_user(
+        f"This state was saved in torch's mode with num_workers={worker_states.workers}. "
+        f"With {settings.workers}, the order goes on exactly, "
+        "but the dataset's random draws differ from those of the unbroken run."
+    )
+
+
+def _why_stream_restarts(worker_states: WorkerStates | None, settings: Settings) -> str | None:
+    """The reason why an iterable dataset cannot go on from these states, or None if it can."""
+    if worker_states is None:
+        return "its place was not saved"
+    if not _are_for_these_workers(worker_states, settings):
+        return f"its state was saved on rank {worker_states.rank}, with num_workers={worker_states.workers}"
+    for state in worker_states.states:
+        if state is not None and state.stage == "going" and state.problem:
+            return state.problem
+    return None
+
+
+def rank_and_shuffle_seed(settings: Settings) -> tuple[int, int] | None:
+    """This rank, and the initial seed of its sampler's generator.
+
+    It is None unless there are other ranks and the order is drawn from a generator.
+    """
+    rank, world_size = settings.topology
+    if world_size == 1 or settings.iterable:
+        return None
+    core = samplers.known_core(settings.index_sampler, settings.batched)
     if type(core) not in samplers.DRAWING:
         return None
     generator = getattr(core, "generator", None) or torch.default_generator
     return rank, generator.initial_seed()
 
 
-def warn_if_seeded_otherwise(saved: SavedState, settings: Settings) -> None:
-    own, other = saver_of(settings), saved.saver
-    if own is None or other is None or (saved.position is None and not saved.generators):
+def warn_if_from_another_rank(saved: SavedState, settings: Settings) -> None:
+    """Warn if this rank is about to take over the shuffle of another, which was seeded differently."""
+    loaded_by = rank_and_shuffle_seed(settings)
+    affects_order = saved.position is not None or bool(saved.generators)
+    if loaded_by is None or saved.saved_by is None or not affects_order:
         return
-    if own[0] != other[0] and own[1] != other[1]:
+    rank, seed = loaded_by
+    saved_rank, saved_seed = saved.saved_by
+    if rank != saved_rank and seed != saved_seed:
         warn_user(
-            f"Rank {own[0]} has loaded the DataLoader state of rank {other[0]}, whose shuffle has another seed. "
-            f"It will now take its samples in the order of rank {other[0]}. Save a state for each rank. "
+            f"Rank {rank} has loaded the DataLoader state of rank {saved_rank}, whose shuffle has another seed. "
+            f"It will now take its samples in the order of rank {saved_rank}. Save a state for each rank. "
             'With torch.distributed.checkpoint, give each its own key, such as f"loader-{rank}".'
         )
 
 
-def without_position(saved: SavedState) -> SavedState:
-    return saved._replace(position=None, worker_states=saved.worker_states and saved.worker_states.carried_over())
+def warn_if_earlier_epoch(saved: SavedState, epochs: tuple[int, ...]) -> None:
+    """Warn if ``set_epoch`` has named an epoch before that of the saved pass, which is a mistake.
 
-
-def _differences(saved: LoaderShape, now: LoaderShape) -> str:
-    return "; ".join(
-        f"{name.replace('_', ' ')} was {before} and is {after}"
-        for name, before, after in zip(LoaderShape._fields, saved, now, strict=True)
-        if before != after
-    )
-
-
-def _why_stream_restarts(saved: SavedState, worker_states: Any) -> str | None:
-    if worker_states is None:
-        return "its place was not saved"
-    if saved.worker_states is None:
-        return f"its state was saved on rank {worker_states.rank}, with num_workers={worker_states.workers}"
-    return next(
-        (mark.problem for mark in worker_states.states if mark and mark.stage == "going" and mark.problem), None
-    )
+    A later epoch means only that the training loop had left the pass unfinished.
+    """
+    if saved.position is not None and epochs < saved.position.epochs:
+        warnings.warn(
+            f"The loaded state is from the middle of epoch {saved.position.epochs[0]}, but set_epoch({epochs[0]}) "
+            "was called, so a whole pass begins instead. To resume, call set_epoch with the saved epoch.",
+            stacklevel=2,
+        )

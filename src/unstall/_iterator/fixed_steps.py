@@ -1,4 +1,4 @@
-"""``steps_per_epoch``: an endless stream of passes, cut into epochs."""
+"""``steps_per_epoch``: one pass after another without end, cut into epochs of a fixed number of batches."""
 
 import copy
 import warnings
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from unstall._config.settings import Settings
-from unstall._iterator.passes import LoaderState, Pass
+from unstall._iterator.loader_state import LoaderState
+from unstall._iterator.pass_ import Pass
 from unstall._iterator.state_format import SavedState
 from unstall._rng.generators import States, get_states, set_states
 from unstall._sampling import samplers
@@ -19,104 +20,138 @@ from unstall._util.lengths import length_of
 
 
 class _BeforePass(NamedTuple):
-    """What beginning a wrap changes."""
+    """All that beginning a pass changes, as it was beforehand."""
 
     pass_number: int
-    saved_history: SavedHistory
+    history: SavedHistory
     generators: dict[str, Any]
-    states: States
+    generator_states: States
+
+
+class _StepsUndoPoint(NamedTuple):
+    """Where a `FixedStepsEpoch` stood before a call."""
+
+    steps_left: int
+    active_pass: Pass | None
+    delivered: int  # in that pass
 
 
 class RepeatedPasses:
-    """Each wrap draws from the generators when its first batch is needed, as a chain of torch's epochs would."""
+    """The endless sequence of passes from which epochs take their batches.
+
+    The `IteratorFactory` keeps it from epoch to epoch, until a state is loaded or ``steps_per_epoch`` is unset. Each
+    pass draws from the generators when its first batch is needed, as a chain of torch's epochs would.
+    """
 
     def __init__(self, state: LoaderState) -> None:
         self._state = state
-        self._pass: Pass | None = None
-        self.pass_number = -1
-        self._length: int | None = None
-        self._before_pass: _BeforePass | None = None  # while `take` begins one
+        self.active_pass: Pass | None = None  # None between passes, when `cursor` is still that of the last one
+        self.pass_number = -1  # of the latest pass that has begun. It is what ``set_epoch`` is given
+        self._dataset_length: int | None = None  # when that pass began
+        self._before_pass: _BeforePass | None = None  # set while `take` begins a pass
 
     def resume(self, settings: Settings, transfer: Transfer | None, steps: int, saved: SavedState) -> "FixedStepsEpoch":
-        self._settings, self._transfer, self.pass_number = settings, transfer, saved.pass_number
-        left = steps - saved.steps if saved.steps < steps else steps
+        """Go on from a saved state. Returns the rest of the saved epoch, or a whole one if nothing was left."""
+        self._settings = settings
+        self._transfer = transfer
+        self.pass_number = saved.pass_number
+        steps_left = steps - saved.steps
+        if steps_left <= 0:  # steps_per_epoch has been lowered since
+            steps_left = steps
         if saved.position is None:
-            self._begin_pass(left, saved.worker_states)
+            self._begin_pass(steps_left, saved.worker_states)
         else:
             samplers.restore_epochs(settings.epoch_holder, saved.epochs)
-            self._adopt(Pass(self._state, settings, transfer, left, saved.position, saved.worker_states))
-        return FixedStepsEpoch(self, steps, left)
+            resumed_pass = Pass(
+                self._state,
+                settings,
+                transfer,
+                steps=steps_left,
+                position=saved.position,
+                worker_states=saved.worker_states,
+            )
+            self._activate(resumed_pass)
+        return FixedStepsEpoch(self, steps, steps_left)
 
-    def cut(self, settings: Settings, transfer: Transfer | None, steps: int) -> "FixedStepsEpoch":
-        self._settings, self._transfer = settings, transfer
-        if self._pass is not None and self._pass.has_lost_its_place():
+    def next_epoch(self, settings: Settings, transfer: Transfer | None, steps: int) -> "FixedStepsEpoch":
+        """Begin an epoch of `steps` batches: where the last one stopped if that is possible, or else in a new pass."""
+        self._settings = settings
+        self._transfer = transfer
+        if self.active_pass is not None and self.active_pass.has_lost_its_position():
             warnings.warn(
                 "The sampler or IterableDataset was interrupted, or its workers have stopped, so the rest of its pass "
                 "is left out. This epoch begins a new pass.",
                 stacklevel=2,
             )
-        if self._pass is None or self._pass.is_over() or self._length != _length_of(settings):
+        # The remaining indices of a pass mean nothing once the dataset has another length.
+        if self.active_pass is None or self.active_pass.is_over() or self._dataset_length != _dataset_length(settings):
             self._begin_pass(steps)
         else:
-            self.restore_epoch()
-            self._pass.begin_epoch(settings, transfer, steps)
-        return FixedStepsEpoch(self, steps, steps)
+            self.restore_sampler_epoch()
+            self.active_pass.begin_epoch(settings, transfer, steps)
+        return FixedStepsEpoch(self, steps, steps_left=steps)
 
-    def restore_epoch(self) -> None:
-        """The wrap keeps its own epoch, whatever the trainer set."""
+    def restore_sampler_epoch(self) -> None:
+        """Undo a ``set_epoch`` from the training loop. A pass keeps its own number as the sampler's epoch."""
         sampler = self._settings.index_sampler
-        if self._pass is not None and samplers.epochs_of(sampler) != self._epochs:
+        if self.active_pass is not None and samplers.epochs_of(sampler) != self._sampler_epochs:
             samplers.set_epoch(sampler, self.pass_number)
 
-    def take(self, cut: "FixedStepsEpoch") -> Any:
+    def take(self, epoch: "FixedStepsEpoch") -> Any:
+        """Return the next batch, from a new pass if the last has ended, and count it against the epoch's steps."""
         while True:
-            current = self._pass or self._begin_pass_undoably(cut.left)
-            current.cursor.steps_left = cut.left
+            current = self.active_pass or self._begin_pass_undoably(epoch.steps_left)
+            current.cursor.steps_left = epoch.steps_left
             try:
                 return current.take()
             except StopIteration:
-                self._pass = None
+                self.active_pass = None
             finally:
-                cut.left = current.cursor.steps_left
+                epoch.steps_left = current.cursor.steps_left
             if not current.cursor.delivered:
                 raise RuntimeError(
                     "steps_per_epoch needs an endless stream of batches, but a whole pass over the data gave none. "
                     "Is the dataset empty, smaller than one batch with drop_last=True, or readable only once?"
                 )
 
-    def place(self) -> tuple[Pass | None, int]:
-        return self._pass, self.cursor.delivered
-
-    def rewind(self, place: tuple[Pass | None, int]) -> None:
-        earlier, delivered = place
-        if self._pass is not None:
-            self._pass.rewind(delivered if earlier is self._pass else 0)
-        elif (before := self._before_pass) is not None:
+    def rewind(self, point: _StepsUndoPoint) -> None:
+        """Undo an interrupted call. A pass that it began stays, unless that was only half begun."""
+        before = self._before_pass
+        if self.active_pass is not None:
+            self.active_pass.rewind(self._delivered_at(point))
+        elif before is not None:
             self.pass_number = before.pass_number
-            self._state.history.restore(before.saved_history, self._settings)
-            set_states(before.generators, before.states)
+            self._state.history.restore(before.history, self._settings)
+            set_states(before.generators, before.generator_states)
         self._before_pass = None
 
-    def copy_at(self, place: tuple[Pass | None, int]) -> "RepeatedPasses":
-        """What `rewind` would leave, to take a position from."""
-        noted, delivered = place
+    def copy_at(self, point: _StepsUndoPoint) -> "RepeatedPasses":
+        """Return a copy that stands where `rewind` would leave this. It serves only to read a position from."""
         earlier = copy.copy(self)
-        if self._pass is not None:
-            earlier.cursor = self._pass.cursor_at(delivered if noted is self._pass else 0)
+        if self.active_pass is not None:
+            earlier.cursor = self.active_pass.progress_at(self._delivered_at(point))
         return earlier
 
+    def _delivered_at(self, point: _StepsUndoPoint) -> int:
+        if point.active_pass is not self.active_pass:
+            return 0  # the pass began after that point
+        return point.delivered
+
     def _begin_pass_undoably(self, steps: int) -> Pass:
-        """If Ctrl-C interrupts it, `rewind` takes back its draws, so that the next call begins the same wrap."""
+        """Begin a pass. If Ctrl-C interrupts that, `rewind` takes back the draws, so the next try is the same pass."""
         settings = self._settings
         generators = {"base seed": settings.generator or torch.default_generator}
         if not settings.iterable:
             generators |= samplers.generators_of(settings)
         self._before_pass = _BeforePass(
-            self.pass_number, self._state.history.saved_history(), generators, get_states(generators)
+            pass_number=self.pass_number,
+            history=self._state.history.saved_history(),
+            generators=generators,
+            generator_states=get_states(generators),
         )
         try:
             new_pass = self._begin_pass(steps)
-        except Exception:
+        except Exception:  # not `finally`: after an interruption, `rewind` needs the record
             self._before_pass = None
             raise
         self._before_pass = None
@@ -124,59 +159,69 @@ class RepeatedPasses:
 
     def _begin_pass(self, steps: int, worker_states: WorkerStates | None = None) -> Pass:
         samplers.set_epoch(self._settings.epoch_holder, self.pass_number + 1)
-        self._pass = None  # first, so that two sets of workers never run at once
-        new_pass = Pass(self._state, self._settings, self._transfer, steps, None, worker_states)
+        self.active_pass = None  # first, so that two sets of workers never run at once
+        new_pass = Pass(self._state, self._settings, self._transfer, steps=steps, worker_states=worker_states)
         self.pass_number += 1
-        self._adopt(new_pass)
+        self._activate(new_pass)
         return new_pass
 
-    def _adopt(self, new_pass: Pass) -> None:
-        self._length, self._epochs = _length_of(self._settings), samplers.epochs_of(self._settings.index_sampler)
-        self._pass, self.cursor = new_pass, new_pass.cursor
+    def _activate(self, new_pass: Pass) -> None:
+        self._dataset_length = _dataset_length(self._settings)
+        self._sampler_epochs = samplers.epochs_of(self._settings.index_sampler)
+        # One statement, because `rewind` could not recover from Ctrl-C between the two assignments.
+        self.active_pass, self.cursor = new_pass, new_pass.cursor
 
 
 class FixedStepsEpoch:
-    """One epoch of the stream."""
+    """The next so many batches of `RepeatedPasses`. It is a `BatchSource`, which an iterator owns for one epoch.
 
-    def __init__(self, stream: RepeatedPasses, steps: int, left: int) -> None:
-        self._stream = stream
-        self.steps, self.left = steps, left
+    It is also its own `PassProgress`, since a saved state needs the steps as well as the position in the pass.
+    """
+
+    def __init__(self, passes: RepeatedPasses, steps: int, steps_left: int) -> None:
+        self._passes = passes
+        self._steps = steps
+        self.steps_left = steps_left
 
     @property
-    def cursor(self) -> "FixedStepsEpoch":
+    def progress(self) -> "FixedStepsEpoch":
         return self
 
     @property
     def worker_states(self) -> Callable[[int], WorkerStates] | None:
-        return self._stream.cursor.worker_states
+        return self._passes.cursor.worker_states
 
     @property
     def pass_number(self) -> int:
-        return self._stream.pass_number
+        return self._passes.pass_number
+
+    @property
+    def steps_into_epoch(self) -> int:
+        """How many steps have been taken. It is 0 again once all have been, since the next epoch is a whole one."""
+        return (self._steps - self.steps_left) % self._steps
 
     def position(self) -> Position:
-        return self._stream.cursor.position()
+        return self._passes.cursor.position()
 
     def follow_set_epoch(self) -> None:
-        self._stream.restore_epoch()
+        self._passes.restore_sampler_epoch()
 
     def take(self) -> Any:
-        if not self.left:
+        if not self.steps_left:
             raise StopIteration
-        return self._stream.take(self)
+        return self._passes.take(self)
 
-    def place(self) -> tuple[int, tuple[Pass | None, int]]:
-        return self.left, self._stream.place()
+    def undo_point(self) -> _StepsUndoPoint:
+        passes = self._passes
+        return _StepsUndoPoint(self.steps_left, passes.active_pass, passes.cursor.delivered)
 
-    def rewind(self, place: tuple[int, tuple[Pass | None, int]]) -> None:
-        self.left, in_stream = place
-        self._stream.rewind(in_stream)
+    def rewind(self, point: _StepsUndoPoint) -> None:
+        self.steps_left = point.steps_left
+        self._passes.rewind(point)
 
-    def cursor_at(self, place: tuple[int, tuple[Pass | None, int]]) -> "FixedStepsEpoch":
-        left, in_stream = place
-        return FixedStepsEpoch(self._stream.copy_at(in_stream), self.steps, left)
+    def progress_at(self, point: _StepsUndoPoint) -> "FixedStepsEpoch":
+        return FixedStepsEpoch(self._passes.copy_at(point), self._steps, point.steps_left)
 
 
-def _length_of(settings: Settings) -> int | None:
-    """A wrap's remaining indices mean nothing once the dataset has another length."""
+def _dataset_length(settings: Settings) -> int | None:
     return None if settings.iterable else length_of(settings.dataset)

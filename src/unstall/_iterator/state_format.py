@@ -1,4 +1,4 @@
-"""The saved state. It is three plain values, so that any checkpoint format can hold it.
+"""The format of a saved state. It is three plain values, so that any checkpoint format can hold it.
 
 ``torch.distributed.checkpoint`` may take each value from another rank. So all that can differ between ranks is in
 one of them, ``content``: a checksum, a space, and JSON text. Version 1 had the checksum under a key of its own.
@@ -13,36 +13,42 @@ from unstall._rng.generators import States
 from unstall._sampling.history import SavedHistory
 from unstall._sampling.position import Position, WorkerStates
 from unstall._transport.messages import WorkerState
-from unstall._util import typed_json as _text
+from unstall._util import typed_json
 
 _Record = TypeVar("_Record")
 
 _FORMAT = "unstall.DataLoader"
 _VERSION = 2
+_MAX_KEYS_SHOWN = 8  # of a foreign state, in the message that refuses it
 
 
 class LoaderShape(NamedTuple):
-    """What a pass must have in common with the one that it continues."""
+    """What a loader must have in common with the one that saved a state, to go on in the middle of its pass.
+
+    The message that refuses a state shows the names of these fields.
+    """
 
     iterable: bool
     dataset_length: int | None
-    batches: int | None
+    batches: int | None  # in a pass
     batch_size: int | None
     world_size: int
-    sampler: str
-    generators: tuple[str, ...]
+    sampler: str  # the name of its class, if that is a known one
+    generators: tuple[str, ...]  # the names of those that a known sampler draws from
 
 
 class SavedState(NamedTuple):
+    """All that a state dict holds, decoded."""
+
     shape: LoaderShape
     history: SavedHistory
-    generators: States  # the loader's own, as they were at the time
-    epochs: tuple[int, ...]
+    generators: States  # those of the loader and its sampler, when the state was saved. The global ones are the user's
+    epochs: tuple[int, ...]  # what ``set_epoch`` had last set
     position: Position | None  # None between passes
     worker_states: WorkerStates | None
-    pass_number: int  # with steps_per_epoch, the latest wrap that has begun
-    steps: int  # and the steps taken in an unfinished epoch
-    saver: tuple[int, int] | None = None  # since version 2: the rank, and the initial seed of its sampler's generator
+    pass_number: int  # with steps_per_epoch, the latest pass that has begun
+    steps: int  # with steps_per_epoch, the steps taken in an unfinished epoch
+    saved_by: tuple[int, int] | None = None  # since version 2: the rank, and the initial seed of its shuffle
 
 
 # For each record: the key that each field is saved under. A field may be renamed, but its key must stay. The order of
@@ -57,7 +63,7 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "worker_states": "bookmarks",
         "pass_number": "wrap",
         "steps": "steps",
-        "saver": "saver",
+        "saved_by": "saver",
     },
     LoaderShape: {
         "iterable": "iterable",
@@ -94,41 +100,52 @@ _KEYS: dict[type[Any], dict[str, str]] = {
     WorkerStates: {"rank": "rank", "workers": "workers", "base_seed": "base_seed", "turn": "turn", "states": "marks"},
     WorkerState: {"generators": "generators", "stream": "stream", "problem": "trouble", "stage": "stage"},
 }
-# The keys whose value is another record, or None. "marks" has one for each worker.
-_RECORDS: dict[str, type[Any]] = {
+# The keys whose value is another record, or None.
+_NESTED_RECORDS: dict[str, type[Any]] = {
     "shape": LoaderShape,
     "past": SavedHistory,
     "position": Position,
     "bookmarks": WorkerStates,
 }
+# The key whose value is a tuple, with a `WorkerState` or None for each worker.
+_PER_WORKER_KEY = "marks"
 
 
 def encode_state(saved: SavedState) -> dict[str, Any]:
-    text = _text.write(_to_keys(saved))
+    """Build the dict that ``state_dict()`` returns."""
+    text = typed_json.write(_to_keys(saved))
     return {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
 
 
 def decode_state(state: Any) -> SavedState:
-    """Keys that a trainer has added are ignored."""
+    """Read a state dict of this version or an earlier one. Keys that a trainer has added to it are ignored.
+
+    Raises:
+        ValueError: The state is foreign, damaged, or from a newer unstall.
+    """
     if not isinstance(state, Mapping) or not _equals(state.get("format"), _FORMAT):
-        found = (
-            f"it has the keys {list(state)[:8]}" if isinstance(state, Mapping) else f"it is a {type(state).__name__}"
-        )
-        raise ValueError(f"This is not the state of an unstall.DataLoader, or it is damaged: {found}.")
+        raise ValueError(f"This is not the state of an unstall.DataLoader, or it is damaged: {_describe(state)}.")
     version = state.get("version")
     if type(version) is int and version > _VERSION:
         raise ValueError(
             f"This state has version {version}, from a newer unstall. This one reads up to version {_VERSION}: upgrade."
         )
     try:
-        return _from_keys(SavedState, _text.read(_verified_text(state)))
+        return _from_keys(SavedState, typed_json.read(_verified_text(state)))
     except (ValueError, TypeError, LookupError):
         raise ValueError(
             "This DataLoader state is damaged: a part is missing, or has changed since it was saved."
         ) from None
 
 
+def _describe(foreign_state: Any) -> str:
+    if isinstance(foreign_state, Mapping):
+        return f"it has the keys {list(foreign_state)[:_MAX_KEYS_SHOWN]}"
+    return f"it is a {type(foreign_state).__name__}"
+
+
 def _verified_text(state: Mapping[str, Any]) -> str:
+    """Return a state's JSON text if it matches its checksum. The caller supplies the message for any error."""
     content = state["content"]
     if type(content) is not str:
         raise TypeError
@@ -146,11 +163,12 @@ def _verified_text(state: Mapping[str, Any]) -> str:
 
 
 def _equals(value: Any, expected: object) -> bool:
+    """Like ``==``, but safe for whatever a foreign state holds, such as an array."""
     return type(value) is type(expected) and value == expected
 
 
-def _checksum(content: str) -> str:
-    return xxhash.xxh3_64_hexdigest(content.encode(errors="replace"))
+def _checksum(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
 
 
 def _to_keys(value: Any) -> Any:
@@ -167,9 +185,13 @@ def _from_keys(record: type[_Record], saved: Mapping[str, Any]) -> _Record:
     field_of = {key: field for field, key in _KEYS[record].items()}
     fields = {}
     for key, value in dict(saved).items():
-        if key == "marks":
-            value = tuple(state and _from_keys(WorkerState, state) for state in value)
-        elif key in _RECORDS and value is not None:
-            value = _from_keys(_RECORDS[key], value)
+        if key == _PER_WORKER_KEY:
+            value = tuple(_from_keys_or_none(WorkerState, state) for state in value)
+        elif key in _NESTED_RECORDS:
+            value = _from_keys_or_none(_NESTED_RECORDS[key], value)
         fields[field_of[key]] = value
     return record(**fields)
+
+
+def _from_keys_or_none(record: type[_Record], saved: Mapping[str, Any] | None) -> _Record | None:
+    return None if saved is None else _from_keys(record, saved)

@@ -1,4 +1,4 @@
-"""Hugging Face Accelerate."""
+"""Prepares a loader for Hugging Face Accelerate, so that unstall's loader serves it."""
 
 from typing import Any
 
@@ -12,10 +12,10 @@ __all__ = ["prepare"]
 
 
 def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> Any:
-    """Shard and place a loader as ``accelerator.prepare`` does, on the engine and with all of its options.
+    """Shard and place a loader as ``accelerator.prepare`` does, but as unstall's loader and with all of its options.
 
     They also survive ``skip_first_batches``. The result stands in for `loader` from then on: iterate, save, load and
-    close that. A stock loader is put on the engine too.
+    close that. One of torch's loaders is turned into unstall's.
     """
     if not isinstance(loader, data.DataLoader):
         raise TypeError(
@@ -23,5 +23,8 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> Any:
             "Give models, optimizers and schedulers to accelerator.prepare."
         )
     accelerate_wrappers.enable()
-    is_prepared = not issubclass(type(loader), data.DataLoader)  # Accelerate's wrappers only pass for loaders
-    return accelerator.prepare(loader if is_prepared else as_unstall_loader(loader, None))
+    # Accelerate's wrappers pass for loaders with isinstance(), but their real type is none.
+    is_prepared = not issubclass(type(loader), data.DataLoader)
+    if is_prepared:
+        return accelerator.prepare(loader)
+    return accelerator.prepare(as_unstall_loader(loader, None))

@@ -15,18 +15,23 @@ from unstall.integrations._hooks.lightning import EPOCH_ACTION, FETCH_ACTION
 
 __all__ = ["StallMonitor"]
 
-_WAIT_SHARE, _EPOCH_WAIT_SHARE = "unstall/wait_share", "unstall/wait_share_epoch"
+_WAIT_SHARE = "unstall/wait_share"
+_EPOCH_WAIT_SHARE = "unstall/wait_share_epoch"
 
 
 def _callback_class() -> type:
-    """Lightning comes under two names, and each trainer takes only callbacks of its own."""
+    """A base class that is a ``Callback`` of each Lightning package that is installed.
+
+    Lightning comes under two names, and each trainer takes only callbacks of its own.
+    """
     bases = []
     for package in ("lightning.pytorch", "pytorch_lightning"):
         with contextlib.suppress(ImportError):
             bases.append(importlib.import_module(package).Callback)
     if not bases:
         raise ImportError("unstall.integrations.lightning needs Lightning: pip install 'unstall[lightning]'")
-    return type("_Callback", tuple(dict.fromkeys(bases)), {})
+    distinct_bases = tuple(dict.fromkeys(bases))
+    return type("_Callback", distinct_bases, {})
 
 
 if TYPE_CHECKING:
@@ -35,32 +40,46 @@ else:
     _Callback = _callback_class()
 
 
-class _Tap:
-    """Stands for a method of the trainer's profiler, and tells a listener of each action too."""
+class _ProfilerHook:
+    """Takes the place of a method of the trainer's profiler, and tells a listener of each action before calling it.
 
-    def __init__(self, profiler: Any, name: str, listener: Callable[[str], None]) -> None:
-        self._profiler, self._name, self._listener = profiler, name, listener
-        self._method, self._was_own = getattr(profiler, name), name in vars(profiler)
-        setattr(profiler, name, self)
+    A `StallMonitor` owns it while training runs.
+    """
+
+    def __init__(self, profiler: Any, method_name: str, listener: Callable[[str], None]) -> None:
+        self._profiler = profiler
+        self._method_name = method_name
+        self._listener = listener
+        self._method = getattr(profiler, method_name)
+        self._was_instance_attribute = method_name in vars(profiler)
+        setattr(profiler, method_name, self)
 
     def __call__(self, action_name: str) -> None:
         self._listener(action_name)
         self._method(action_name)
 
     def remove(self) -> None:
-        if vars(self._profiler).get(self._name) is self:
-            delattr(self._profiler, self._name)
-            if self._was_own:
-                setattr(self._profiler, self._name, self._method)
+        """Put the method back, unless something else has replaced this hook since."""
+        if vars(self._profiler).get(self._method_name) is not self:
+            return
+        delattr(self._profiler, self._method_name)
+        if self._was_instance_attribute:
+            setattr(self._profiler, self._method_name, self._method)
 
 
 class _Share:
+    """The seconds spent waiting and training since they were last logged. A `StallMonitor` owns two."""
+
     def __init__(self) -> None:
-        self.waiting = self.training = 0.0
+        self.waiting = 0.0
+        self.training = 0.0
 
     def take(self) -> float:
-        share = self.waiting / ((self.waiting + self.training) or 1.0)
-        self.waiting = self.training = 0.0
+        """Return the share of the time that was spent waiting, and start again from zero."""
+        total = self.waiting + self.training
+        share = self.waiting / total if total else 0.0
+        self.waiting = 0.0
+        self.training = 0.0
         return share
 
 
@@ -75,76 +94,96 @@ class StallMonitor(_Callback):
     """
 
     def __init__(self) -> None:
-        self._taps: list[_Tap] = []
-        self._lately, self._in_epoch = _Share(), _Share()
+        self._hooks: list[_ProfilerHook] = []
+        self._since_logged = _Share()
+        self._in_epoch = _Share()
         self._waiting_since: float | None = None
         self._training_since = 0.0
         self._steps = 0
         self._batches: int | None = None  # so far in this epoch; None in one that was resumed, until its first
-        self._fetched_in_vain = False
+        self._fetch_gave_no_batch = False  # set after each fetch, and cleared when training on its batch starts
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._untap()
-        self._lately, self._in_epoch, self._steps, self._batches = _Share(), _Share(), 0, None
-        self._taps = [_Tap(trainer.profiler, "start", self._begins), _Tap(trainer.profiler, "stop", self._ends)]
+        self._remove_hooks()
+        self._since_logged = _Share()
+        self._in_epoch = _Share()
+        self._steps = 0
+        self._batches = None
+        self._hooks = [
+            _ProfilerHook(trainer.profiler, "start", self._on_action_start),
+            _ProfilerHook(trainer.profiler, "stop", self._on_action_stop),
+        ]
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._batches, self._fetched_in_vain = 0, False
+        self._batches = 0
+        self._fetch_gave_no_batch = False
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._fetched_in_vain = False
+        self._fetch_gave_no_batch = False
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         now = perf_counter()
-        for share in (self._lately, self._in_epoch):
+        for share in (self._since_logged, self._in_epoch):
             share.training += now - self._training_since
-        self._training_since, self._batches, self._fetched_in_vain = now, batch_idx + 1, False
+        self._training_since = now
+        self._batches = batch_idx + 1
+        self._fetch_gave_no_batch = False
         self._steps += 1
         if trainer.log_every_n_steps and self._steps % trainer.log_every_n_steps == 0:
-            _log(trainer, _WAIT_SHARE, self._lately.take())
+            _log(trainer, _WAIT_SHARE, self._since_logged.take())
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         share = self._in_epoch.take()
         if self._batches:
             _log(trainer, _EPOCH_WAIT_SHARE, share)
             trainer.callback_metrics[_EPOCH_WAIT_SHARE] = torch.tensor(share, device="cpu")
-        if (complaint := self._complaint(trainer)) is not None:
-            rank = f" on rank {trainer.global_rank}" if trainer.world_size > 1 else ""
-            warnings.warn(f"Epoch {trainer.current_epoch}{rank} {complaint}", stacklevel=1)
+        problem = self._problem_with_epoch(trainer)
+        if problem is not None:
+            on_rank = f" on rank {trainer.global_rank}" if trainer.world_size > 1 else ""
+            warnings.warn(f"Epoch {trainer.current_epoch}{on_rank} {problem}", stacklevel=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._untap()
+        self._remove_hooks()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._untap()
+        self._remove_hooks()
 
-    def _untap(self) -> None:
-        while self._taps:
-            self._taps.pop().remove()
+    def _remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def _begins(self, action: str) -> None:
-        """From the start of the epoch's loop to its first fetch, Lightning is in ``iter(loader)``."""
+    def _on_action_start(self, action: str) -> None:
+        # From the start of the epoch's loop to its first fetch, Lightning is in iter(loader), which is waiting too.
         if action == EPOCH_ACTION or (action == FETCH_ACTION and self._waiting_since is None):
             self._waiting_since = perf_counter()
 
-    def _ends(self, action: str) -> None:
-        if action == FETCH_ACTION and self._waiting_since is not None:
-            self._training_since, self._fetched_in_vain = perf_counter(), True
-            for share in (self._lately, self._in_epoch):
-                share.waiting += self._training_since - self._waiting_since
-            self._waiting_since = None
+    def _on_action_stop(self, action: str) -> None:
+        if action != FETCH_ACTION or self._waiting_since is None:
+            return
+        self._training_since = perf_counter()
+        self._fetch_gave_no_batch = True
+        for share in (self._since_logged, self._in_epoch):
+            share.waiting += self._training_since - self._waiting_since
+        self._waiting_since = None
 
-    def _complaint(self, trainer: Any) -> str | None:
-        """Only a loader that ends by itself is at fault: limits, early stopping and a skipped epoch are the user's."""
-        batches, planned, loaders = self._batches, trainer.num_training_batches, trainer.train_dataloader
-        if batches is None or not self._fetched_in_vain:
+    def _problem_with_epoch(self, trainer: Any) -> str | None:
+        """The end of the warning about an empty or short epoch, or None if the epoch was in order.
+
+        Only a loader that ends by itself is at fault. Limits, early stopping and a skipped epoch are the user's doing.
+        """
+        batches = self._batches
+        planned = trainer.num_training_batches
+        loaders = trainer.train_dataloader
+        if batches is None or not self._fetch_gave_no_batch:
             return None
         if not batches:
             return (
                 "was empty: the training loader gave no batch. An iterator can be read only once, and a source "
                 "that resets itself only at its StopIteration needs unstall.prefetch(source)."
             )
-        if math.isfinite(planned) and _is_sized(loaders) and probes.leeway_of(loaders).is_short(batches, planned):
+        # Without a length, the number of batches that Lightning plans for is only ``limit_train_batches``.
+        has_known_length = math.isfinite(planned) and _are_sized(loaders)
+        if has_known_length and probes.leeway_of(loaders).is_short(batches, planned):
             return (
                 f"was short: the training loader ended after {batches} of {planned} batches. "
                 "Check its len(), and that each iter() starts afresh."
@@ -157,10 +196,12 @@ def _log(trainer: Any, name: str, value: float) -> None:
         logger.log_metrics({name: value}, step=trainer.global_step)
 
 
-def _is_sized(loaders: Any) -> bool:
-    """Otherwise the number of batches that Lightning plans for is only ``limit_train_batches``."""
-    if isinstance(loaders, dict | list | tuple):
-        return all(map(_is_sized, loaders.values() if isinstance(loaders, dict) else loaders))
+def _are_sized(loaders: Any) -> bool:
+    """Whether a loader has a length, or each one in a nested collection has."""
+    if isinstance(loaders, dict):
+        return all(map(_are_sized, loaders.values()))
+    if isinstance(loaders, list | tuple):
+        return all(map(_are_sized, loaders))
     try:
         len(loaders)
     except (TypeError, NotImplementedError):

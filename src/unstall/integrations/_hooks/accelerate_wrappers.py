@@ -1,9 +1,10 @@
-"""Accelerate's two wrappers, with the user's own kind of loader inside in place of a stock one.
+"""Accelerate's two wrappers, with the user's own class of loader inside in place of torch's.
 
 Accelerate builds a wrapper in ``prepare``, and another in ``skip_first_batches``, which scripts import by name. Both
-pass on the loader's ``timeout``, so that value carries the loader along. Other loaders are prepared as before.
+pass on the loader's ``timeout``, so that value carries the loader along. Other loaders are prepared as usual.
 
-``tests/integration/test_accelerate.py`` pins each private name of Accelerate that is used here.
+``tests/integration/test_accelerate.py`` pins each private name of Accelerate that is used here. A pickled wrapper
+holds the names of these classes and of their attributes.
 """
 
 import copy
@@ -16,23 +17,34 @@ from accelerate import accelerator, data_loader
 
 from unstall._iterator.checkpointing import LazyState
 
-_ITERATION = "accelerate_iteration"
+_ITERATION_KEY = "accelerate_iteration"  # in a wrapper's state dict
+
+# A loader's state, and the number that Accelerate will give to ``set_epoch``, which it does not save itself.
+_WrapperState = tuple[LazyState, int]
 
 
 class _Carrier(float):
+    """A value for ``timeout`` that takes a loader through Accelerate's code, to the wrapper that is being built."""
+
     loader: Any
-    prepared: bool  # the loader is a wrapper's already, so this is skip_first_batches
+    prepared: bool  # the loader is a wrapper's already, so the new wrapper is for skip_first_batches
 
 
-def _carry(loader: Any, prepared: bool) -> _Carrier:
-    timeout = _Carrier(loader.timeout)
-    timeout.loader, timeout.prepared = loader, prepared
-    return timeout
+def _carrier_of(loader: Any, prepared: bool) -> _Carrier:
+    carrier = _Carrier(loader.timeout)
+    carrier.loader = loader
+    carrier.prepared = prepared
+    return carrier
 
 
 class _KeepsLoader:
-    """Comes before one of Accelerate's wrappers, in the bases of each class below."""
+    """A mixin for one of Accelerate's wrappers, which puts unstall's loader inside it and saves that loader's state.
 
+    It comes first in the bases of each class below. Its methods override Accelerate's, apart from `_capture_state`.
+    The wrapper belongs to whoever called ``prepare``.
+    """
+
+    # Accelerate's own attributes.
     base_dataloader: Any
     skip_batches: int
     iteration: int
@@ -43,35 +55,42 @@ class _KeepsLoader:
         loader = carrier.loader
         super().__init__(*args, **kwargs)
         self.use_stateful_dataloader = use_stateful_dataloader  # not sooner, or torchdata's loader would be started
-        stock = self.base_dataloader
+        torch_loader = self.base_dataloader
         if carrier.prepared and loader.steps_per_epoch is not None:
-            # There is one stream, which later epochs go on with. A skipping sampler would cut each of its wraps.
-            for sampler in (stock.sampler, stock.batch_sampler):
+            # Later epochs go on from this one, so both wrappers must share the loader. A skipping sampler would cut
+            # each of its passes, so the wrapper skips the batches instead.
+            for sampler in (torch_loader.sampler, torch_loader.batch_sampler):
                 if isinstance(sampler, data_loader.SkipBatchSampler):
                     self.skip_batches = sampler.skip_batches
             self.base_dataloader = loader
         else:
-            self.base_dataloader = _with_sampling_of(stock, loader)
+            self.base_dataloader = _copy_with_sampling_of(loader, torch_loader)
         if loader.device is not None:
             self.device = torch.device(loader.device)
-        self.timeout = _carry(self.base_dataloader, prepared=True)
-        self._ahead_of: tuple[LazyState, int] | None = None
+        self.timeout = _carrier_of(self.base_dataloader, prepared=True)
+        # During an epoch: the state from before the batch that Accelerate has read ahead.
+        self._ahead_of: _WrapperState | None = None
 
     def __len__(self) -> int:
         length: int = super().__len__()  # type: ignore[misc]
-        return length if self.base_dataloader.steps_per_epoch is None else max(length - self.skip_batches, 0)
+        if self.base_dataloader.steps_per_epoch is None:
+            return length
+        return max(length - self.skip_batches, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """Accelerate reads one batch ahead, so in mid-epoch this is the state from before that."""
-        state, iteration = self._ahead_of or self._state_now()
-        return {**state(), _ITERATION: iteration}
+        """The state after the batches that the user has had, though Accelerate reads one batch further."""
+        build_state, iteration = self._ahead_of or self._capture_state()
+        return {**build_state(), _ITERATION_KEY: iteration}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next epoch go on from a state, of a wrapper or of a bare loader."""
         self.base_dataloader.load_state_dict(state)
-        self.iteration, self._ahead_of = state.get(_ITERATION, self.iteration), None
+        self.iteration = state.get(_ITERATION_KEY, self.iteration)
+        self._ahead_of = None
 
     def set_sampler(self, sampler: Any) -> None:
-        # It would make this at its first pass, and a state saved after that would not fit a fresh loader.
+        # The sampler would make this generator at its first pass, and a state saved after that would not fit a fresh
+        # loader.
         if isinstance(sampler, data_loader.SeedableRandomSampler) and sampler.generator is None:
             sampler.generator = torch.Generator(torch.get_default_device()).manual_seed(sampler.initial_seed)
         super().set_sampler(sampler)  # type: ignore[misc]
@@ -86,57 +105,63 @@ class _KeepsLoader:
         super().end()  # type: ignore[misc]
 
     def _update_state_dict(self) -> None:
-        self._ahead_of = self._state_now(self.end_of_dataloader)
+        """Accelerate calls this before it reads ahead, and again when it finds that the epoch has no more batches."""
+        self._ahead_of = self._capture_state(epoch_is_over=self.end_of_dataloader)
 
-    def _state_now(self, is_last: bool = False) -> tuple[LazyState, int]:
-        """With the number that Accelerate will give to ``set_epoch``, which it does not save itself."""
-        return self.base_dataloader._state_for_later(), self.iteration + is_last
+    def _capture_state(self, epoch_is_over: bool = False) -> _WrapperState:
+        build_state = self.base_dataloader._lazy_state_dict()
+        if epoch_is_over:  # Accelerate has not yet counted it
+            return build_state, self.iteration + 1
+        return build_state, self.iteration
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (type(self),), vars(self)
 
 
 class _PreparedShard(_KeepsLoader, data_loader.DataLoaderShard):  # type: ignore[misc]
-    """Each process loads its own share."""
+    """The wrapper with which each process loads its own share of the batches."""
 
 
 class _PreparedDispatcher(_KeepsLoader, data_loader.DataLoaderDispatcher):  # type: ignore[misc]
-    """The first process loads for all."""
+    """The wrapper with which the first process loads the batches of all."""
 
     def _fetch_batches(self, iterator: Any) -> Any:
-        before = self._state_now()  # Accelerate would keep the state from before the last process's batch
+        state_before = self._capture_state()  # Accelerate would keep the state from before the last process's batch
         fetched = super()._fetch_batches(iterator)
-        self._ahead_of = before
+        self._ahead_of = state_before
         return fetched
 
 
-def _with_sampling_of(stock: Any, loader: Any) -> Any:
-    """A copy of `loader`, so with its class and all of its options, that has what Accelerate gave to `stock`."""
+def _copy_with_sampling_of(loader: Any, torch_loader: Any) -> Any:
+    """A copy of `loader`, so with its class and all of its options, that has what Accelerate gave to `torch_loader`."""
     result = copy.copy(loader)
-    # These three reached `stock` as mere numbers, without the marks of "auto" and of defaults, or with a carrier.
-    own = {name: vars(loader)[name] for name in ("num_workers", "prefetch_factor", "timeout")}
-    vars(result).update(vars(stock), **own)
+    # These three reached `torch_loader` as mere numbers, which do not show "auto" or a default, or as a carrier.
+    kept = {name: vars(loader)[name] for name in ("num_workers", "prefetch_factor", "timeout")}
+    vars(result).update(vars(torch_loader), **kept)
     return result
 
 
 @functools.cache
 def enable(loader_class: type[Any]) -> None:
-    kinds = {data_loader.DataLoaderShard: _PreparedShard, data_loader.DataLoaderDispatcher: _PreparedDispatcher}
-    prepare = accelerator.prepare_data_loader
+    """Patch Accelerate, so that it wraps loaders of this class in the wrappers above. Later calls do nothing."""
+    subclass_of = {data_loader.DataLoaderShard: _PreparedShard, data_loader.DataLoaderDispatcher: _PreparedDispatcher}
+    original_prepare = accelerator.prepare_data_loader
 
-    def new(kind: type, *args: Any, timeout: Any = None, **kwargs: Any) -> Any:
-        return object.__new__(kinds.get(kind, kind) if isinstance(timeout, _Carrier) else kind)
+    def new_wrapper(wrapper_class: type, *args: Any, timeout: Any = None, **kwargs: Any) -> Any:
+        if isinstance(timeout, _Carrier):
+            wrapper_class = subclass_of.get(wrapper_class, wrapper_class)
+        return object.__new__(wrapper_class)
 
-    @functools.wraps(prepare)
+    @functools.wraps(original_prepare)
     def prepare_data_loader(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not issubclass(type(dataloader), loader_class):  # a wrapper passes for the loader inside it
-            return prepare(dataloader, *args, **kwargs)
-        carrying = copy.copy(dataloader)
-        vars(carrying)["timeout"] = _carry(dataloader, prepared=False)
-        prepared = prepare(carrying, *args, **kwargs)
-        if dataloader._iterators().checkpointer.loaded is not None:
-            prepared.load_state_dict(dataloader.state_dict())
-        return prepared
+        if not issubclass(type(dataloader), loader_class):  # with isinstance(), a wrapper passes for its loader
+            return original_prepare(dataloader, *args, **kwargs)
+        with_carrier = copy.copy(dataloader)
+        vars(with_carrier)["timeout"] = _carrier_of(dataloader, prepared=False)
+        wrapper = original_prepare(with_carrier, *args, **kwargs)
+        if dataloader._iterators().checkpointer.loaded is not None:  # a copy does not have the loaded state
+            wrapper.load_state_dict(dataloader.state_dict())
+        return wrapper
 
-    data_loader.DataLoaderAdapter.__new__ = staticmethod(new)
+    data_loader.DataLoaderAdapter.__new__ = staticmethod(new_wrapper)
     accelerator.prepare_data_loader = prepare_data_loader

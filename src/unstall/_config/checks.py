@@ -1,0 +1,79 @@
+"""Checks a loader's arguments, in the constructor and again before an epoch."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from torch.utils import data
+
+from unstall._config.arguments import AutoWorkers, given_factor, given_workers
+from unstall._config.options import OPTIONS, check_choice, check_whole_number
+
+
+def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
+    """Make the checks that torch's constructor does not make.
+
+    The options are read from the loader. The dataset and the workers are given, since they may not be stored yet.
+    """
+    _check_each_value(loader, workers)
+    _check_ray(loader, workers)
+    if isinstance(dataset, data.IterableDataset):
+        _check_for_iterable_dataset(loader, workers)
+    if loader.mode == "torch":
+        _check_for_torch_mode(loader, workers)
+
+
+def check_for_iteration(loader: Any) -> None:
+    """Check a loader again before an epoch, since most of its attributes can be assigned at any time."""
+    workers = given_workers(loader)
+    factor = given_factor(loader)
+    check_added_arguments(loader, loader.dataset, workers)
+    check_whole_number("num_workers", workers, minimum=0)
+    if workers and factor is not None:
+        check_whole_number("prefetch_factor", factor, minimum=1)
+    if loader.timeout < 0 or (loader.timeout and not workers):
+        raise ValueError(f"timeout={loader.timeout!r} should be 0, or positive with num_workers > 0")
+
+
+def _check_each_value(loader: Any, workers: Any) -> None:
+    for option in OPTIONS:
+        if option.choices:
+            check_choice(option.name, getattr(loader, option.name), option.choices)
+    check_whole_number("num_workers", workers, alternative=", or 'auto'")
+    for option in OPTIONS:
+        value = getattr(loader, option.name)
+        if option.check is not None and not option.is_unset(value):
+            option.check(option.name, value)
+
+
+def _check_ray(loader: Any, workers: Any) -> None:
+    uses_ray = loader.backend == "ray"
+    options = loader.ray_options
+    if options is not None and not (uses_ray and isinstance(options, Mapping)):
+        raise ValueError(f"ray_options should be a dict, and needs backend='ray', but got {options!r}")
+    if uses_ray and not workers:
+        raise ValueError("backend='ray' needs num_workers > 0, which is the number of actors")
+
+
+def _check_for_iterable_dataset(loader: Any, workers: Any) -> None:
+    def refuse(argument: str, reason: str) -> NoReturn:
+        raise ValueError(f"{argument} cannot be used with an IterableDataset: {reason}.")
+
+    if type(workers) is AutoWorkers:
+        refuse("num_workers='auto'", "its shards, and so its batches, depend on the number of workers")
+    if loader.threads_per_worker > 1:
+        refuse("threads_per_worker", "its iterator gives one sample at a time")
+    if loader.on_error != "raise":
+        refuse(f"on_error={loader.on_error!r}", "its iterator cannot go on after an error")
+
+
+def _check_for_torch_mode(loader: Any, workers: Any) -> None:
+    def refuse(argument: str) -> NoReturn:
+        raise ValueError(
+            f"{argument} cannot be used with mode='torch', "
+            "whose random draws depend on which worker loads each sample, and in which order."
+        )
+
+    if type(workers) is AutoWorkers:
+        refuse("num_workers='auto'")
+    if loader.threads_per_worker > 1:
+        refuse("threads_per_worker")

@@ -1,0 +1,103 @@
+"""Serves one of torch's loaders through a *delegate*: an ``unstall.DataLoader`` with the same attributes."""
+
+import weakref
+from typing import Any
+
+from unstall import _torch
+from unstall._config.arguments import given_factor
+from unstall._inspect.kinds import NotInspected
+from unstall._loader import DataLoader
+
+_HOLDER_ATTRIBUTE = "_unstall_shadow"  # pickled loaders hold this name
+# Of the loaders that have had only one epoch, so many keep their workers. It is enough for training, validation and
+# test.
+_MAX_USED_ONCE = 3
+
+
+class _DelegateHolder(NotInspected):
+    """Holds the delegate of one of torch's loaders.
+
+    The loader owns it, as an attribute. In a global table, a dataset that refers to its loader would never be freed.
+    """
+
+    def __init__(self, loader: object) -> None:
+        self.owner = weakref.ref(loader)  # tells a shallow copy of the loader that this holder is not its own
+        self.delegate: DataLoader[Any] | None = DataLoader.__new__(DataLoader)  # None after uninstall()
+        # The loader's first iterator, until a second one shows that the loader is used again.
+        self.only_iterator: weakref.ref[Any] | None = None
+        _holders.add(self)
+
+    def close_if_abandoned(self) -> None:
+        """Stop the delegate's workers if the loader has had only one iterator, and that has been dropped."""
+        only_iterator = self.only_iterator
+        delegate = self.delegate
+        if only_iterator is None or delegate is None:
+            return
+        if only_iterator() is None:
+            self.only_iterator = None
+            delegate.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # a saved loader takes no workers with it
+
+
+_holders: weakref.WeakSet[_DelegateHolder] = weakref.WeakSet()
+_used_once: list[weakref.ref[_DelegateHolder]] = []  # the latest last
+
+
+def shadow_of(loader: object) -> DataLoader[Any] | None:
+    """The delegate that has served one of torch's loaders, if there is any."""
+    holder = vars(loader).get(_HOLDER_ATTRIBUTE)
+    if isinstance(holder, _DelegateHolder) and holder.owner() is loader:
+        return holder.delegate
+    return None
+
+
+def begin_delegated_epoch(loader: Any, is_inside_iter: bool) -> Any:
+    """Return an iterator of the loader's delegate, which is made if need be and given the loader's attributes.
+
+    `is_inside_iter` says that torch's ``__iter__`` asks, and not code that calls ``_get_iterator()`` directly.
+    """
+    is_new = shadow_of(loader) is None
+    if is_new:
+        vars(loader)[_HOLDER_ATTRIBUTE] = _DelegateHolder(loader)
+    holder = vars(loader)[_HOLDER_ATTRIBUTE]
+    delegate = holder.delegate
+    holder.only_iterator = None
+    _copy_attributes(loader, delegate)
+    iterator = iter(delegate) if is_inside_iter else delegate._get_iterator()
+    if is_new and loader.num_workers and not loader.persistent_workers:
+        holder.only_iterator = weakref.ref(iterator)
+        _limit_loaders_used_once(holder)
+    return iterator
+
+
+def drop_delegates() -> None:
+    """Take its delegate from every loader. The workers end once no iterator needs them."""
+    for holder in list(_holders):
+        holder.delegate = None
+
+
+def _copy_attributes(loader: Any, delegate: DataLoader[Any]) -> None:
+    # Only torch's own attributes: a subclass's `device` or `mode` is not the option of that name.
+    names = [name for name in _torch.loader_attributes() if name != "prefetch_factor" and hasattr(loader, name)]
+    vars(delegate).update({name: getattr(loader, name) for name in names})
+    vars(delegate)["prefetch_factor"] = given_factor(loader)
+    # torch's default, False, cannot be told from a choice, and is read as no choice.
+    vars(delegate)["persistent_workers"] = loader.persistent_workers or None
+
+
+def _limit_loaders_used_once(newest: _DelegateHolder) -> None:
+    """Note a loader's first epoch, and stop the workers of older loaders that had only one, as torch would have.
+
+    Code that was written for torch may keep such loaders for ever: ``transformers.Trainer`` does, one per evaluation.
+    """
+    holders = []
+    for reference in _used_once:
+        holder = reference()
+        if holder is not None and holder.only_iterator is not None:
+            holders.append(holder)
+    holders.append(newest)
+    for holder in holders[:-_MAX_USED_ONCE]:
+        holder.close_if_abandoned()
+    _used_once[:] = map(weakref.ref, holders)

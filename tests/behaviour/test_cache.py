@@ -66,7 +66,7 @@ def test_workers_stay_and_load_ahead_as_the_cache_fills():
     with unstall.DataLoader(unstall.cache(Apply(8)), 4, num_workers=2) as loader:
         assert [values(loader) for _ in range(3)] == [list(range(8))] * 3
         assert starts(loader) == 1
-    found = unstall._inspect.fingerprint.survey_trainer([loader.dataset], 0.1)
+    found = unstall._inspect.fingerprint.fingerprint_main([loader.dataset], 0.1)
     assert (found.live, found.doubt) == (False, None)
 
 
@@ -351,8 +351,8 @@ def test_a_change_to_a_dataset_that_is_dear_to_check_shows_at_the_next_epoch():
 @LOADERS
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_each_start_of_workers_looks_once_however_soon_it_follows_the_last(make, monkeypatch, tmp_path):
-    diary, look = Diary(tmp_path / "looks"), changes.Changes.look
-    monkeypatch.setattr(changes.Changes, "look", lambda *arguments: (diary.write(0), look(*arguments))[1])
+    diary, check = Diary(tmp_path / "looks"), changes.DatasetMonitor.check
+    monkeypatch.setattr(changes.DatasetMonitor, "check", lambda *arguments: (diary.write(0), check(*arguments))[1])
     monkeypatch.setattr(changes, "monotonic", lambda: 0.0)
     monkeypatch.setattr(changes, "_CHEAP_SECONDS", 0.0)
     gc.collect()

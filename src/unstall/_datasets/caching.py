@@ -1,4 +1,4 @@
-"""A dataset that loads each sample once."""
+"""``cache``: a dataset that loads each sample once."""
 
 import numbers
 import os
@@ -14,17 +14,19 @@ from unstall._datasets.store import Store
 from unstall._util.lengths import length_or_zero
 from unstall._util.package import public
 
-_OWN = ("dataset", "transform", "_keeper")
+_WRAPPER_ATTRIBUTES = ("dataset", "transform", "_keeper")
 
 
 class CachedDataset(Dataset[Any]):
     """What `cache` returns. Attributes other than `dataset` and `transform` are read from, and set on, `dataset`."""
 
+    # Stored format: users' pickles hold this class's path, and the names of these three attributes.
     dataset: Any
     transform: Callable[[Any], Any] | None
     _keeper: Keeper
 
     def __init__(self, dataset: Any, transform: Callable[[Any], Any] | None, keeper: Keeper) -> None:
+        # Not through `__setattr__`, which would take the dataset for a new one and drop the samples.
         vars(self).update(dataset=dataset, transform=transform, _keeper=keeper)
 
     def __len__(self) -> int:
@@ -32,23 +34,25 @@ class CachedDataset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         sample = self._keeper.fetch(index)
-        return sample if self.transform is None else self.transform(sample)
+        if self.transform is None:
+            return sample
+        return self.transform(sample)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OWN or name.startswith("__"):  # such as __getitems__, which would go round the cache
+        if name in _WRAPPER_ATTRIBUTES or name.startswith("__"):  # such as __getitems__, which would go round the cache
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OWN or name.startswith("__"):
+        if name in _WRAPPER_ATTRIBUTES or name.startswith("__"):
             vars(self)[name] = value
         else:
             setattr(self.dataset, name, value)
         if name == "dataset":
-            self._keeper = self._keeper.successor(value)
+            self._keeper = self._keeper.for_new_dataset(value)
 
     def __copy__(self) -> "CachedDataset":
-        """It shares the samples, and can be given another transform."""
+        """A copy shares the samples, and can be given another transform."""
         return CachedDataset(self.dataset, self.transform, self._keeper)
 
     def __repr__(self) -> str:
@@ -83,33 +87,46 @@ def cache(
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be callable or None, but is a {type(transform).__name__}.")
     if max_bytes is not None:
-        if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real):
-            raise TypeError(f"max_bytes must be a number of bytes or None, but is {max_bytes!r}.")
-        if not 0 <= max_bytes < 1 << 62:
-            raise ValueError(f"max_bytes must be finite and not negative, but is {max_bytes!r}.")
-        max_bytes = int(max_bytes)
+        max_bytes = _checked_max_bytes(max_bytes)
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string, but is a {type(key).__name__}.")
     if deterministic not in (True, False):
         raise TypeError(f"deterministic must be True or False, but is {deterministic!r}.")
-    disk, length = None, length_or_zero(dataset)
+
+    length = length_or_zero(dataset)
+    disk = None
     if directory is not None:
         if not key:
             raise ValueError(
                 "cache(directory=) needs key=, a name for the dataset and its preprocessing such as 'train-224-v1', "
                 "so that samples which were made another way are never served."
             )
-        disk = OnDisk(directory, key + _selection(dataset), length)
+        disk = OnDisk(directory, key + _subset_suffix(dataset), length)
     keeper = Keeper(dataset, Store(length, max_bytes, disk, deterministic=bool(deterministic)))
-    keeper.begin()
+    keeper.start_monitoring()
     return CachedDataset(dataset, transform, keeper)
 
 
-def _selection(dataset: Any) -> str:
-    """Tells apart what one line of code gives under one key: each rank's ``Subset``, or each run's ``random_split``."""
+def _checked_max_bytes(max_bytes: Any) -> int:
+    is_number = isinstance(max_bytes, numbers.Real) and not isinstance(max_bytes, bool)
+    if not is_number:
+        raise TypeError(f"max_bytes must be a number of bytes or None, but is {max_bytes!r}.")
+    if not 0 <= max_bytes < 1 << 62:
+        raise ValueError(f"max_bytes must be finite and not negative, but is {max_bytes!r}.")
+    return int(max_bytes)
+
+
+def _subset_suffix(dataset: Any) -> str:
+    """What is added to the key for the indices of each ``Subset`` in the dataset. It is empty if there is none.
+
+    One line of code, with one key, may give a different subset on each rank, or a different ``random_split`` on each
+    run. Stored format: the text decides the folder's name.
+    """
     if isinstance(dataset, ConcatDataset):
-        return "".join(f" {place}{part}" for place, part in enumerate(map(_selection, dataset.datasets)) if part)
+        suffixes = map(_subset_suffix, dataset.datasets)
+        return "".join(f" {position}{suffix}" for position, suffix in enumerate(suffixes) if suffix)
     if not isinstance(dataset, Subset):
         return ""
     indices = dataset.indices.tolist() if hasattr(dataset.indices, "tolist") else list(dataset.indices)
-    return f" {xxhash.xxh3_128_hexdigest(ascii(indices).encode())}{_selection(dataset.dataset)}"
+    digest = xxhash.xxh3_128_hexdigest(ascii(indices).encode())
+    return f" {digest}{_subset_suffix(dataset.dataset)}"

@@ -2,6 +2,9 @@
 
 One sparse file holds the number of bytes used, a table of entries, and then the samples end to end. A sample is
 written before its entry, and the entry has a checksum of both, so a writer may be killed at any moment.
+
+An index within the dataset's length has its own entry, at that position in the table. Any other index is hashed into
+the entries after those, and takes the first free one from there.
 """
 
 import logging
@@ -10,81 +13,117 @@ from contextlib import AbstractContextManager
 
 import xxhash
 
-from unstall._datasets.samples import Name
+from unstall._datasets.samples import SampleId
 from unstall._system.causes import limit_behind
 from unstall._transport.files import SharedFile
 
-LABEL = "unstall-cache"
+FILE_LABEL = "unstall-cache"
 
 _LOG = logging.getLogger("unstall")
-_USED = struct.Struct("Q")
+_USED_BYTES = struct.Struct("Q")
 _ENTRY = struct.Struct("QQQQ")  # tag, start, size, checksum
-_MASK = (1 << 64) - 1
-# Indices within the length have their own entries. Others are hashed into a table that is seldom half full.
-_SPARE_FACTOR, _FEWEST_SPARE, _PROBES = 2, 1024, 32
+_EMPTY_TAG = 0
+_LOW_64_BITS = (1 << 64) - 1
+# With so many hashed entries for each sample, they are seldom half full.
+_HASHED_ENTRIES_PER_SAMPLE = 2
+_MIN_HASHED_ENTRIES = 1024
+_MAX_PROBES = 32
 # How long to wait for a process that is stopped or stuck, before doing the work as well.
-_PATIENCE_SECONDS = 5.0
-_USED_CLAIM = 0
+_CLAIM_TIMEOUT_SECONDS = 5.0
+# Claims are numbered. The first guards the number of bytes used, and the others are for samples.
+_USED_BYTES_CLAIM = 0
+_FIRST_SAMPLE_CLAIM = 1
 
 
 class InMemory:
+    """One process's view of a cache's shared file. A `Store` owns it, and the file lasts while any process has it.
+
+    Any number of threads and processes may read and write at once. Nothing is ever evicted.
+    """
+
     def __init__(self, length: int, max_bytes: int, file: SharedFile) -> None:
-        self.file, self._length, self._max_bytes = file, length, max_bytes
-        self._spare = max(_FEWEST_SPARE, _SPARE_FACTOR * length)
-        self._samples = _USED.size + _ENTRY.size * (length + self._spare + _PROBES)
+        self._file = file
+        self._length = length
+        self._max_bytes = max_bytes
+        self._hashed_entries = max(_MIN_HASHED_ENTRIES, _HASHED_ENTRIES_PER_SAMPLE * length)
+        entry_count = length + self._hashed_entries + _MAX_PROBES  # probing never wraps round
+        self._samples_offset = _USED_BYTES.size + _ENTRY.size * entry_count
         self._has_warned = False
 
-    def claim(self, name: Name) -> AbstractContextManager[None]:
+    def claim(self, sample_id: SampleId) -> AbstractContextManager[None]:
         """Held while a sample is loaded, so that others wait for it and do not load it too."""
-        return self.file.claim(1 + (name.digest >> 98 if name.number is None else name.number), _PATIENCE_SECONDS)
+        number = sample_id.position
+        if number is None:
+            number = sample_id.digest >> 98  # its top 30 bits
+        return self._file.claim(_FIRST_SAMPLE_CLAIM + number, _CLAIM_TIMEOUT_SECONDS)
 
-    def get(self, name: Name) -> bytes | None:
-        _, start, size, checksum = self._find(name)
+    def get(self, sample_id: SampleId) -> bytes | None:
+        """The sample's bytes, or None if they are absent or unfinished."""
+        _, start, size, checksum = self._find_entry(sample_id)
         if not size or start + size > self._max_bytes:
             return None
-        data = self.file.read(self._samples + start, size)
-        return data if _checksum(name, data) == checksum else None
+        data = self._file.read(self._samples_offset + start, size)
+        if _checksum(sample_id, data) != checksum:
+            return None
+        return data
 
-    def put(self, name: Name, data: bytes) -> None:
-        """Does nothing if there is no room."""
+    def put(self, sample_id: SampleId, data: bytes) -> None:
+        """Keep a sample's bytes. Does nothing if there is no room."""
         try:
-            place = self._find(name)[0]
-            if place is not None and (start := self._take(len(data))) is not None:
-                self.file.write(self._samples + start, data)
-                self.file.write(place, _ENTRY.pack(_tag(name), start, len(data), _checksum(name, data)))
+            entry_offset, _, _, _ = self._find_entry(sample_id)
+            if entry_offset is None:
+                return
+            start = self._allocate(len(data))
+            if start is None:
+                return
+            self._file.write(self._samples_offset + start, data)
+            self._file.write(entry_offset, _ENTRY.pack(_tag(sample_id), start, len(data), _checksum(sample_id, data)))
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
                 _LOG.warning("unstall.cache admits no more samples to memory. %s", limit_behind(error) or error)
 
-    def _find(self, name: Name) -> tuple[int | None, int, int, int]:
-        """Where the entry is or can go, and the rest of it."""
-        first = self._length + name.digest % self._spare if name.number is None else name.number
-        for slot in range(first, first + (_PROBES if name.number is None else 1)):
-            place = _USED.size + _ENTRY.size * slot
-            tag, start, size, checksum = _ENTRY.unpack(self.file.read(place, _ENTRY.size).ljust(_ENTRY.size, b"\0"))
-            if tag in (0, _tag(name)) or name.number is not None:
-                return place, start, size, checksum
-        return None, 0, 0, 0
-
-    def _take(self, size: int) -> int | None:
-        if self.used() + size > self._max_bytes:
-            return None
-        with self.file.claim(_USED_CLAIM, _PATIENCE_SECONDS):
-            start = self.used()
-            if start + size > self._max_bytes:
-                return None
-            self.file.write(0, _USED.pack(start + size))
-        return start
-
-    def used(self) -> int:
-        used: int = _USED.unpack(self.file.read(0, _USED.size).ljust(_USED.size, b"\0"))[0]
+    def used_bytes(self) -> int:
+        """How much of `max_bytes` all the processes have taken."""
+        data = self._file.read(0, _USED_BYTES.size).ljust(_USED_BYTES.size, b"\0")  # the file starts empty
+        used: int = _USED_BYTES.unpack(data)[0]
         return used
 
+    def _find_entry(self, sample_id: SampleId) -> tuple[int | None, int, int, int]:
+        """The offset at which the sample's entry is or can go, or None; and that entry's start, size and checksum.
 
-def _tag(name: Name) -> int:
-    return name.digest >> 64
+        The result is a plain tuple, since this runs for every read.
+        """
+        if sample_id.position is None:
+            first_slot = self._length + sample_id.digest % self._hashed_entries
+            probes = _MAX_PROBES
+        else:
+            first_slot = sample_id.position
+            probes = 1
+        for slot in range(first_slot, first_slot + probes):
+            offset = _USED_BYTES.size + _ENTRY.size * slot
+            entry = self._file.read(offset, _ENTRY.size).ljust(_ENTRY.size, b"\0")  # the file may end before it
+            tag, start, size, checksum = _ENTRY.unpack(entry)
+            if sample_id.position is not None or tag in (_EMPTY_TAG, _tag(sample_id)):
+                return offset, start, size, checksum
+        return None, 0, 0, 0
+
+    def _allocate(self, size: int) -> int | None:
+        """Take room for a sample, and return where it starts. None if it does not fit."""
+        if self.used_bytes() + size > self._max_bytes:  # a full cache need not wait for the claim
+            return None
+        with self._file.claim(_USED_BYTES_CLAIM, _CLAIM_TIMEOUT_SECONDS):
+            start = self.used_bytes()
+            if start + size > self._max_bytes:
+                return None
+            self._file.write(0, _USED_BYTES.pack(start + size))
+        return start
 
 
-def _checksum(name: Name, data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data, name.digest & _MASK)
+def _tag(sample_id: SampleId) -> int:
+    """What tells apart the samples that are hashed to one entry."""
+    return sample_id.digest >> 64
+
+
+def _checksum(sample_id: SampleId, data: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(data, sample_id.digest & _LOW_64_BITS)

@@ -1,7 +1,7 @@
 """Keeps a cache's store true to its dataset.
 
 A process that finds its dataset changed takes a new store, and leaves the old one to those that still have the old
-dataset. Workers do not look: the trainer does it for them, just before it forks or pickles.
+dataset. Workers do not check: the main process does it for them, just before it forks or pickles.
 """
 
 import contextlib
@@ -14,8 +14,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from unstall._datasets.changes import Changes
-from unstall._datasets.samples import name_of
+from unstall._datasets.changes import DatasetMonitor
+from unstall._datasets.samples import sample_id_of
 from unstall._datasets.store import Store
 from unstall._errors import name_index
 from unstall._inspect.kinds import NotInspected
@@ -25,114 +25,138 @@ _keepers: "weakref.WeakSet[Keeper]" = weakref.WeakSet()
 
 
 class Keeper(NotInspected):
+    """Serves a dataset's samples from a store, and replaces the store when the dataset changes.
+
+    A ``CachedDataset`` and its shallow copies own it, until they are given another dataset.
+
+    Stored format: users' pickles hold this class's path, and its state as the tuple of the dataset and the store.
+    """
+
     def __init__(self, dataset: Any, store: Store) -> None:
-        self.dataset, self._store = dataset, store
-        self.is_bypassed = False
-        self._lock = threading.RLock()
-        self._changes: Changes | None = None
+        self._dataset = dataset
+        self._store = store
+        self._is_bypassed = False
+        self._lock = threading.RLock()  # guards the monitor, and the replacing of the store
+        self._monitor: DatasetMonitor | None = None
         _keepers.add(self)
 
     def __getstate__(self) -> tuple[Any, Store]:
-        self.before_sharing()
-        return self.dataset, self._store
+        self._before_sharing()
+        return self._dataset, self._store
 
     def __setstate__(self, state: tuple[Any, Store]) -> None:
         Keeper.__init__(self, *state)
         if self._store.is_open or self._store.uses_disk:  # it may hold samples already
-            self.begin()
+            self.start_monitoring()
 
-    def begin(self) -> Changes:
-        """Take the dataset, as it is now, for the one that the samples are of."""
-        self._changes = Changes(self.dataset, self._store.length)
-        return self._changes
+    def start_monitoring(self) -> DatasetMonitor:
+        """Take the dataset, as it is at this moment, for the one that the samples come from."""
+        self._monitor = DatasetMonitor(self._dataset, self._store.length)
+        return self._monitor
 
     def fetch(self, index: Any) -> Any:
-        name = name_of(index, self._store.length)
-        if name is None:
-            self._store.warn(f"{name_index(index)} is not a plain number, a string or a tuple of them")
-        if name is None or self.is_bypassed:
-            return self.dataset[index]
+        """A new copy of the sample, which is loaded only if the store lacks it."""
+        sample_id = sample_id_of(index, self._store.length)
+        if sample_id is None:
+            self._store.warn_uncached(f"{name_index(index)} is not a plain number, a string or a tuple of them")
+        if sample_id is None or self._is_bypassed:
+            return self._dataset[index]
         if get_worker_info() is not None:
-            return self._store.fetch(self.dataset, index, name, contextlib.nullcontext)
+            return self._store.fetch(self._dataset, index, sample_id, contextlib.nullcontext)
+
+        sample_number = sample_id.digest if sample_id.position is None else sample_id.position
         with self._lock:
-            if (self._changes or self.begin()).is_due_at_read(name.digest if name.number is None else name.number):
-                self.check()
-        return self._store.fetch(self.dataset, index, name, self._loading)
+            monitor = self._monitor or self.start_monitoring()
+            if monitor.is_due_at_read(sample_number):
+                self._check()
+        return self._store.fetch(self._dataset, index, sample_id, self._learning_from_load)
+
+    def for_new_dataset(self, dataset: Any) -> "Keeper":
+        """A keeper for another dataset, with an empty store that has the same options."""
+        return Keeper(dataset, self._store.empty_copy(length_or_zero(dataset)))
 
     @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _learning_from_load(self) -> Iterator[None]:
+        """Surrounds each load in the main process, so that the monitor can learn from some what loading changes."""
         with self._lock:
-            changes = self._changes or self.begin()
-            if is_probe := changes.wants_probe():
-                self.check()
-                changes.probes += 1
+            monitor = self._monitor or self.start_monitoring()
+            should_learn = monitor.should_learn_from_load()
+            if should_learn:
+                self._check()  # or an earlier change of the user's would be taken for the load's
+                monitor.learning_loads += 1
         try:
             yield
         finally:
-            if is_probe:
+            if should_learn:
                 with self._lock:
-                    changes.probes -= 1
-                    changes.learn(self.dataset)
+                    monitor.learning_loads -= 1
+                    monitor.learn(self._dataset)
 
-    def before_sharing(self) -> None:
+    def _before_sharing(self) -> None:
+        """Before a fork or a pickle: check the dataset, and open the store's memory so that both sides share it."""
         with self._lock:
-            if get_worker_info() is None:
-                try:
-                    if (self._changes or self.begin()).is_due_at_start():
-                        self.check()
-                finally:
-                    self._store.memory()
+            if get_worker_info() is not None:
+                return
+            try:
+                monitor = self._monitor or self.start_monitoring()
+                if monitor.is_due_at_worker_start():
+                    self._check()
+            finally:
+                self._store.memory()
 
-    def check(self) -> None:
+    def _check(self) -> None:
+        """Drop the samples if the dataset has changed."""
         with self._lock:
-            if self._changes is not None and not self._changes.probes and (changed := self._changes.look(self.dataset)):
-                self._drop(changed[0])
+            # During a load that will be learnt from, a change may be that load's own.
+            if self._monitor is None or self._monitor.learning_loads:
+                return
+            changed_fields = self._monitor.check(self._dataset)
+            if changed_fields:
+                self._drop_samples(changed_fields[0])
 
-    def successor(self, dataset: Any) -> "Keeper":
-        """An empty one, for another dataset."""
-        return Keeper(dataset, self._store.successor(length_or_zero(dataset)))
-
-    def _drop(self, field: str) -> None:
-        old = self._store
-        self._store = old.successor(length_or_zero(self.dataset))
-        text = f"unstall.cache has dropped its samples, since {field} has changed."
-        if old.uses_disk:
-            text += " It no longer uses its directory, whose key names the dataset as it was."
-        if old.uses_disk or old.has_samples:
-            warnings.warn(f"{text} What changes between epochs belongs in transform=.", stacklevel=2)
+    def _drop_samples(self, changed_field: str) -> None:
+        old_store = self._store
+        self._store = old_store.empty_copy(length_or_zero(self._dataset))
+        message = f"unstall.cache has dropped its samples, since {changed_field} has changed."
+        if old_store.uses_disk:
+            message += " It no longer uses its directory, whose key names the dataset as it was."
+        if old_store.uses_disk or old_store.has_samples:
+            warnings.warn(f"{message} What changes between epochs belongs in transform=.", stacklevel=2)
 
 
 @contextlib.contextmanager
 def harmless_changes() -> Iterator[None]:
-    """For changes to datasets that leave their samples as they are."""
-    keepers = [keeper for keeper in _keepers if keeper._changes is not None]
-    with contextlib.ExitStack() as undo:
-        for keeper in keepers:
-            undo.enter_context(keeper._lock)
-            keeper.check()
-            assert keeper._changes is not None
-            undo.callback(keeper._changes.look, keeper.dataset)
+    """Lets caches keep their samples through the changes made within it, which must alter no sample."""
+    monitored = [keeper for keeper in _keepers if keeper._monitor is not None]
+    with contextlib.ExitStack() as on_exit:
+        for keeper in monitored:
+            on_exit.enter_context(keeper._lock)
+            keeper._check()  # earlier changes still count
+            assert keeper._monitor is not None
+            on_exit.callback(keeper._monitor.check, keeper._dataset)  # its result is dropped
         yield
 
 
 def bypass_caches() -> None:
-    """For the rest of this process's life."""
+    """Make every existing cache call its dataset directly, for the rest of this process's life."""
     for keeper in _keepers:
-        keeper.is_bypassed = True
+        keeper._is_bypassed = True
 
 
 def _before_fork() -> None:
-    with contextlib.ExitStack() as each:  # one's warning, raised as an error, must not keep the others from looking
+    # The stack runs every callback, even if one keeper's warning is raised as an error.
+    with contextlib.ExitStack() as callbacks:
         for keeper in list(_keepers):
-            each.callback(keeper.before_sharing)
+            callbacks.callback(keeper._before_sharing)
 
 
-def _in_child() -> None:
+def _after_fork_in_child() -> None:
+    """The other threads are gone, so forget the locks that they held and the loads that they had begun."""
     for keeper in _keepers:
         keeper._lock = threading.RLock()
-        if keeper._changes is not None:
-            keeper._changes.probes = 0
+        if keeper._monitor is not None:
+            keeper._monitor.learning_loads = 0
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

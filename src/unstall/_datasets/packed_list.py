@@ -1,4 +1,4 @@
-"""A read-only list that workers do not copy."""
+"""``PackedList``: a read-only list that workers do not copy."""
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +10,10 @@ from unstall._util.package import public
 T = TypeVar("T", covariant=True)
 
 _FORMAT = 1
-_READ_ONLY = "A PackedList is read-only. Edit list(packed), and make a new PackedList of that."
+_READ_ONLY_MESSAGE = "A PackedList is read-only. Edit list(packed), and make a new PackedList of that."
 
 
+# Stored format: users' pickles hold this class under its path in this module, as well as under its public one.
 @public
 class PackedList(Sequence[T]):
     """A read-only sequence of any picklable items, in one block of memory that all workers share.
@@ -26,11 +27,15 @@ class PackedList(Sequence[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._hold(items._column if isinstance(items, PackedList) else write_column(items))
+        if isinstance(items, PackedList):
+            self._set_column(items._column)
+        else:
+            self._set_column(write_column(items))
 
-    def _hold(self, column: Column) -> None:
+    def _set_column(self, column: Column) -> None:
         self._column = column
-        self._definitions = column.definitions  # unlike the bytes, these can change, so the loader must see them
+        # Change detection does not enter the column. Unlike its bytes, these classes and functions can change.
+        self._definitions = column.definitions
 
     def __len__(self) -> int:
         return self._column.count
@@ -44,11 +49,11 @@ class PackedList(Sequence[T]):
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         column = self._column
         if isinstance(index, slice):
-            return [column.item(place) for place in range(column.count)[index]]
-        place = operator.index(index)
-        if not -column.count <= place < column.count:
-            raise IndexError(f"index {place} is out of range for a PackedList of {column.count} items")
-        return column.item(place % column.count)
+            return [column.item(position) for position in range(column.count)[index]]
+        position = operator.index(index)
+        if not -column.count <= position < column.count:
+            raise IndexError(f"index {position} is out of range for a PackedList of {column.count} items")
+        return column.item(position % column.count)
 
     def __iter__(self) -> Iterator[T]:
         return self._column.items()
@@ -56,13 +61,19 @@ class PackedList(Sequence[T]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, list | PackedList):
             return NotImplemented
-        return self is other or (len(self) == len(other) and all(map(operator.eq, self, other)))
+        if self is other:
+            return True
+        return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __add__(self, other: "list[Any] | PackedList[Any]") -> list[Any]:
-        return [*self, *other] if isinstance(other, list | PackedList) else NotImplemented
+        if not isinstance(other, list | PackedList):
+            return NotImplemented
+        return [*self, *other]
 
     def __radd__(self, other: list[Any]) -> list[Any]:
-        return [*other, *self] if isinstance(other, list) else NotImplemented
+        if not isinstance(other, list):
+            return NotImplemented
+        return [*other, *self]
 
     def __mul__(self, times: SupportsIndex) -> list[T]:
         return list(self) * times
@@ -74,26 +85,30 @@ class PackedList(Sequence[T]):
         return list(self)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise TypeError(_READ_ONLY)
+        raise TypeError(_READ_ONLY_MESSAGE)
 
     def __delitem__(self, index: Any) -> NoReturn:
-        raise TypeError(_READ_ONLY)
+        raise TypeError(_READ_ONLY_MESSAGE)
 
     def __repr__(self) -> str:
-        return f"<PackedList of {len(self):,} items in {len(self._column.parts[0].data):,} bytes>"
+        return f"<PackedList of {len(self):,} items in {self._column.size_in_bytes():,} bytes>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        others = {name: value for name, value in vars(self).items() if name not in ("_column", "_definitions")}
-        return _FORMAT, self._column.parts, others
+        """Stored format: the format's number, the column's parts, and the attributes that others have added."""
+        attributes = {name: value for name, value in vars(self).items() if name not in ("_column", "_definitions")}
+        return _FORMAT, self._column.parts, attributes
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if state[0] != _FORMAT:
-            raise ValueError(f"This PackedList was saved in format {state[0]}, which needs a newer unstall.")
-        self._hold(Column(*state[1]))
-        vars(self).update(state[2])
+        saved_format = state[0]  # read by itself, since a later format may have other fields
+        if saved_format != _FORMAT:
+            raise ValueError(f"This PackedList was saved in format {saved_format}, which needs a newer unstall.")
+        parts, attributes = state[1:3]
+        self._set_column(Column(*parts))
+        vars(self).update(attributes)
 
 
-def wrap(column: Column) -> PackedList[Any]:
+def packed_list_from(column: Column) -> PackedList[Any]:
+    """A ``PackedList`` of a column that has been written already."""
     packed: PackedList[Any] = PackedList.__new__(PackedList)
-    packed._hold(column)
+    packed._set_column(column)
     return packed

@@ -1,9 +1,9 @@
-"""Swaps a dataset's long lists for ``PackedList``s, where that changes nothing."""
+"""``pack``: replaces a dataset's long lists with ``PackedList``s, where that changes nothing."""
 
 import functools
 import logging
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,17 +11,22 @@ import torch
 from unstall._datasets.columns import write_column
 from unstall._datasets.encoding import Encoder
 from unstall._datasets.keeper import harmless_changes
-from unstall._datasets.packed_list import PackedList, wrap
-from unstall._datasets.trial import agree, try_out
+from unstall._datasets.packed_list import PackedList, packed_list_from
+from unstall._datasets.trial import digests_agree, trial_digests
 from unstall._inspect import kinds
 from unstall._inspect.edits import edited_attributes
 from unstall._inspect.kinds import Kind
-from unstall._inspect.long_lists import SHORTEST, Found, find_lists
+from unstall._inspect.long_lists import MIN_LENGTH, LongList, find_long_lists
 from unstall._util.package import public
 
-_log = logging.getLogger("unstall")
+_LOG = logging.getLogger("unstall")
 
-_Swap = tuple[Found, PackedList[Any]]
+
+class _ListSwap(NamedTuple):
+    """One of the dataset's lists, and the copy that may replace it."""
+
+    original: LongList
+    packed: PackedList[Any]
 
 
 @public
@@ -35,81 +40,107 @@ def pack(dataset: Any) -> dict[str, PackedList[Any]]:
     >>> list(pack(Subset(range(5000), list(range(2000)))))
     ['indices']
     """
-    if type(dataset) is list and len(dataset) >= SHORTEST:
+    if type(dataset) is list and len(dataset) >= MIN_LENGTH:
         raise TypeError("pack cannot replace a list that is itself the dataset. Use unstall.PackedList(items).")
-    swaps = [(found, packed) for found in find_lists(dataset) if (packed := _packed(found)) is not None]
-    swaps = _proven(dataset, swaps)
+    swaps = _swaps_that_keep_samples(dataset, _candidate_swaps(dataset))
     with harmless_changes():
         _apply(swaps)
-    return {place.path(): packed for found, packed in swaps for place in found.places}
+    return {reference.path(): swap.packed for swap in swaps for reference in swap.original.references}
 
 
-def _packed(found: Found) -> PackedList[Any] | None:
-    if found.objection is not None:
-        _leave(found, found.objection)
-    elif _is_edited(found):
-        _leave(found, "the dataset's code may edit it, or its items")
-    else:
+def _candidate_swaps(dataset: Any) -> list[_ListSwap]:
+    """Pack each long list that seems safe to replace. The dataset is left as it is."""
+    swaps = []
+    for long_list in find_long_lists(dataset):
+        if long_list.reason_to_keep is not None:
+            _log_left_alone(long_list, long_list.reason_to_keep)
+            continue
+        if _may_be_edited(long_list):
+            _log_left_alone(long_list, "the dataset's code may edit it, or its items")
+            continue
         try:
-            return wrap(write_column(found.items, _FaithfulEncoder))
+            packed = packed_list_from(write_column(long_list.items, _FaithfulEncoder))
         except TypeError as error:
-            _leave(found, str(error))
-    return None
+            _log_left_alone(long_list, str(error))
+        else:
+            swaps.append(_ListSwap(long_list, packed))
+    return swaps
 
 
-def _leave(found: Found, reason: str) -> None:
-    _log.info("pack leaves %s alone: %s", found.places[0].path(), reason)
+def _log_left_alone(long_list: LongList, reason: str) -> None:
+    _LOG.info("pack leaves %s alone: %s", long_list.references[0].path(), reason)
 
 
-def _is_edited(found: Found) -> bool:
-    """By a method of any object on the way to it, under the name of the attribute that is nearest to it."""
-    for place in found.places:
-        attributes = [step for step in place.lineage() if step.is_attribute]
-        if any(attributes[0].key in edited_attributes(step.holder.__class__) for step in attributes):
+def _may_be_edited(long_list: LongList) -> bool:
+    """Whether a method of any object on the way to the list may edit the attribute that is nearest to the list."""
+    for reference in long_list.references:
+        attributes = [step for step in reference.chain() if step.is_attribute]
+        if not attributes:
+            continue
+        nearest_name = attributes[0].key
+        if any(nearest_name in edited_attributes(step.holder.__class__) for step in attributes):
             return True
     return False
 
 
-def _proven(dataset: Any, swaps: list[_Swap]) -> list[_Swap]:
-    """Those with which the dataset gives the samples that it gave."""
-
-    def digests(some: list[_Swap]) -> list[bytes]:
-        return try_out(dataset, functools.partial(_apply, some))
-
-    before = digests([]) if swaps else []
-    if not before or agree(before, digests(swaps)) or not agree(before, digests([])):  # the last: it proves nothing
+def _swaps_that_keep_samples(dataset: Any, swaps: list[_ListSwap]) -> list[_ListSwap]:
+    """The swaps with which the dataset gives the samples that it gave before. All of them, if no trial can tell."""
+    if not swaps:
         return swaps
-    groups = defaultdict(list)  # a thousand shards of one class stand or fall together
-    for found, packed in swaps:
-        place = found.places[0]
-        groups[type(place.holder), place.is_attribute and place.key].append((found, packed))
-    kept: list[_Swap] = []
-    for group in groups.values():
-        if len(groups) > 1 and agree(before, digests(kept + group)):
-            kept += group
+    expected = trial_digests(dataset, prepare=lambda: None)
+    if not expected:
+        return swaps
+
+    def keeps_samples(tried: list[_ListSwap]) -> bool:
+        return digests_agree(expected, trial_digests(dataset, prepare=functools.partial(_apply, tried)))
+
+    if keeps_samples(swaps):
+        return swaps
+    if not keeps_samples([]):  # the samples differ from one trial to the next anyway, so a trial proves nothing
+        return swaps
+
+    groups = _group_by_attribute(swaps)
+    accepted: list[_ListSwap] = []
+    for group in groups:
+        if len(groups) > 1 and keeps_samples(accepted + group):  # a single group has just failed
+            accepted += group
         else:
-            for found, _ in group:
-                _leave(found, "with it packed, the dataset gave other samples")
-    return kept
+            for swap in group:
+                _log_left_alone(swap.original, "with it packed, the dataset gave other samples")
+    return accepted
 
 
-def _apply(swaps: list[_Swap]) -> None:
-    for found, packed in swaps:
-        for place in found.places:
-            place.set(packed)
+def _group_by_attribute(swaps: list[_ListSwap]) -> list[list[_ListSwap]]:
+    """Group by the holder's class and the attribute's name, so that a thousand shards of one class take one trial."""
+    groups = defaultdict(list)
+    for swap in swaps:
+        reference = swap.original.references[0]
+        attribute = reference.key if reference.is_attribute else None
+        groups[type(reference.holder), attribute].append(swap)
+    return list(groups.values())
+
+
+def _apply(swaps: list[_ListSwap]) -> None:
+    for swap in swaps:
+        for reference in swap.original.references:
+            reference.set(swap.packed)
 
 
 class _FaithfulEncoder(Encoder):
-    """Refuses what a copy could not stand in for."""
+    """Encodes one list for ``pack``, and raises ``TypeError`` for a value that a copy could not stand in for."""
 
     def reducer_override(self, value: Any) -> Any:
-        kind = kinds.kind_of(type(value))
-        if isinstance(value, torch.Tensor):
-            is_alive = value.requires_grad or not value.is_cpu or (value.layout is torch.strided and value.is_shared())
-        elif isinstance(value, np.ndarray):
-            is_alive = kinds.sharing_of(value) is not None
-        else:
-            is_alive = kind in (Kind.LIVE, Kind.GENERATOR, Kind.OPAQUE) or type(value) is object
-        if is_alive or kinds.is_undecoded_image(value) or kinds.is_shared_ctype(value):
+        if _copy_would_differ(value) or kinds.is_undecoded_image(value) or kinds.is_shared_ctype(value):
             raise TypeError(f"a copy of its {type(value).__name__} would not be the same")
         return super().reducer_override(value)
+
+
+def _copy_would_differ(value: Any) -> bool:
+    """Whether a value is more than its data: it is shared, moves on as it is used, or matters by its identity."""
+    if isinstance(value, torch.Tensor):
+        if value.requires_grad or not value.is_cpu:
+            return True
+        return value.layout is torch.strided and bool(value.is_shared())
+    if isinstance(value, np.ndarray):
+        return kinds.sharing_of(value) is not None
+    return kinds.kind_of(type(value)) in (Kind.LIVE, Kind.GENERATOR, Kind.OPAQUE) or type(value) is object

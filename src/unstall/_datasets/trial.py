@@ -1,8 +1,10 @@
-"""Loads a few samples in a forked process, where whatever the dataset does to itself is thrown away."""
+"""Loads a few samples in a forked process, where whatever the dataset does to itself is thrown away.
+
+``pack`` compares such trials, with and without its changes.
+"""
 
 import contextlib
 import io
-import itertools
 import os
 import select
 import signal
@@ -25,89 +27,115 @@ from unstall._worker.handles import unshare_file_offsets
 from unstall._worker.seeding.seeder import seed_as_torch
 
 _SAMPLES = 8
+# An edit that the first load makes shows in the second.
+_LOADS_PER_SAMPLE = 2
 # Slower datasets are judged on the samples that they gave in this time.
-_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _DIGEST_BYTES = 8
+_STDERR_DESCRIPTOR = 2
 
 
-def try_out(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
-    """A digest of each sample, loaded twice after `prepare`. Empty where that cannot be done."""
+def trial_digests(dataset: Any, prepare: Callable[[], None]) -> list[bytes]:
+    """Fork, call `prepare` in the child, and load a few samples there, twice each. Returns a digest of each load.
+
+    The list is shorter if the child is slow or dies, and empty where no trial can be made.
+    """
     if not hasattr(os, "fork") or isinstance(dataset, IterableDataset):  # reading a stream may use it up
         return []
-    reader, writer = os.pipe()
-    with open(reader, "rb", buffering=0) as replies, _files_put_back(dataset):
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb", buffering=0) as pipe, _restoring_file_offsets(dataset):
         try:
-            child = _fork()
-            if child == 0:
-                _serve(dataset, prepare, writer)
+            child_pid = _fork()
+            if child_pid == 0:
+                _run_child(dataset, prepare, write_end)
         finally:
-            os.close(writer)
-        digests, deadline = list[bytes](), time.monotonic() + _SECONDS
+            os.close(write_end)
         try:
-            poller = select.poll()
-            poller.register(reader)
-            while len(digests) < 2 * _SAMPLES and poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
-                if not (digest := replies.read(_DIGEST_BYTES)):
-                    break
-                digests.append(digest)
+            return _read_digests(pipe)
         finally:
             with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program may ignore SIGCHLD
-                os.kill(child, signal.SIGKILL)
-                os.waitpid(child, 0)
+                os.kill(child_pid, signal.SIGKILL)
+                os.waitpid(child_pid, 0)
+
+
+def digests_agree(first: list[bytes], second: list[bytes]) -> bool:
+    """Whether two trials gave the same samples, as far as both got. False if either gave none."""
+    common_length = min(len(first), len(second))
+    return common_length > 0 and first[:common_length] == second[:common_length]
+
+
+def _read_digests(pipe: io.FileIO) -> list[bytes]:
+    """Read until the child has sent them all, has ended, or has run out of time."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    poller = select.poll()
+    poller.register(pipe)
+    digests: list[bytes] = []
+    while len(digests) < _LOADS_PER_SAMPLE * _SAMPLES:
+        seconds_left = max(0.0, deadline - time.monotonic())
+        if not poller.poll(seconds_left * 1000):
+            break
+        digest = pipe.read(_DIGEST_BYTES)
+        if not digest:
+            break
+        digests.append(digest)
     return digests
 
 
-def agree(one: list[bytes], other: list[bytes]) -> bool:
-    """As far as both go."""
-    return bool(one and other) and all(first == second for first, second in zip(one, other, strict=False))
-
-
 @contextlib.contextmanager
-def _files_put_back(dataset: Any) -> Iterator[None]:
-    """A child shares its offset in the files that it cannot open anew: writable ones and, off Linux, all."""
-    with contextlib.ExitStack() as undo:
-        for file in fingerprint_worker([dataset], 0.0, hashing=False).objects.values():
-            if issubclass(type(file), io.IOBase):
-                with contextlib.suppress(OSError, ValueError):  # closed, or not a real file
-                    if file.readable() and file.fileno() > 2:
-                        undo.callback(os.lseek, file.fileno(), os.lseek(file.fileno(), 0, os.SEEK_CUR), os.SEEK_SET)
+def _restoring_file_offsets(dataset: Any) -> Iterator[None]:
+    """Put the offsets of the dataset's open files back afterwards.
+
+    A child shares its offset in the files that it cannot open anew: writable ones and, off Linux, all.
+    """
+    with contextlib.ExitStack() as on_exit:
+        for value in fingerprint_worker([dataset], 0.0, hashing=False).objects.values():
+            if not issubclass(type(value), io.IOBase):
+                continue
+            with contextlib.suppress(OSError, ValueError):  # closed, or not a real file
+                if value.readable() and value.fileno() > _STDERR_DESCRIPTOR:
+                    offset = os.lseek(value.fileno(), 0, os.SEEK_CUR)
+                    on_exit.callback(os.lseek, value.fileno(), offset, os.SEEK_SET)
         yield
 
 
 def _fork() -> int:
-    with warnings.catch_warnings():  # about other threads: a child that they leave stuck is killed
+    """Fork without Python's warning about other threads. A child that they leave stuck is killed."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
-def _serve(dataset: Any, prepare: Callable[[], None], writer: int) -> None:
-    """As a worker would."""
+def _run_child(dataset: Any, prepare: Callable[[], None], write_end: int) -> None:
+    """Set the process up as a worker, send the digests, and exit. It never returns."""
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(int(_SECONDS) + 1)  # in case the parent is killed
+        signal.alarm(int(_TIMEOUT_SECONDS) + 1)  # in case the parent is killed
         torch.set_num_threads(1)
         unshare_file_offsets()
         _torch.publish_worker_info(0, 1, 0, dataset)
         bypass_caches()
         prepare()
         seed_as_torch(0, 0)
-        for index in _indices(length_or_zero(dataset)):
-            os.write(writer, _digest(dataset, index))
+        for index in _spread_indices(length_or_zero(dataset)):
+            for _ in range(_LOADS_PER_SAMPLE):
+                os.write(write_end, _digest_of_sample(dataset, index))
     except Exception:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _indices(length: int) -> Iterator[int]:
-    """Each one twice, so that an edit made by the first load shows in the second."""
-    spread = sorted({(length - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES)}) if length else []
-    return itertools.chain.from_iterable(zip(spread, spread, strict=True))
+def _spread_indices(length: int) -> list[int]:
+    """A few distinct indices, evenly spread from the first to the last."""
+    if length == 0:
+        return []
+    return sorted({(length - 1) * step // (_SAMPLES - 1) for step in range(_SAMPLES)})
 
 
-def _digest(dataset: Any, index: int) -> bytes:
+def _digest_of_sample(dataset: Any, index: int) -> bytes:
+    """Load a sample and digest its pickle. If loading raises, the name of the exception's type stands for it."""
     file = io.BytesIO()
-    encoder = Encoder(file, lambda _: None)
+    encoder = Encoder(file, key_of=lambda _: None)
     encoder.fast = True  # or equal samples would differ in which of their strings are one object
     try:
         sample = dataset[index]

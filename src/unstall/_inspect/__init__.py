@@ -1,1 +1,28 @@
-"""All looking into the user's objects and code: what they hold, and whether they have changed."""
+"""All looking into the user's objects and code: what they hold, and whether they have changed.
+
+Change detection, from the top down:
+
+- ``fingerprint``: the entry points. Each digests everything that some objects can reach.
+- ``fields``: the same with a digest for each attribute, for ``cache``.
+- ``walk``: the queue, the budget and the digest of one walk.
+- ``visits``: what the walk does with each kind of object.
+- ``kinds``: which kind an object is, and whether it is a handle or shared memory.
+- ``mappings``: asks Linux about shared memory that an object does not show.
+
+Building blocks, which import neither torch nor NumPy:
+
+- ``children``: lists an object's attributes, slots and items.
+- ``ownership``: tells the user's code from a library's.
+- ``code``: the names that a function's bytecode uses.
+
+Single questions:
+
+- ``long_lists``, ``edits``: which lists ``pack`` may replace, and which attributes a class may edit.
+- ``python_objects``: which attribute takes the most memory in Python objects, for the doctor.
+- ``unpicklable``: which part of an object cannot be pickled, for error messages.
+- ``copies``: whether ``collate_fn`` could tell a copy of a sample from the sample.
+- ``draws``: whether loading a sample drew random numbers.
+- ``first_use``: when a stored generator is first used.
+- ``call_trace``: what one call of the user's code stores.
+- ``module_globals``: copies the globals of the user's modules to Ray's actors.
+"""

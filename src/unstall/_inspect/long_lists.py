@@ -1,166 +1,236 @@
-"""Finds a dataset's long lists and everything that holds them, and tells which can be swapped for copies."""
+"""Finds a dataset's long lists and every reference to them, and tells which ones ``pack`` can replace with copies."""
 
 import argparse
 import collections
 import dataclasses
 import itertools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from unstall._inspect import code, kinds
-from unstall._inspect.kinds import PRIMITIVES, Kind
-from unstall._inspect.visits import slots_of
+from unstall._inspect import children
+from unstall._inspect.kinds import PRIMITIVES, Kind, kind_of
+from unstall._inspect.ownership import is_core_module, is_user_module
 from unstall._util.lengths import length_or_zero
 from unstall._util.package import package_of
 
 # A shorter list costs each worker little.
-SHORTEST = 1000
+MIN_LENGTH = 1000
 # So many items stand for a list.
-_SAMPLED = 200
+_SAMPLED_ITEMS = 200
 # An item with more parts than this takes longer to copy at each read than a cheap sample takes to load.
-_MOST_PARTS = 10_000
-_BYTES_IN_A_PART = 4
-# Up to a few seconds' worth.
-_MOST_VISITED = 3_000_000
-_DEFINITIONS = (Kind.FUNCTION, Kind.WRAPPER, Kind.CLASS, Kind.MODULE, Kind.TEXT, Kind.CONSTANT, Kind.LOGGER, Kind.ARROW)
+_MAX_PARTS_PER_ITEM = 10_000
+# So many bytes of an array or a tensor count as one part.
+_BYTES_PER_PART = 4
+# Visiting so many objects takes up to a few seconds.
+_MAX_OBJECTS = 3_000_000
+_KINDS_NOT_ENTERED = (
+    Kind.FUNCTION,
+    Kind.WRAPPER,
+    Kind.CLASS,
+    Kind.MODULE,
+    Kind.TEXT,
+    Kind.CONSTANT,
+    Kind.LOGGER,
+    Kind.ARROW,
+)
 
 
 class Reference(NamedTuple):
-    """An attribute of an object, or an entry of a container."""
+    """An attribute of an object, or an entry of a container, on the way from the dataset to a list."""
 
     holder: Any
     key: Any
     is_attribute: bool
-    above: "Reference | None"
+    parent: "Reference | None"  # the reference to the holder, or None if the holder is the dataset
 
     def path(self) -> str:
-        above = "" if self.above is None else self.above.path()
-        return (f"{above}.{self.key}" if self.is_attribute else f"{above}[{self.key!r}]").removeprefix(".")
+        """The way from the dataset, such as ``splits['train']``."""
+        parent_path = "" if self.parent is None else self.parent.path()
+        step = f".{self.key}" if self.is_attribute else f"[{self.key!r}]"
+        return (parent_path + step).removeprefix(".")
 
-    def lineage(self) -> Iterator["Reference"]:
-        place: Reference | None = self
-        while place is not None:
-            yield place
-            place = place.above
+    def chain(self) -> Iterator["Reference"]:
+        """This reference, and then each parent up to the dataset."""
+        reference: Reference | None = self
+        while reference is not None:
+            yield reference
+            reference = reference.parent
 
     def can_be_set(self) -> bool:
         return self.is_attribute or isinstance(self.holder, list | dict)
 
     def set(self, value: Any) -> None:
+        """Make it refer to another value. An attribute is set without calling the holder's ``__setattr__``."""
         if not self.is_attribute:
             self.holder[self.key] = value
-        elif self.key in (attributes := kinds.attributes_of(self.holder)):
+            return
+        attributes = children.attributes_of(self.holder)
+        if self.key in attributes:
             attributes[self.key] = value
-        else:
+        else:  # it is a slot
             object.__setattr__(self.holder, self.key, value)
 
 
 @dataclasses.dataclass
-class Found:
-    items: list[Any]
-    parts: list[Any]  # what can be edited in a sample of the items
-    places: list[Reference]
-    objection: str | None = None
+class LongList:
+    """A list that is worth packing, as `find_long_lists` reports it to one call of ``pack``."""
+
+    items: list[Any]  # the list itself
+    mutable_parts: list[Any]  # what can be edited in a sample of the items
+    references: list[Reference] = dataclasses.field(default_factory=list)  # the nearest to the dataset is first
+    reason_to_keep: str | None = None  # why a copy must not replace it
 
 
-def find_lists(dataset: Any) -> list[Found]:
-    found: dict[int, Found] = {}
-    seen = {id(dataset): dataset}
-    queue: collections.deque[tuple[Any, Reference | None, int, bool]] = collections.deque([(dataset, None, 0, False)])
-    packages: set[str] = set()
-    while queue and len(seen) < _MOST_VISITED:
-        holder, above, length, in_samples = queue.popleft()
-        if holder is dataset or isinstance(holder, Dataset):
-            length, in_samples = length_or_zero(holder), False
-        elif isinstance(holder, list | tuple | dict):  # its members may go out in samples, where their type shows
-            in_samples = in_samples or len(holder) >= SHORTEST or len(holder) == length
-        if isinstance(holder, Dataset) and not code.is_foundation(type(holder).__module__):
-            packages.add(package_of(type(holder).__module__))
-        for is_attribute, key, value in _members(holder, _may_enter(holder, packages)):
-            if id(value) not in seen:
-                seen[id(value)] = value
-                is_long = type(value) is list and len(value) >= SHORTEST
-                if is_long and not in_samples and (parts := _sample_parts(value)) is not None:
-                    found[id(value)] = Found(value, parts, [])
-                elif not _is_flat(value):
-                    queue.append((value, Reference(holder, key, is_attribute, above), length, in_samples))
-            if id(value) in found:
-                found[id(value)].places.append(Reference(holder, key, is_attribute, above))
-    shared = _shared_between(list(found.values()))
-    for one in found.values():
-        if any(id(part) in shared or id(part) in seen for part in one.parts):
-            one.objection = "its items share parts that can be edited, with each other or with the rest of the dataset"
-        elif not all(place.can_be_set() for place in one.places):
-            one.objection = "a tuple holds it"
-    return list(found.values())
+def find_long_lists(dataset: Any) -> list[LongList]:
+    """The dataset's lists of `MIN_LENGTH` items or more, at any depth, whose items are cheap to copy."""
+    search = _ListSearch(dataset)
+    search.run()
+    long_lists = list(search.long_lists.values())
+    shared = _shared_parts(long_lists)
+    for long_list in long_lists:
+        if any(id(part) in shared or id(part) in search.seen for part in long_list.mutable_parts):
+            long_list.reason_to_keep = (
+                "its items share parts that can be edited, with each other or with the rest of the dataset"
+            )
+        elif not all(reference.can_be_set() for reference in long_list.references):
+            long_list.reason_to_keep = "a tuple holds it"
+    return long_lists
 
 
-def _may_enter(value: Any, packages: set[str]) -> bool:
-    """Other libraries' objects may need real lists, in code that cannot be read."""
-    module = type(value).__module__
-    is_known = isinstance(value, Dataset | types.SimpleNamespace | argparse.Namespace)
-    return is_known or code.is_own(module) or package_of(module) in packages
+class _QueuedHolder(NamedTuple):
+    """An object whose members have yet to be searched."""
+
+    holder: Any
+    reference: Reference | None
+    dataset_length: int  # of the nearest dataset on the way to it
+    in_samples: bool  # it may be part of a sample, where the type of a list would show
 
 
-def _is_flat(value: Any) -> bool:
+class _ListSearch:
+    """A breadth-first search of one dataset, which lives for one call of `find_long_lists`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.long_lists: dict[int, LongList] = {}  # by the id of the list
+        self.seen = {id(dataset): dataset}  # the objects are kept, so that their ids are not used again
+        self._dataset = dataset
+        self._dataset_packages: set[str] = set()
+        self._queue = collections.deque([_QueuedHolder(dataset, None, dataset_length=0, in_samples=False)])
+
+    def run(self) -> None:
+        while self._queue and len(self.seen) < _MAX_OBJECTS:
+            self._search(*self._queue.popleft())
+
+    def _search(self, holder: Any, parent: Reference | None, dataset_length: int, in_samples: bool) -> None:
+        if holder is self._dataset or isinstance(holder, Dataset):
+            dataset_length = length_or_zero(holder)
+            in_samples = False
+        elif not in_samples and isinstance(holder, list | tuple | dict):
+            # A long container, or one with an entry for each sample, may hand its members out in samples.
+            in_samples = len(holder) >= MIN_LENGTH or len(holder) == dataset_length
+        if isinstance(holder, Dataset) and not is_core_module(type(holder).__module__):
+            self._dataset_packages.add(package_of(type(holder).__module__))
+
+        for key, value, is_attribute in _members(holder, with_attributes=self._may_replace_attributes(holder)):
+            if id(value) not in self.seen:
+                self.seen[id(value)] = value
+                long_list = None if in_samples else _as_long_list(value)
+                if long_list is not None:
+                    self.long_lists[id(value)] = long_list
+                elif not _holds_only_primitives(value):
+                    reference = Reference(holder, key, is_attribute, parent)
+                    self._queue.append(_QueuedHolder(value, reference, dataset_length, in_samples))
+            if id(value) in self.long_lists:
+                self.long_lists[id(value)].references.append(Reference(holder, key, is_attribute, parent))
+
+    def _may_replace_attributes(self, holder: Any) -> bool:
+        """False for the objects of other libraries, which may need real lists in code that cannot be read."""
+        if isinstance(holder, Dataset | types.SimpleNamespace | argparse.Namespace):
+            return True
+        module = type(holder).__module__
+        return is_user_module(module) or package_of(module) in self._dataset_packages
+
+
+def _holds_only_primitives(value: Any) -> bool:
     """A short cut for the commonest objects, which lead nowhere."""
-    members = value.values() if type(value) is dict else value
-    return type(value) in (dict, list, tuple) and PRIMITIVES.issuperset(map(type, members))
+    return type(value) in (dict, list, tuple) and PRIMITIVES.issuperset(map(type, children.child_values(value)))
 
 
-def _members(holder: Any, with_attributes: bool) -> Iterator[tuple[bool, Any, Any]]:
-    """Whether it is an attribute, its key and its value, for each member that is not a primitive."""
-    if kinds.kind_of(type(holder)) in _DEFINITIONS:
+def _members(holder: Any, *, with_attributes: bool) -> Iterator[tuple[Any, Any, bool]]:
+    """For each child that is not a primitive: its key, its value, and whether it is an attribute."""
+    if kind_of(type(holder)) in _KINDS_NOT_ENTERED:
         return
-    entries: Iterable[tuple[Any, Any]] = ()
-    if isinstance(holder, dict):
-        entries = dict.items(holder)
-    elif isinstance(holder, list | tuple | set | frozenset | collections.deque):
-        entries = enumerate(holder)
-    yield from ((False, key, value) for key, value in entries if type(value) not in PRIMITIVES)
+    for key, value in children.keyed_items(holder):
+        if type(value) not in PRIMITIVES:
+            yield key, value, False
     if with_attributes:
-        for key, value in [*kinds.attributes_of(holder).items(), *slots_of(holder)]:
+        for name, value in [*children.attributes_of(holder).items(), *children.slots_of(holder)]:
             if type(value) not in PRIMITIVES:
-                yield True, key, value
+                yield name, value, True
 
 
-def _sample_parts(items: list[Any]) -> list[Any] | None:
-    """None if the items are too heavy, or are datasets. Neighbours are sampled together, as the likeliest to share."""
-    places = [place + step for place in range(0, len(items) - 1, 2 * len(items) // _SAMPLED) for step in (0, 1)]
-    parts, weight = [], 0
-    for place in places:
-        pending, own = [items[place]], set[int]()
-        while pending:
-            part = pending.pop()
-            if id(part) in own or kinds.kind_of(type(part)) in _DEFINITIONS:
-                continue
-            own.add(id(part))
+def _as_long_list(value: Any) -> LongList | None:
+    """None unless the value is a long list whose items are light, and hold no datasets."""
+    if type(value) is not list or len(value) < MIN_LENGTH:
+        return None
+    positions = _sampled_positions(len(value))
+    max_weight = _MAX_PARTS_PER_ITEM * len(positions)
+    weight = 0
+    mutable_parts = []
+    for position in positions:
+        for part in _parts_of(value[position]):
             weight += _weight(part)
-            if isinstance(part, Dataset) or weight > _MOST_PARTS * len(places):
+            if isinstance(part, Dataset) or weight > max_weight:
                 return None
             if type(part) not in PRIMITIVES and not isinstance(part, tuple | frozenset):
-                parts.append(part)
-            pending += [value for _, _, value in _members(part, with_attributes=True)]
-    return parts
+                mutable_parts.append(part)
+    return LongList(value, mutable_parts)
+
+
+def _sampled_positions(length: int) -> list[int]:
+    """Evenly spread pairs of neighbours, since neighbours are the likeliest to share parts."""
+    positions = []
+    for position in range(0, length - 1, 2 * length // _SAMPLED_ITEMS):
+        positions += [position, position + 1]
+    return positions
+
+
+def _parts_of(item: Any) -> Iterator[Any]:
+    """The item, and each object inside it that is not a primitive, once."""
+    pending = [item]
+    seen: set[int] = set()
+    while pending:
+        part = pending.pop()
+        if id(part) in seen or kind_of(type(part)) in _KINDS_NOT_ENTERED:
+            continue
+        seen.add(id(part))
+        yield part
+        pending += [value for _, value, _ in _members(part, with_attributes=True)]
 
 
 def _weight(part: Any) -> int:
-    if isinstance(part, np.ndarray) or (isinstance(part, torch.Tensor) and part.layout is torch.strided):
-        return 1 + part.nbytes // _BYTES_IN_A_PART
-    return 1 + len(part) if isinstance(part, list | tuple | dict | set) else 1
+    """What it costs to copy one object, counted in parts."""
+    is_dense_tensor = isinstance(part, torch.Tensor) and part.layout is torch.strided
+    if is_dense_tensor or isinstance(part, np.ndarray):
+        return 1 + int(part.nbytes) // _BYTES_PER_PART
+    if isinstance(part, list | tuple | dict | set):
+        return 1 + len(part)
+    return 1
 
 
-def _shared_between(lists: list[Found]) -> set[int]:
-    """The ids of sampled parts that turn up twice: in the samples, or as an item of any list."""
-    counts = collections.Counter(id(part) for one in lists for part in one.parts)
-    shared = {number for number, count in counts.items() if count > 1}
-    if counts:
-        items = itertools.chain.from_iterable(one.items for one in lists)
-        as_items = collections.Counter(filter(counts.__contains__, map(id, items)))
-        shared |= {number for number, count in as_items.items() if count > 1}
-    return shared
+def _shared_parts(long_lists: list[LongList]) -> set[int]:
+    """The ids of the sampled parts that turn up twice: among the sampled parts, or among the items of all the lists."""
+    part_counts = collections.Counter(id(part) for long_list in long_lists for part in long_list.mutable_parts)
+    if not part_counts:
+        return set()
+    items = itertools.chain.from_iterable(long_list.items for long_list in long_lists)
+    item_counts = collections.Counter(filter(part_counts.__contains__, map(id, items)))  # in C: there may be millions
+    return _repeated(part_counts) | _repeated(item_counts)
+
+
+def _repeated(counts: collections.Counter[int]) -> set[int]:
+    return {object_id for object_id, count in counts.items() if count > 1}

@@ -1,20 +1,25 @@
-"""Finds the attribute of a dataset that holds the most Python objects, from a few of them and running no user code."""
+"""Finds the attribute of a dataset that takes the most memory in Python objects, which each worker ends up copying.
+
+It estimates from a few items of each container, and runs no user code. It imports neither torch nor NumPy.
+"""
 
 import itertools
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from unstall._inspect.code import is_own
+from unstall._inspect import children
+from unstall._inspect.ownership import is_user_module
 
-_MANY = 1000  # a shorter container is looked through, for longer ones within
-_SAMPLED = 16  # entries of a container that stand for the rest
-_DEEPEST = 6
-_MOST_VISITS = 5000
-_PARTS_NAMED = 64
-_Size = tuple[float, float]  # objects and bytes
+_MIN_ITEMS = 1000  # a shorter container is not measured, but searched for longer ones within
+_SAMPLED_ITEMS = 16  # so many items of a container stand for the rest
+_MAX_DEPTH = 6
+_MAX_VISITS = 5000
+_MAX_SEARCHED_ITEMS = 64  # of each short container
+_TYPES_NOT_ENTERED = (type, types.ModuleType, types.FunctionType, threading.local)
 
 
 class PythonObjects(NamedTuple):
@@ -25,85 +30,80 @@ class PythonObjects(NamedTuple):
     bytes: int
 
 
+class _Footprint(NamedTuple):
+    """The estimated size of an object with all that it holds."""
+
+    objects: float
+    bytes: float
+
+
 def heaviest(dataset: Any) -> PythonObjects | None:
-    found, seen, pending = [], set[int](), deque([("dataset", dataset, 0)])
-    while pending and len(seen) < _MOST_VISITS:
-        name, value, depth = pending.popleft()
-        if id(value) in seen or depth > _DEEPEST:
+    """Of the long containers that the dataset holds at any depth, the one with the most bytes. None if it has none."""
+    candidates = []
+    seen: set[int] = set()
+    pending = deque([("dataset", dataset, 0)])
+    while pending and len(seen) < _MAX_VISITS:
+        path, value, depth = pending.popleft()
+        if id(value) in seen or depth > _MAX_DEPTH:
             continue
         seen.add(id(value))
-        if _count(value) >= _MANY:
-            objects, size = _size_of(value, set(), _DEEPEST)
-            found.append(PythonObjects(name, round(objects), round(size)))
+        if children.stored_count(value) >= _MIN_ITEMS:
+            footprint = _footprint_of(value, seen=set(), levels_left=_MAX_DEPTH)
+            candidates.append(PythonObjects(path, round(footprint.objects), round(footprint.bytes)))
         else:
-            pending.extend((path, part, depth + 1) for path, part in _parts(name, value))
-    return max(found, key=lambda holding: holding.bytes, default=None)
+            for child_path, child in _children_with_paths(path, value):
+                pending.append((child_path, child, depth + 1))
+    return max(candidates, key=lambda candidate: candidate.bytes, default=None)
 
 
-def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        for key, part in itertools.islice(dict.items(value), _PARTS_NAMED):
-            yield f"{name}[{key!r}]" if type(key) in (str, int) else f"{name}[...]", part
-    elif kind is list or kind is tuple:
-        yield from ((f"{name}[{place}]", part) for place, part in enumerate(value[:_PARTS_NAMED]))
-    elif _is_frame(value):
-        for label, column in itertools.islice(value.items(), _PARTS_NAMED):
+def _children_with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    cls = type(value)
+    if issubclass(cls, dict) or cls is list or cls is tuple:
+        for key, item in itertools.islice(children.keyed_items(value), _MAX_SEARCHED_ITEMS):
+            label = repr(key) if type(key) in (str, int) else "..."  # another key's repr may be the user's code
+            yield f"{path}[{label}]", item
+    elif cls is getattr(sys.modules.get("pandas"), "DataFrame", None):
+        for label, column in itertools.islice(value.items(), _MAX_SEARCHED_ITEMS):
             if column.dtype == object:
-                yield f"{name}[{label!r}]", column.to_numpy()
+                yield f"{path}[{label!r}]", column.to_numpy()
     else:
-        yield from ((f"{name}.{key}", part) for key, part in _attributes(value).items())
-        method = getattr(kind, "__getitem__", None) or getattr(kind, "__iter__", None)
-        if isinstance(method, types.FunctionType) and is_own(method.__module__):
-            known = method.__globals__
-            yield from ((key, known[key]) for key in method.__code__.co_names if key in known)
+        for name, attribute in _data_attributes(value).items():
+            yield f"{path}.{name}", attribute
+        # The data may also be in a global that the dataset reads.
+        method = getattr(cls, "__getitem__", None) or getattr(cls, "__iter__", None)
+        if isinstance(method, types.FunctionType) and is_user_module(method.__module__):
+            yield from children.named_globals(method)
 
 
-def _is_frame(value: Any) -> bool:
-    return type(value) is getattr(sys.modules.get("pandas"), "DataFrame", None)
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    if issubclass(type(value), type | types.ModuleType | types.FunctionType):
+def _data_attributes(value: Any) -> dict[str, Any]:
+    """A copy of the attributes of an ordinary instance."""
+    if issubclass(type(value), _TYPES_NOT_ENTERED):
         return {}
     try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except (AttributeError, TypeError):
+        return dict(children.attributes_of(value))
+    except (AttributeError, TypeError):  # a proxy's `__dict__` may be anything
         return {}
 
 
-def _count(value: Any) -> int:
-    """The Python objects that a container holds directly."""
-    base = next((base for base in (list, tuple, dict, set, frozenset) if issubclass(type(value), base)), None)
-    if base is not None:
-        return int(base.__len__(value))
-    is_array = type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
-    return int(value.size) if is_array and value.dtype == object else 0
-
-
-def _entries(value: Any, most: int) -> list[Any]:
-    kind, step = type(value), max(1, _count(value) // most)
-    if issubclass(kind, dict):
-        return list(itertools.islice(dict.values(value), most))
-    if issubclass(kind, set | frozenset):
-        return list(itertools.islice(value, most))
-    if issubclass(kind, list | tuple):
-        base: Any = list if issubclass(kind, list) else tuple
-        return list(base.__getitem__(value, slice(0, step * most, step)))
-    return list(value.flat[: step * most : step])
-
-
-def _size_of(value: Any, seen: set[int], depth: int) -> _Size:
-    """The buffer of an array or a tensor is left out: reading it copies nothing."""
+def _footprint_of(value: Any, seen: set[int], levels_left: int) -> _Footprint:
+    """The buffer of an array or a tensor is left out, since reading it copies nothing."""
     if id(value) in seen:
-        return 0, 0
+        return _Footprint(objects=0, bytes=0)
     seen.add(id(value))
     is_builtin = type(value).__module__ == "builtins"
-    own = sys.getsizeof(value) if is_builtin else type(value).__basicsize__
-    count = _count(value)
-    if not depth or len(seen) > _MOST_VISITS:
-        return 1, own
-    entries = _entries(value, _SAMPLED) if count else list(_attributes(value).values())
-    sizes = [_size_of(entry, seen, depth - 1) for entry in entries]
-    scale = count / len(entries) if count else 1
-    return 1 + scale * sum(size[0] for size in sizes), own + scale * sum(size[1] for size in sizes)
+    shallow_bytes = sys.getsizeof(value) if is_builtin else type(value).__basicsize__
+    if levels_left == 0 or len(seen) > _MAX_VISITS:
+        return _Footprint(objects=1, bytes=shallow_bytes)
+
+    count = children.stored_count(value)
+    if count:
+        measured = children.sample_items(value, _SAMPLED_ITEMS)
+        scale = count / len(measured)
+    else:
+        measured = list(_data_attributes(value).values())
+        scale = 1
+    footprints = [_footprint_of(child, seen, levels_left - 1) for child in measured]
+    return _Footprint(
+        objects=1 + scale * sum(footprint.objects for footprint in footprints),
+        bytes=shallow_bytes + scale * sum(footprint.bytes for footprint in footprints),
+    )

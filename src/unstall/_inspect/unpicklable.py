@@ -1,58 +1,58 @@
-"""Finds the part of an object that cannot be pickled."""
+"""Finds the part of an object that cannot be pickled, so that an error message can name it."""
 
-import contextlib
-import functools
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
-_DEEPEST = 32
+from unstall._inspect.children import pickled_children
+
+_MAX_DEPTH = 32
+
+_Dump = Callable[[Any], object]
 
 
-def path_to_unpicklable(roots: dict[str, Any], dump: Callable[[Any], object]) -> str | None:
-    """A path such as ``dataset.dataset.conn``, and the type of what lies there. `dump` raises if pickling fails."""
-    parts: Iterator[tuple[str, Any]] = iter(roots.items())
-    path, seen, culprit = "", set[int](), None
-    for _ in range(_DEEPEST):
-        found = next(((name, part) for name, part in parts if id(part) not in seen and _fails(dump, part, seen)), None)
-        if found is None:
+def path_to_unpicklable(roots: dict[str, Any], dump: _Dump) -> str | None:
+    """A path such as ``dataset.dataset.conn``, with the type of what lies there. None if every root can be pickled.
+
+    The path begins with a key of `roots`. `dump` pickles one object, and raises if it cannot.
+    """
+    children: Iterable[tuple[str, Any]] = roots.items()
+    ancestors: set[int] = set()
+    path = ""
+    unpicklable = None
+    for _ in range(_MAX_DEPTH):
+        failing = _first_failing(children, dump, ancestors)
+        if failing is None:
             break
-        path, culprit = path + found[0], found[1]
-        seen.add(id(culprit))
-        parts = _parts(culprit)
-    return f"{path} (a {type(culprit).__module__}.{type(culprit).__qualname__})" if path else None
+        step, unpicklable = failing
+        path += step
+        ancestors.add(id(unpicklable))
+        children = pickled_children(unpicklable)
+    if not path:
+        return None
+    cls = type(unpicklable)
+    return f"{path} (a {cls.__module__}.{cls.__qualname__})"
 
 
-def _fails(dump: Callable[[Any], object], value: Any, above: set[int]) -> bool:
+def _first_failing(children: Iterable[tuple[str, Any]], dump: _Dump, ancestors: set[int]) -> tuple[str, Any] | None:
+    for step, child in children:
+        if id(child) not in ancestors and _fails(child, dump, ancestors):
+            return step, child
+    return None
+
+
+def _fails(value: Any, dump: _Dump, ancestors: set[int]) -> bool:
+    """Whether pickling fails because of this value, or of something below it. `ancestors` holds ids."""
     if type(value) in (str, int, float, bytes):
         return False
     try:
         dump(value)
     except Exception:
-        # One that only points back to its owner fails too, and is not to blame.
-        return not any(id(part) in above for _, part in _parts(value)) or any(
-            id(part) not in above and _fails(dump, part, above | {id(value)}) for _, part in _parts(value)
+        points_back = any(id(child) in ancestors for _, child in pickled_children(value))
+        if not points_back:
+            return True
+        # An object that points back to its owner fails with it, so it counts only if another child fails too.
+        return any(
+            id(child) not in ancestors and _fails(child, dump, ancestors | {id(value)})
+            for _, child in pickled_children(value)
         )
     return False
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    with contextlib.suppress(Exception):
-        if isinstance(value, dict):
-            yield from ((f"[{key!r}]", part) for key, part in value.items())
-        elif isinstance(value, list | tuple):
-            yield from ((f"[{place}]", part) for place, part in enumerate(value))
-        elif isinstance(value, functools.partial):
-            yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
-        elif isinstance(value, types.MethodType):
-            yield ".__self__", value.__self__
-        elif isinstance(value, types.FunctionType):
-            cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-            yield from ((f" -> {name}", cell.cell_contents) for name, cell in cells)
-            names = [name for name in value.__code__.co_names if name in value.__globals__]
-            yield from ((f" -> {name}", value.__globals__[name]) for name in names)
-        elif not isinstance(value, type | types.ModuleType):
-            state = value.__getstate__() if hasattr(value, "__getstate__") else vars(value)
-            for attributes in state if isinstance(state, tuple) else (state,):
-                if isinstance(attributes, dict):
-                    yield from ((f".{name}", part) for name, part in attributes.items())

@@ -1,35 +1,21 @@
-"""Names places in the user's code."""
+"""Turns stack frames into the ``file:line`` locations that a report shows, and picks out the user's."""
 
-import functools
-import os
 import sys
-import sysconfig
 from types import FrameType
 
+from unstall._inspect.ownership import path_in_library
 from unstall._util import package
-
-_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
-
-
-@functools.lru_cache(maxsize=1024)
-def _name_in_library(path: str) -> str | None:
-    """The file's path within its library, or None if it is the user's."""
-    for folder in _INSTALL_FOLDERS:
-        if folder in path:
-            return path.rpartition(folder)[2]
-    if path.startswith(package.FOLDER):
-        return os.path.join("unstall", path.removeprefix(package.FOLDER))
-    return path.removeprefix(_STANDARD) if path.startswith((_STANDARD, "<frozen ")) else None
 
 
 def is_users(frame: FrameType) -> bool:
-    return _name_in_library(frame.f_code.co_filename) is None
+    """Whether the frame runs the user's code, and not a library's."""
+    return path_in_library(frame.f_code.co_filename) is None
 
 
 def place_of(frame: FrameType) -> str:
+    """The frame's ``file:line``. A library's file is given by its short path."""
     path = frame.f_code.co_filename
-    return f"{_name_in_library(path) or path}:{frame.f_lineno}"
+    return f"{path_in_library(path) or path}:{frame.f_lineno}"
 
 
 def callers() -> list[FrameType]:
@@ -44,5 +30,5 @@ def callers() -> list[FrameType]:
 
 
 def users_places() -> tuple[str, ...]:
-    """The user's lines that led to this call, innermost first."""
+    """The ``file:line`` of each of the user's frames that led to this call, innermost first."""
     return tuple(place_of(frame) for frame in callers() if is_users(frame))

@@ -1,4 +1,7 @@
-"""Says which resource limit lies behind an error, or behind a process's death."""
+"""Says which resource limit lies behind an error, or behind a process's death.
+
+A "task" here is the kernel's: a process or a thread.
+"""
 
 import contextlib
 import errno
@@ -12,18 +15,20 @@ import psutil
 from unstall._system import cgroups
 from unstall._system.limits import UNLIMITED, is_address_space_short, soft_limit
 
-# The errors that come without a number, by the words in them.
-_NUMBERS_BY_WORDS = {
-    "can't start new thread": errno.EAGAIN,  # Python
-    "can't allocate memory": errno.ENOMEM,  # torch
+# Some errors come without an errno, and are known by the words in their message.
+_ERRNO_BY_WORDS = {
+    "can't start new thread": errno.EAGAIN,  # from Python
+    "can't allocate memory": errno.ENOMEM,  # from torch
     "std::bad_alloc": errno.ENOMEM,
-    "failed to map segment": errno.ENOMEM,  # an import
+    "failed to map segment": errno.ENOMEM,  # from an import
 }
 # Linux limits the descriptors that are on their way through sockets as it does the open ones.
 _DESCRIPTOR_ERRORS = (errno.EMFILE, errno.ETOOMANYREFS)
-_FEW_DESCRIPTORS = 64
-# A process that has died no longer counts, and nor do its threads: up to two pools with one thread for each core.
-_FEW_TASKS = 8 + 2 * (os.cpu_count() or 1)
+# A limit on open files that is lower than this is suspected when a process dies.
+_LOW_DESCRIPTOR_LIMIT = 64
+# A limit on tasks counts as near within this margin. A process that has died no longer counts towards the limit, and
+# nor do its threads: up to two pools with one thread for each core.
+_TASK_MARGIN = 8 + 2 * (os.cpu_count() or 1)
 
 
 class _TaskLimit(NamedTuple):
@@ -34,88 +39,110 @@ class _TaskLimit(NamedTuple):
 
 
 def limit_behind(error: BaseException) -> str:
-    """Sentences that name the limits which can have caused this error. Empty if there are none."""
-    number = _number(error.__cause__) or _number(error)
+    """Sentences that name the limits which can have caused this error, or an empty string if there are none."""
+    number = _errno_of(error.__cause__) or _errno_of(error)
     if number == errno.EFBIG:
-        return _describe("The size of a file", "RLIMIT_FSIZE", "-f")
+        return _describe_limit("The size of a file", "RLIMIT_FSIZE", ulimit_flag="-f")
     if number in _DESCRIPTOR_ERRORS:
-        return _descriptors()
+        return _describe_descriptor_limit()
     if number == errno.ENOMEM:
-        return _join([_address_space(), _describe("A process's data", "RLIMIT_DATA", "-d")])
+        address_space = _describe_address_space_limit()
+        data = _describe_limit("A process's data", "RLIMIT_DATA", ulimit_flag="-d")
+        return _join([address_space, data])
     if number == errno.EAGAIN:
-        limits = list(_task_limits())
-        causes = [limit.description for limit in limits if limit.is_near]
-        if not isinstance(error, OSError) and is_address_space_short():  # a thread needs room for its stack
-            causes.append(_address_space())
-        # A container hides the user's other processes, so a limit can be reached without seeming near.
-        return _join(causes or [limit.description for limit in limits])
+        return _limit_behind_failed_start(error)
     return ""
 
 
 def suspected_limits() -> str:
-    """For a process that died without a word: sentences that name the limits which are near, or an empty string."""
+    """Sentences that name the limits which are near, for a process that died without reporting an error.
+
+    The result begins with a space, so that it can be added to a message. It is empty if no limit is near.
+    """
     near = [limit.description for limit in _task_limits() if limit.is_near]
     if is_address_space_short():
-        near.append(_address_space())
-    if soft_limit("RLIMIT_NOFILE") < _FEW_DESCRIPTORS:
-        near.append(_descriptors())
-    return f" A limit may be the cause. {_join(near)}" if near else ""
+        near.append(_describe_address_space_limit())
+    if soft_limit("RLIMIT_NOFILE") < _LOW_DESCRIPTOR_LIMIT:
+        near.append(_describe_descriptor_limit())
+    if not near:
+        return ""
+    return f" A limit may be the cause. {_join(near)}"
 
 
-def _number(error: BaseException | None) -> int | None:
+def _limit_behind_failed_start(error: BaseException) -> str:
+    """Name the limits that can have kept a process or a thread from starting."""
+    task_limits = list(_task_limits())
+    causes = [limit.description for limit in task_limits if limit.is_near]
+    is_from_thread = not isinstance(error, OSError)
+    if is_from_thread and is_address_space_short():  # a thread needs room for its stack
+        causes.append(_describe_address_space_limit())
+    if not causes:
+        # A container hides the user's other processes, so a limit can be reached without seeming near.
+        causes = [limit.description for limit in task_limits]
+    return _join(causes)
+
+
+def _errno_of(error: BaseException | None) -> int | None:
     if isinstance(error, OSError):
         return error.errno
     if isinstance(error, MemoryError):
         return errno.ENOMEM
     if isinstance(error, RuntimeError | ImportError) and error.args and isinstance(error.args[0], str):
-        for words, number in _NUMBERS_BY_WORDS.items():
+        for words, number in _ERRNO_BY_WORDS.items():
             if words in error.args[0]:
                 return number
     return None
 
 
-def _address_space() -> str:
-    return _describe("A process's address space", "RLIMIT_AS", "-v")
+def _describe_address_space_limit() -> str:
+    return _describe_limit("A process's address space", "RLIMIT_AS", ulimit_flag="-v")
 
 
-def _descriptors() -> str:
-    return _describe("The number of open files", "RLIMIT_NOFILE", "-n", unit="")
+def _describe_descriptor_limit() -> str:
+    return _describe_limit("The number of open files", "RLIMIT_NOFILE", ulimit_flag="-n", unit="")
 
 
-def _describe(subject: str, name: str, flag: str, unit: str = " bytes") -> str:
+def _describe_limit(subject: str, name: str, *, ulimit_flag: str, unit: str = " bytes") -> str:
+    """A sentence that gives a limit's value and says how to raise it, or an empty string if it is not set."""
     value = soft_limit(name)
     if value == UNLIMITED:
         return ""
-    return f"{subject} is limited to {value:,}{unit} ({name}): raise it with `ulimit {flag}`."
+    return f"{subject} is limited to {value:,}{unit} ({name}): raise it with `ulimit {ulimit_flag}`."
 
 
 def _task_limits() -> Iterator[_TaskLimit]:
-    if description := _describe("The number of the user's processes and threads", "RLIMIT_NPROC", "-u", unit=""):
-        yield _TaskLimit(description, _users_tasks() + _FEW_TASKS > soft_limit("RLIMIT_NPROC"))
+    """Yield the limits on tasks that are set: the user's, and then each cgroup's."""
+    description = _describe_limit(
+        "The number of the user's processes and threads", "RLIMIT_NPROC", ulimit_flag="-u", unit=""
+    )
+    if description:
+        yield _TaskLimit(description, is_near=_count_users_tasks() + _TASK_MARGIN > soft_limit("RLIMIT_NPROC"))
     for folder in cgroups.folders("pids"):
         try:
-            most = int((folder / "pids.max").read_text())
-            used = int((folder / "pids.current").read_text())
-        except (OSError, ValueError):  # no such file, or "max"
+            max_tasks = int((folder / "pids.max").read_text())
+            tasks = int((folder / "pids.current").read_text())
+        except (OSError, ValueError):  # no such file, or the limit is "max"
             continue
         description = (
-            f"The number of the cgroup's processes and threads is limited to {most:,} ({folder / 'pids.max'}): "
+            f"The number of the cgroup's processes and threads is limited to {max_tasks:,} ({folder / 'pids.max'}): "
             "raise it where the job is started, as with Docker's `--pids-limit` or systemd's `TasksMax`."
         )
-        yield _TaskLimit(description, used + _FEW_TASKS > most)
+        yield _TaskLimit(description, is_near=tasks + _TASK_MARGIN > max_tasks)
 
 
-def _users_tasks() -> int:
+def _count_users_tasks() -> int:
+    if sys.platform == "win32":
+        return 0
     count = 0
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            for pid in psutil.pids():
-                with contextlib.suppress(psutil.Error):
-                    process = psutil.Process(pid)
-                    if process.uids().real == os.getuid():
-                        count += process.num_threads()
+    with contextlib.suppress(OSError):
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                if process.uids().real == os.getuid():
+                    count += process.num_threads()
     return count
 
 
 def _join(sentences: list[str]) -> str:
+    """Join the sentences that are not empty."""
     return " ".join(filter(None, sentences))

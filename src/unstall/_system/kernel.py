@@ -1,4 +1,4 @@
-"""Linux's calls and constants, however Python was built.
+"""Linux's system calls and constants, however Python was built.
 
 Python leaves out whatever the headers of its build machine lacked, and portable builds use old headers. The module
 can be imported on any system, but its calls are for Linux alone.
@@ -31,7 +31,7 @@ _IPC_PRIVATE = 0
 _IPC_RMID = 0
 _SHM_NORESERVE = 0o10000
 # The numbers of the system calls, by machine. glibc has functions for them only since versions 2.27 and 2.36.
-_NUMBERS = {
+_SYSCALL_NUMBERS = {
     "x86_64": {"memfd_create": 319, "pidfd_open": 434},
     "aarch64": {"memfd_create": 279, "pidfd_open": 434},
     "riscv64": {"memfd_create": 279, "pidfd_open": 434},
@@ -47,18 +47,20 @@ if sys.platform == "linux":
 
 
 def memfd_create(label: str) -> int:
-    """A file in memory, which has no path and can be sealed."""
-    return _call("memfd_create", label.encode(), ctypes.c_long(_MFD_CLOEXEC | _MFD_ALLOW_SEALING))
+    """Create a file in memory, which has no path and can be sealed. Returns its descriptor."""
+    return _system_call("memfd_create", label.encode(), ctypes.c_long(_MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
 def pidfd_open(pid: int) -> int:
-    """A descriptor that becomes readable when the process ends."""
-    return _call("pidfd_open", ctypes.c_long(pid), ctypes.c_long(0))
+    """Open a descriptor that becomes readable when the process ends."""
+    return _system_call("pidfd_open", ctypes.c_long(pid), ctypes.c_long(0))
 
 
 def madvise(address: int, size: int, advice: int) -> int:
-    """The number of the error, or 0."""
-    return ctypes.get_errno() if _libc.madvise(address, size, advice) else 0
+    """Call ``madvise`` for a range of memory. Returns the errno instead of raising, and 0 for success."""
+    if _libc.madvise(address, size, advice) != 0:
+        return ctypes.get_errno()
+    return 0
 
 
 def can_remove_pages() -> bool:
@@ -69,8 +71,11 @@ def can_remove_pages() -> bool:
 
 
 def create_segment(size: int) -> tuple[int, int]:
-    """The id and the address of new System V shared memory, which the kernel frees once no process has it attached."""
-    segment = _checked(_libc.shmget(_IPC_PRIVATE, size, _SHM_NORESERVE | 0o600))
+    """Create System V shared memory and attach it. Returns its id and its address.
+
+    The kernel frees the segment once no process has it attached.
+    """
+    segment = _check_result(_libc.shmget(_IPC_PRIVATE, size, _SHM_NORESERVE | 0o600))
     try:
         return segment, attach_segment(segment)
     finally:
@@ -78,19 +83,25 @@ def create_segment(size: int) -> tuple[int, int]:
 
 
 def attach_segment(segment: int) -> int:
-    return _checked(_libc.shmat(segment, None, 0)) % (1 << 8 * ctypes.sizeof(ctypes.c_void_p))
+    """Map a System V segment into this process. Returns its address."""
+    signed_address = _check_result(_libc.shmat(segment, None, 0))  # signed, so that a failure is -1
+    pointer_bits = 8 * ctypes.sizeof(ctypes.c_void_p)
+    return signed_address % (1 << pointer_bits)
 
 
-def _call(name: str, *arguments: object) -> int:
+def _system_call(name: str, *arguments: object) -> int:
+    """Make a system call through the C library's function, or by its number if the library has none."""
     if hasattr(_libc, name):
-        return _checked(getattr(_libc, name)(*arguments))
+        return _check_result(getattr(_libc, name)(*arguments))
     is_64_bit = sys.maxsize > 1 << 32  # a 32-bit program has other numbers than its machine's
-    if not is_64_bit or platform.machine() not in _NUMBERS:
+    if not is_64_bit or platform.machine() not in _SYSCALL_NUMBERS:
         raise OSError(errno.ENOSYS, f"The C library has no {name}")
-    return _checked(_libc.syscall(ctypes.c_long(_NUMBERS[platform.machine()][name]), *arguments))
+    number = _SYSCALL_NUMBERS[platform.machine()][name]
+    return _check_result(_libc.syscall(ctypes.c_long(number), *arguments))
 
 
-def _checked(result: int) -> int:
+def _check_result(result: int) -> int:
+    """Return the result of a C function, or raise ``OSError`` if it has failed."""
     if result == -1:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

@@ -10,11 +10,11 @@ from typing import Any
 import psutil
 
 UNLIMITED = sys.maxsize
-# With more to spare, neither the loader's buffers nor its threads come near the limit.
+# With this much address space left, neither the loader's buffers nor its threads come near the limit.
 _AMPLE_ADDRESS_SPACE = 8 << 30
-# Of the spare address space, for one loader's slots. A forked worker inherits the slots that exist and maps its own,
-# and there may be a second loader.
-_SLOTS_SHARE = 4
+# One loader's slots may take a quarter of the address space that is left. A forked worker inherits the slots that exist
+# and maps its own, and there may be a second loader.
+_ADDRESS_SPACE_DIVISOR = 4
 
 
 def soft_limit(name: str) -> int:
@@ -23,11 +23,14 @@ def soft_limit(name: str) -> int:
         return UNLIMITED
     import resource
 
-    value = resource.getrlimit(getattr(resource, name))[0]
-    return UNLIMITED if value == resource.RLIM_INFINITY else value
+    soft, _ = resource.getrlimit(getattr(resource, name))
+    if soft == resource.RLIM_INFINITY:
+        return UNLIMITED
+    return soft
 
 
-def spare_address_space() -> int:
+def _free_address_space() -> int:
+    """How many more bytes this process may map. It is the whole limit if the present use cannot be read."""
     limit = soft_limit("RLIMIT_AS")
     if limit != UNLIMITED:
         with contextlib.suppress(OSError, psutil.Error):
@@ -36,21 +39,25 @@ def spare_address_space() -> int:
 
 
 def is_address_space_short() -> bool:
-    return spare_address_space() < _AMPLE_ADDRESS_SPACE
+    """Whether ``RLIMIT_AS`` is so near that the loader must be sparing with mappings and threads."""
+    return _free_address_space() < _AMPLE_ADDRESS_SPACE
 
 
 def mapping_budget() -> int:
     """How many bytes of shared memory one loader may have mapped in this process."""
-    return spare_address_space() // _SLOTS_SHARE
+    return _free_address_space() // _ADDRESS_SPACE_DIVISOR
 
 
 def has_sparse_files() -> bool:
-    """Windows writes zeros when a file is extended."""
+    """Whether the unwritten parts of a file cost nothing. Windows writes zeros when a file is extended."""
     return sys.platform != "win32"
 
 
 def check_file_size(size: int) -> None:
-    """Raise the kernel's error before the kernel does, since it also sends SIGXFSZ, which may kill the process."""
+    """Raise ``OSError`` if ``RLIMIT_FSIZE`` allows no file of this size.
+
+    The kernel would give the same error, but it also sends SIGXFSZ, which may kill the process.
+    """
     if size > soft_limit("RLIMIT_FSIZE"):
         raise OSError(errno.EFBIG, f"{os.strerror(errno.EFBIG)}: the loader needs one of {size:,} bytes")
 

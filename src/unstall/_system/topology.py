@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 # Launchers say in one of these how many ranks they have started on this machine.
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_LOCAL_RANKS_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
 class Topology(NamedTuple):
@@ -21,7 +21,7 @@ class Topology(NamedTuple):
 
 
 def current_topology() -> Topology:
-    """That of the default process group, or of a single process if there is none."""
+    """The topology of the default process group, or of a single process if there is none."""
     if dist.is_available() and dist.is_initialized():
         return Topology(dist.get_rank(), dist.get_world_size())
     return Topology()
@@ -29,12 +29,15 @@ def current_topology() -> Topology:
 
 def local_ranks() -> int:
     """How many ranks share this machine."""
-    for name in _LOCAL_RANKS:
+    for name in _LOCAL_RANKS_VARIABLES:
         value = os.environ.get(name, "")
         if value.isdecimal():
             return max(1, int(value))
     world_size = current_topology().world_size
     if world_size == 1:
         return 1
-    # Lightning and mp.spawn do not say. There is at most one for each GPU.
-    return min(world_size, torch.cuda.device_count() or world_size)
+    # Lightning and mp.spawn set none of the variables. There is at most one rank for each GPU.
+    gpus = torch.cuda.device_count()
+    if gpus == 0:
+        return world_size
+    return min(world_size, gpus)

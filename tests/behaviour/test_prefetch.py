@@ -23,7 +23,7 @@ from PIL import Image, ImageSequence
 from torch.utils import data
 
 import unstall
-from unstall._prefetch import background, passes
+from unstall._prefetch import background, state
 
 from toys import Shards, epoch, values, wait_until
 
@@ -462,7 +462,7 @@ def test_the_thread_ends_when_the_wrapper_is_dropped_and_drains_nothing(bad):
 
 
 def test_close_does_not_wait_for_a_stuck_source_and_the_next_thread_does(monkeypatch):
-    monkeypatch.setattr(passes, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(state, "GRACE_SECONDS", 0.01)
     inside, go = threading.Event(), threading.Event()
     loader = unstall.prefetch((inside.set(), go.wait(), number)[2] for number in range(4))
     for _ in range(2):

@@ -60,7 +60,7 @@ RIGHT = [[step, step] for step in range(STEPS)]
 @pytest.mark.parametrize("slow", ["step", "copy"])
 def test_values_are_right_whichever_stream_lags(workers, length, slow):
     def delay():
-        with torch.cuda.stream(cuda.link_to(torch.device("cuda"))._side if slow == "copy" else None):
+        with torch.cuda.stream(cuda.link_to(torch.device("cuda"))._side_stream if slow == "copy" else None):
             keep_busy()
 
     dataset = Apply(STEPS, lambda index: filled(index, length))

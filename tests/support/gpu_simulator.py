@@ -3,7 +3,7 @@
 Streams run an operation only when something waits for it. A copy reads its source when it runs. New and freed
 memory is poisoned. So code that lacks a synchronisation gets wrong values, every time.
 
-"GPU tensors" are host tensors whose memory the simulator owns. It stands in either for unstall's `Link`, or, one
+"GPU tensors" are host tensors whose memory the simulator owns. It stands in either for unstall's `GpuLink`, or, one
 level lower, for ``torch.cuda`` itself.
 """
 
@@ -174,7 +174,7 @@ class Gpu:
         if level == "link":
             monkeypatch.setattr(cuda, "link_to", functools.cache(functools.partial(Link, self)))
             return self
-        monkeypatch.setattr(cuda, "_link", functools.cache(cuda._link.__wrapped__))
+        monkeypatch.setattr(cuda, "_shared_link", functools.cache(cuda._shared_link.__wrapped__))
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(self.threads))
         monkeypatch.setattr(torch.cuda, "Stream", functools.partial(Stream, self))
         for name in ("current_device", "set_device", "device", "current_stream", "stream"):
@@ -210,14 +210,14 @@ class Link:
         self.gpu, self.device = gpu, gpu.current_stream(device).device
         self.side = Stream(gpu, self.device)
 
-    def pinned(self, size):
+    def allocate_pinned(self, size):
         return self.gpu.pin(size)
 
     def upload(self, tensors):
         with self.gpu.stream(self.side):
             return [self.gpu.send(tensor, self.device) for tensor in tensors]
 
-    def mark(self):
+    def record_event(self):
         return self.side.record_event()
 
     def wait(self, event):

@@ -1,4 +1,8 @@
-"""A nested value as it lies in a block: a small pickle, and the places of its tensors' bytes."""
+"""How a batch or a sample lies in a block of shared memory: a small pickle, and the offsets of its tensors' bytes.
+
+The pickle treats each tensor's bytes as an out-of-band buffer of protocol 5, so the reader can choose to copy them or
+to use them where they lie.
+"""
 
 import ctypes
 import io
@@ -13,33 +17,44 @@ from unstall._transport.memory import Mapping, round_up, view_of
 from unstall._transport.pickling import ByteSource, Pickler, rebuild_tensor
 
 ALIGNMENT = 64  # as torch's allocator: some kernels round differently on unaligned data
-_LONGEST_INLINE = 1024  # longer pickles go in the block too, to keep the workers' messages small
+_MAX_INLINE_PICKLE = 1024  # longer pickles go in the block too, to keep the workers' messages small
+# Stands in the pickle for a tensor's bytes. The unpickler replaces it with the next of the buffers that it was given.
 _NEXT_SPAN = pickle.PickleBuffer(bytearray())
 
-# An offset and a size in the block; or the bytes themselves, when the block had no room.
+# An offset and a size in the block; or the bytes themselves, which then travel in the message.
 Span = tuple[int, int] | bytes
 
 
 class EncodedBatch(NamedTuple):
-    stream: Span
-    spans: list[Span]
+    """A batch or a single sample, as a worker's reply names it. It is valid for as long as its slot lives."""
+
+    stream: Span  # the pickle
+    spans: list[Span]  # the bytes of each tensor and array, in the order in which the pickle asks for them
 
     def open(self, address: int, fetch: Callable[[int, int], ByteSource]) -> Any:
-        """The value, from the block mapped at `address`. `fetch` decides what is copied and what is lent."""
-        stream = self.stream
-        data = stream if isinstance(stream, bytes) else view_of(address + stream[0], stream[1])
-        return pickle.loads(data, buffers=[span if isinstance(span, bytes) else fetch(*span) for span in self.spans])
+        """Rebuild the value from the block that is mapped at `address`.
+
+        `fetch` is called with the offset and the size of each tensor, and decides whether it is copied or lent.
+        """
+        if isinstance(self.stream, bytes):
+            pickled: bytes | memoryview = self.stream
+        else:
+            offset, size = self.stream
+            pickled = view_of(address + offset, size)
+        buffers = [span if isinstance(span, bytes) else fetch(*span) for span in self.spans]
+        return pickle.loads(pickled, buffers=buffers)
 
 
 class Region:
-    """The part of a block that one task may write, filled from the front."""
+    """The part of a block that one task may write, filled from the front. A worker makes one for each task."""
 
     def __init__(self, mapping: Mapping, start: int, stop: int) -> None:
         self.mapping = mapping
-        self._next, self._stop = start, stop
+        self._next = start
+        self._stop = stop
 
     def allocate(self, size: int) -> int | None:
-        """An offset in the block, or None if there is no room."""
+        """Reserve `size` bytes. Returns their offset in the block, or None if there is no room."""
         offset = self._next
         if offset + size > self._stop:
             return None
@@ -49,61 +64,86 @@ class Region:
 
 
 class Placed:
-    """Stands for a contiguous tensor whose bytes lie in the block already."""
+    """Stands in a batch for a contiguous tensor whose bytes lie in the block already.
 
-    __slots__ = ("address", "layout", "size")
+    `BatchWriter` encodes it as that tensor, which spares the worker the making of a real one.
+    """
+
+    __slots__ = ("address", "layout", "size")  # there is one for each field of each batch
 
     def __init__(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self.address, self.size = address, math.prod(shape) * dtype.itemsize
-        self.layout = str(dtype), shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.address = address
+        self.size = math.prod(shape) * dtype.itemsize
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        self.layout = (str(dtype), shape, strides)  # the remaining arguments of `rebuild_tensor`
 
     def again(self) -> "Placed":
-        """Another tensor from the same bytes. Pickle would make one tensor of one object."""
-        twin = Placed.__new__(Placed)
-        twin.address, twin.size, twin.layout = self.address, self.size, self.layout
-        return twin
+        """A copy that stands for a second tensor with the same bytes. Pickle makes only one tensor of one object."""
+        duplicate = Placed.__new__(Placed)  # the constructor would work out the layout again
+        duplicate.address = self.address
+        duplicate.size = self.size
+        duplicate.layout = self.layout
+        return duplicate
 
 
 class BatchWriter(Pickler):
-    """Writes parcels to a region. Bytes that already lie in its block stay where they are."""
+    """Encodes batches into a region. A worker makes one for each task.
+
+    Bytes that already lie in the region's block stay where they are. Those that do not fit travel in the message.
+    """
 
     def __init__(self, region: Region) -> None:
         self._file = io.BytesIO()
+        # A true result from the callback keeps a buffer in the pickle, so those of the user's own objects stay there.
         super().__init__(self._file, 5, buffer_callback=lambda buffer: buffer is not _NEXT_SPAN)
         self._region = region
-        self._base, self._size = region.mapping.address, region.mapping.size
+        self._base = region.mapping.address
+        self._block_size = region.mapping.size
         self._spans: list[Span] = []
-        self.packed_bytes = 0  # of the latest parcel
+        self.packed_bytes = 0  # the room that the latest value needs, whether or not it fitted
 
     def pack(self, value: Any) -> EncodedBatch:
-        self._spans, self.packed_bytes = [], 0
+        """Encode one batch or sample."""
+        self._spans = []
+        self.packed_bytes = 0
         self._file.seek(0)
         self._file.truncate()
         try:
             self.dump(value)
         finally:
             self.clear_memo()
-        stream = self._file.getvalue()
-        self.packed_bytes += len(stream)
-        return EncodedBatch(stream if len(stream) <= _LONGEST_INLINE else self._write(stream, len(stream)), self._spans)
+        pickled = self._file.getvalue()
+        self.packed_bytes += len(pickled)
+        if len(pickled) <= _MAX_INLINE_PICKLE:
+            return EncodedBatch(pickled, self._spans)
+        return EncodedBatch(self._write(pickled, len(pickled)), self._spans)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Placed:
             return rebuild_tensor, (self.place(value.address, value.size), *value.layout)
-        return NotImplemented if value is rebuild_tensor else super().reducer_override(value)
+        if value is rebuild_tensor:  # every batch holds it, so it skips the base class's checks
+            return NotImplemented
+        return super().reducer_override(value)
 
     def place(self, address: int, size: int) -> Any:
         offset = address - self._base
-        self._spans.append((offset, size) if 0 <= offset < self._size else self.store(address, size))
+        if 0 <= offset < self._block_size:
+            self._spans.append((offset, size))
+        else:
+            self._spans.append(self.store(address, size))
         self.packed_bytes += round_up(size, ALIGNMENT)
         return _NEXT_SPAN
 
     def store(self, address: int, size: int) -> Span:
+        """Copy a tensor's bytes that lie outside the block. A subclass may choose where they go."""
         return self._write(address, size)
 
     def _write(self, source: int | bytes, size: int) -> Span:
+        """Copy bytes, or those at an address, to the region. If it is full, the result is the bytes themselves."""
         offset = self._region.allocate(size)
-        if offset is None:
-            return source if isinstance(source, bytes) else bytes(view_of(source, size))
-        ctypes.memmove(self._base + offset, source, size)
-        return offset, size
+        if offset is not None:
+            ctypes.memmove(self._base + offset, source, size)
+            return offset, size
+        if isinstance(source, bytes):
+            return source
+        return bytes(view_of(source, size))

@@ -14,67 +14,86 @@ _TEXT_ATTRIBUTES = ("strerror", "msg", "message", "reason")
 
 
 class _Verbatim(str):
-    """KeyError prints the repr of its argument, which would put a whole traceback on one line."""
+    """A string that is its own repr. KeyError prints the repr of its argument, which puts a traceback on one line."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 class Failure(NamedTuple):
-    """An exception, in a form that can always be pickled."""
+    """An exception, in a form that can always be pickled and unpickled.
 
-    whole: bytes | None
-    lineage: list[bytes | None]  # its class and the bases, nearest first
+    Its parts are pickled one by one, and a part that could not be is None. So an exception with an unusual constructor,
+    a local class or an unpicklable attribute still arrives, as nearly as it can.
+    """
+
+    pickled_error: bytes | None
+    pickled_classes: list[bytes | None]  # its class and the bases, nearest first
     attributes: dict[str, bytes | None]
-    text: str
-    context: str
-    fatal: bool
+    text: str  # its own message
+    context: str  # the worker, what that was doing, the traceback, and any resource limit behind the error
+    fatal: bool  # it is no fault of the sample, so ``on_error`` must not hide it
 
     @classmethod
     def capture(cls, error: Exception, doing: str, worker: int) -> "Failure":
+        """Record an exception in a worker. `doing` completes the sentence "Raised in worker 0 while ..."."""
         trace = "".join(traceback.format_exception(error))
         return cls(
-            _try_dumps(error),
-            [_try_dumps(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)],
-            {name: _try_dumps(value) for name, value in vars(error).items()},
-            text_of(error),
-            f"Raised in DataLoader worker {worker} while {doing}.\n{trace}{limit_behind(error)}",
-            is_fatal(error),
+            pickled_error=_try_dumps(error),
+            pickled_classes=[_try_dumps(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)],
+            attributes={name: _try_dumps(value) for name, value in vars(error).items()},
+            text=text_of(error),
+            context=f"Raised in DataLoader worker {worker} while {doing}.\n{trace}{limit_behind(error)}",
+            fatal=is_fatal(error),
         )
 
     def rebuild(self) -> Exception:
-        error = self._bare()
+        """Make a new exception like the original, whose message is followed by the context.
+
+        If the class prints neither its arguments nor a usual attribute, the context becomes a note.
+        """
+        error = self._unpickle()
         error.args = (_Verbatim(f"{self.text}\n\n{self.context}"),)
         for name in _TEXT_ATTRIBUTES:
-            if self.context not in text_of(error) and isinstance(text := getattr(error, name, None), str):
-                with contextlib.suppress(AttributeError):
-                    setattr(error, name, f"{text}\n\n{self.context}")
-                    if self.context not in text_of(error):
-                        setattr(error, name, text)
-        if self.context not in text_of(error):
+            if not self._shows_context(error):
+                self._try_context_in_attribute(error, name)
+        if not self._shows_context(error):
             add_note(error, self.context)
         return error
 
-    def _bare(self) -> Exception:
-        kinds = [kind for kind in map(_try_loads, self.lineage) if kind is not None]
-        error: Exception = _try_loads(self.whole)
-        if type(error) is not kinds[0]:
-            error = _without_init(kinds)
+    def _unpickle(self) -> Exception:
+        classes = [kind for kind in map(_try_loads, self.pickled_classes) if kind is not None]
+        error: Exception = _try_loads(self.pickled_error)
+        if type(error) is not classes[0]:
+            error = _new_without_init(classes)
         vars(error).update({name: _try_loads(value) for name, value in self.attributes.items()})
         return error
 
+    def _shows_context(self, error: Exception) -> bool:
+        return self.context in text_of(error)
+
+    def _try_context_in_attribute(self, error: Exception, name: str) -> None:
+        """Add the context to a string attribute, and undo that if the exception does not print it."""
+        text = getattr(error, name, None)
+        if not isinstance(text, str):
+            return
+        with contextlib.suppress(AttributeError):  # it is read-only
+            setattr(error, name, f"{text}\n\n{self.context}")
+            if not self._shows_context(error):
+                setattr(error, name, text)
+
 
 class CapturedError(UserCodeError):
-    """One that another worker has captured already."""
+    """A sample's exception that another worker has captured already. The worker that collates passes it on as it is."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.rebuild(), "")
         self.failure = failure
 
 
-def _without_init(kinds: list[type[Exception]]) -> Exception:
+def _new_without_init(classes: list[type[Exception]]) -> Exception:
     """An instance of the nearest class that can be made without knowing its constructor's arguments."""
-    for kind in kinds:
+    for kind in classes:
         with contextlib.suppress(TypeError):
             return kind.__new__(kind)
     return Exception()
@@ -88,7 +107,9 @@ def _try_dumps(value: Any) -> bytes | None:
 
 
 def _try_loads(data: bytes | None) -> Any:
+    if data is None:
+        return None
     try:
-        return None if data is None else pickle.loads(data)
+        return pickle.loads(data)
     except Exception:
         return None

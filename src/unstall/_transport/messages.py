@@ -1,4 +1,11 @@
-"""What the trainer and its workers tell each other."""
+"""The records that pass between the main process and its workers.
+
+A worker is started with `UserObjects` and a `WorkerConfig`, and says `Started`. It then answers each `Task` with `Done`
+or `Retry`. If it dies, the pool reports `Exited` in its place.
+
+A *key* is what the sampler gives for one sample, which is usually an index. An *outcome* is an `EncodedBatch` or a
+`Failure`. `wire` sends most of these records as plain tuples, and relies on the order of their fields.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,6 +15,8 @@ from unstall._rng.seeds import Groups, PassInfo, TieUse
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.memory import Block
+
+# What a worker starts with
 
 
 class UserObjects(NamedTuple):
@@ -19,159 +28,236 @@ class UserObjects(NamedTuple):
 
 
 class WorkerState(NamedTuple):
-    # A stream's generators are those of its start, so that a shuffle made there is made again.
-    generators: str | None = None  # None if they are as in the last bookmark
+    """Where one copy of the dataset stands, so that a new copy can go on from there.
+
+    In torch's mode a worker sends one with every batch. It is part of the loader's saved state, so the values of
+    `stage` are a stored format.
+    """
+
+    # The states of the random generators, as text; or None if they are as in this worker's previous state. For an
+    # iterable dataset they are those from the start of the pass, so that a shuffle made there is made again.
+    generators: str | None = None
+    # An iterable dataset's own ``state_dict()``, as text.
     stream: str | None = None
-    problem: str | None = None  # why a stream has no state
-    # "earlier": it is from a pass that has ended. "unread": from before the first pass.
+    # Why an iterable dataset has no such state, in words for the user.
+    problem: str | None = None
+    # "going": the pass is under way. "spent": this copy has given its last item of the pass.
+    # "earlier": the state is from a pass that has ended. "unread": it is from before the first pass.
     stage: Literal["going", "spent", "earlier", "unread"] = "going"
 
     def after(self, last: "WorkerState | None") -> "WorkerState":
-        return self._replace(generators=last.generators) if self.generators is None and last is not None else self
+        """This state, completed with the generators of the same worker's `last` one if it has none itself."""
+        if self.generators is None and last is not None:
+            return self._replace(generators=last.generators)
+        return self
 
     def carried_over(self) -> "WorkerState":
-        """For a copy of the dataset that lives on into the next pass."""
+        """This state as the next pass is to see it, for a copy of the dataset that lives on into that pass.
+
+        A position in the middle of the old pass is dropped.
+        """
         if self.stage == "unread":
             return self
-        return self._replace(stage="earlier", stream=None if self.stage == "going" else self.stream, problem=None)
+        stream = None if self.stage == "going" else self.stream
+        return self._replace(stage="earlier", stream=stream, problem=None)
 
 
 class WorkerConfig(NamedTuple):
-    """How one set of workers is to behave."""
+    """How one set of workers is to behave. All of them get the same one when they start."""
 
+    # How many workers start.
     workers: int
-    most_workers: int  # that there may come to be
+    # How many there may come to be. It is more than `workers` only with ``num_workers="auto"``.
+    most_workers: int
+    # How many threads load samples in each worker.
     threads: int
+    # What to do about a sample that raises an exception.
     on_error: OnError
+    # Whether the dataset is an iterable one.
     iterable: bool
+    # Whether samples are gathered into batches. If not, ``collate_fn`` gets them one at a time.
     batched: bool
+    # The loader's arguments of these names. A worker needs them to batch the items of an iterable dataset.
     batch_size: int | None
     drop_last: bool
-    shared: bool  # each sample gets its own seed
-    verify: bool  # refuse a new lap once the worker's copy of the dataset has changed
-    keeps_state: bool  # ... but then refuse only laps that have not begun, whose loading may be in vain
+    # Whether each sample gets its own seed, so that any worker can do any task. If not, this is torch's mode.
+    shared: bool
+    # Whether a worker checks its copy of the dataset at each new `TaskHeader.attempt`, and refuses it after a change.
+    verify: bool
+    # Whether the user asked for ``persistent_workers=True``, so that changes to a worker's copy are meant to last. It
+    # then refuses only passes that have not begun, whose loading may be in vain.
+    keeps_state: bool
+    # How long a worker may take to fingerprint the dataset, in estimated seconds.
     inspection_budget: float
-    spare_bytes: int  # how much freed memory each may keep
+    # How many bytes of freed memory each worker may keep for its next batches.
+    spare_bytes: int
+    # The main process's rank in a distributed run, and the world size.
     rank: int
     ranks: int
+    # The block that holds every worker's `WorkerStatus`. Without one, a worker keeps its status in private memory.
     status: Block | None = None
+    # As in torch: a worker starts with this seed plus its id.
     base_seed: int = 0
+    # The seed that all workers share if the dataset is a DataPipe.
     pipe_seed: int | None = None
-    worker_states: tuple[WorkerState | None, ...] = ()  # where each worker is to go on
-    own_seeds: dict[int, int] | None = None  # of the stored generators, by the digests of their states
+    # In torch's mode, the state that each worker is to go on from, by its id. Empty if all start afresh.
+    worker_states: tuple[WorkerState | None, ...] = ()
+    # For each generator that the dataset stores, the number that its seeds are made from, by the digest of its state.
+    own_seeds: dict[int, int] | None = None
+
+
+# Tasks, from the main process to a worker. Each has an `id`, which its reply repeats, and a `block` to write to.
 
 
 class TaskHeader(NamedTuple):
+    """What a worker must know to seed a task's samples and to load them safely. Tasks in torch's mode have none."""
+
+    # The pass that the task belongs to, and its seeds.
     pass_info: PassInfo
-    attempt: int  # differs whenever a sample may be about to be loaded a second time
-    seed_all: bool  # leave no generator unseeded, however idle it seems
-    early: bool  # the lap has not begun
+    # A number that differs whenever a sample may be about to be loaded a second time, as in a new pass.
+    attempt: int
+    # Whether to seed every generator for every sample, even one that the dataset has not been seen to use.
+    seed_all: bool
+    # Whether the task is loaded ahead for a pass that has not begun.
+    early: bool
+    # Which of the dataset's stored generators are tied, and so get the same seeds.
     groups: Groups = ()
-    poisoned: dict[tuple[int, int], str] | None = None  # once a worker has died with the task: where not to go, and why
+    # None, unless the task is sent again because a worker died with it. It then holds the (batch, position) pairs that
+    # are blamed, if any, each with the text of the error to raise instead of going there.
+    poisoned: dict[tuple[int, int], str] | None = None
 
 
 class BatchSpec(NamedTuple):
-    number: int
-    offset: int
-    keys: Any
+    """One batch that the sampler asked for."""
+
+    number: int  # how many batches come before it in the pass
+    offset: int  # how many samples come before it in the pass
+    keys: Any  # the keys of its samples, or a single key if the loader does not batch
     replacements: Sequence[Any] = ()  # keys that may take the place of bad samples
-    seed: int = 0  # which decides between them
+    seed: int = 0  # decides the order in which replacements are tried
 
 
 class LoadBatches(NamedTuple):
-    """Load and collate whole batches. No stamp means torch's seeding."""
+    """A task: load and collate whole batches. The reply has an outcome for each."""
 
     id: int
     block: Block
-    header: TaskHeader | None
+    header: TaskHeader | None  # None in torch's mode, where a worker is seeded only when it starts
     batches: list[BatchSpec]
 
 
 class Rows(NamedTuple):
-    """Where a sample's large tensors go so that the batch needs no stacking: a column of rows for each."""
+    """Where samples' large tensors go so that their batch needs no stacking.
 
-    columns: tuple[tuple[int, int], ...]  # the offset in the block and the size of a row
+    Each large field has a column in the block, with one row for each sample.
+    """
+
+    columns: tuple[tuple[int, int], ...]  # for each column, its offset in the block and the size of a row
     first: int  # the row of the task's first sample
 
 
 class LoadSamples(NamedTuple):
-    """Load a part of a batch, writing between `start` and `stop` whatever does not go in `rows`."""
+    """A task: load a part of a batch, without collating it. The reply has an outcome for each sample.
+
+    The parts of one batch share a block, so each may write only to its own rows and its own range.
+    """
 
     id: int
     block: Block
     header: TaskHeader
     rows: Rows
     keys: list[Any]
-    offset: int
-    start: int
-    stop: int
+    offset: int  # how many samples come before the first of `keys` in the pass
+    start: int  # where the range begins in the block. It is for whatever does not go in `rows`
+    stop: int  # and where it ends
 
 
 class Collate(NamedTuple):
-    """Collate samples that are loaded already, writing from `start` on."""
+    """A task: collate the samples that `LoadSamples` tasks have loaded. The reply has one outcome."""
 
     id: int
     block: Block
     header: TaskHeader
     batch: BatchSpec
-    blocks: list[Block]
-    samples: list[EncodedBatch | Failure]
-    start: int
+    blocks: list[Block]  # the block that each sample lies in
+    samples: list[EncodedBatch | Failure]  # the outcome of each sample, in the batch's order
+    start: int  # the task may write to `block` from this offset on
 
 
 class ReadStream(NamedTuple):
-    """Take the next batch from this worker's copy of an iterable dataset."""
+    """A task: take the next batch from this worker's copy of an iterable dataset.
+
+    The reply has one outcome, or none once the dataset has ended.
+    """
 
     id: int
     block: Block
-    pass_number: int
-    pipe_seed: int | None
+    pass_number: int  # a new number makes the worker iterate over its copy anew
+    pipe_seed: int | None  # the seed of that pass, if the dataset is a DataPipe
 
 
 Task = LoadBatches | LoadSamples | Collate | ReadStream
 
+# Replies, from a worker or its pool to the main process
+
 
 class Cost(NamedTuple):
-    samples: int = 0
-    loading: float = 0.0  # seconds in the user's code
-    shipping: float = 0.0  # seconds that sharing the batch added
-    total: float = 0.0
-    largest: int = 0  # bytes of the largest outcome
-    outside_rows: int = 0  # bytes of the largest sample, less what went in its rows
-    row_sizes: tuple[int, ...] = ()
+    """What one task took. The scheduler plans with it, and the report sums it up. All times are in seconds."""
+
+    samples: int = 0  # how many were loaded; 0 for `Collate` and `ReadStream`
+    loading: float = 0.0  # the time in the dataset's code
+    shipping: float = 0.0  # the time that sharing the batch added: that of encoding samples for another worker
+    total: float = 0.0  # the time for the whole task
+    largest: int = 0  # the bytes of the largest outcome
+    outside_rows: int = 0  # the bytes of the largest sample, less what went in its rows
+    row_sizes: tuple[int, ...] = ()  # the bytes of each large tensor of the last sample, for the next `Rows`
     warm: bool = True  # False for a worker's first task, which pays for lazy imports
-    collating: float = 0.0  # seconds in ``collate_fn``
-    cpu: float = 0.0  # of `total`, the seconds on a core
+    collating: float = 0.0  # the time in ``collate_fn``
+    cpu: float = 0.0  # the part of `total` that was spent on a core
 
 
 class Done(NamedTuple):
+    """A reply: the task has been carried out, though its outcomes may be failures."""
+
     id: int
-    outcomes: list[EncodedBatch | Failure]  # one for each batch or sample; none once an iterable dataset has ended
+    # One for each batch or sample of the task. There are none once an iterable dataset has ended.
+    outcomes: list[EncodedBatch | Failure]
     cost: Cost
-    trace: Any = None  # from the worker's `Profiler`
-    worker_state: WorkerState | None = None  # in torch's mode
-    bad: dict[int, list[tuple[Any, Failure]]] | None = None  # for the position of a batch, the keys left out of it
-    tie_uses: dict[int, set[TieUse]] | None = None  # for the position of each outcome that used tied generators
+    # What the worker's `Profiler` saw, for the report.
+    trace: Any = None
+    # In torch's mode, where the worker stands after this task.
+    worker_state: WorkerState | None = None
+    # The samples that were skipped or replaced, each as its key and its error, by the position of their batch.
+    bad: dict[int, list[tuple[Any, Failure]]] | None = None
+    # What was drawn from tied generators, by the position of each outcome that used them.
+    tie_uses: dict[int, set[TieUse]] | None = None
 
 
 class Retry(NamedTuple):
-    """The worker could not be sure of an exact result."""
+    """A reply: the worker could not be sure of an exact result, so the work must be done in another way."""
 
     id: int
+    # "changed": the worker's copy of the dataset is no longer as a new worker's would be.
+    # "unseeded": the dataset drew from a generator that had not been seeded for that sample.
+    # "unshippable": a sample cannot be copied faithfully to the worker that is to collate it.
     reason: Literal["changed", "unseeded", "unshippable"]
 
 
 class Started(NamedTuple):
-    worker: int
+    """A worker's first message. A worker that a resource limit stops later sends another, with the failure."""
+
+    worker: int  # its id
     pid: int
-    failure: Failure | None
-    warning: str | None = None
+    failure: Failure | None  # why it cannot work. The main process raises it
+    warning: str | None = None  # for the main process to give to the user
 
 
 class Exited(NamedTuple):
-    worker: int
-    pid: int | None
-    code: int | None
+    """A pool's report that one of its workers has ended."""
+
+    worker: int  # its id
+    pid: int | None  # None if it never became known
+    code: int | None  # the exit status, or minus the signal's number, or None if it is unknown
 
 
 Reply = Done | Retry | Started | Exited

@@ -1,6 +1,8 @@
-"""Messages as bytes.
+"""Turns tasks and replies into bytes, and back.
 
-Pickle takes ten times as long over a named tuple as over a plain one, so the frequent records travel plain.
+Pickle takes ten times as long over a named tuple as over a plain one. So the frequent records are *flattened* to plain
+tuples, with their fields in the same order. A flattened task begins with the name of its class, and a flattened reply
+is always a `Done`. The other messages are pickled as they are.
 """
 
 import pickle
@@ -23,69 +25,96 @@ from unstall._transport.messages import (
     TaskHeader,
 )
 
-_new: Any = tuple.__new__
-
-
-def _dumps(value: Any, keys: Any) -> bytes:
-    """Keys can be anything, but seldom are."""
-    first = keys[0] if type(keys) is list and keys else keys
-    return pickle.dumps(value, 5) if type(first) is int else pickling.dumps(value)
-
-
-def _flatten(header: TaskHeader | None) -> Any:
-    return header and (tuple(header.pass_info), *header[1:])
-
-
-def _header(flat: Any) -> Any:
-    return flat and _new(TaskHeader, (_new(PassInfo, flat[0]), *flat[1:]))
-
-
-def _flatten_parcels(outcomes: list[Any]) -> list[Any]:
-    return [tuple(outcome) if type(outcome) is EncodedBatch else outcome for outcome in outcomes]
-
-
-def _encoded_batches(flat: list[Any]) -> list[Any]:
-    return [_new(EncodedBatch, outcome) if type(outcome) is tuple else outcome for outcome in flat]
+_PROTOCOL = 5
+# Makes a named tuple from a plain one. It is quicker than the class's own constructor, which is written in Python.
+_new_record: Any = tuple.__new__
 
 
 def encode_task(task: Task) -> bytes:
-    head = type(task).__name__, task.id, tuple(task.block)
+    """Turn a task into the bytes that `decode_task` reads."""
+    common = (type(task).__name__, task.id, tuple(task.block))
+    flat: tuple[Any, ...]
     if isinstance(task, LoadBatches):
-        return _dumps((*head, _flatten(task.header), list(map(tuple, task.batches))), task.batches[0].keys)
+        flat = (*common, _flatten_header(task.header), list(map(tuple, task.batches)))
+        return _dumps_with_keys(flat, task.batches[0].keys)
     if isinstance(task, LoadSamples):
-        return _dumps((*head, _flatten(task.header), tuple(task.rows), *task[4:]), task.keys)
+        flat = (*common, _flatten_header(task.header), tuple(task.rows), task.keys, task.offset, task.start, task.stop)
+        return _dumps_with_keys(flat, task.keys)
     if isinstance(task, Collate):
-        blocks, samples = list(map(tuple, task.blocks)), _flatten_parcels(task.samples)
-        return _dumps((*head, _flatten(task.header), tuple(task.batch), blocks, samples, task.start), task.batch.keys)
-    return pickle.dumps(task, 5)
+        blocks = list(map(tuple, task.blocks))
+        samples = _flatten_outcomes(task.samples)
+        flat = (*common, _flatten_header(task.header), tuple(task.batch), blocks, samples, task.start)
+        return _dumps_with_keys(flat, task.batch.keys)
+    return pickle.dumps(task, _PROTOCOL)
 
 
 def decode_task(payload: bytes) -> Task:
-    flat: Any = pickle.loads(payload)
-    if type(flat) is not tuple:
-        return flat  # type: ignore[no-any-return]
-    kind, number, block, header, first, *rest = flat
-    head = number, _new(Block, block), _header(header)
-    if kind == LoadBatches.__name__:
-        return LoadBatches(*head, [_new(BatchSpec, batch) for batch in first])
-    if kind == LoadSamples.__name__:
-        return LoadSamples(*head, _new(Rows, first), *rest)
-    blocks, samples, start = rest
-    blocks, samples = [_new(Block, block) for block in blocks], _encoded_batches(samples)
-    return Collate(*head, _new(BatchSpec, first), blocks, samples, start)
+    """Rebuild the task that `encode_task` was given."""
+    message: Any = pickle.loads(payload)
+    if type(message) is not tuple:
+        return message  # type: ignore[no-any-return]
+    class_name, task_id, flat_block, flat_header, *fields = message
+    block = _new_record(Block, flat_block)
+    header = _restore_header(flat_header)
+    if class_name == LoadBatches.__name__:
+        (flat_batches,) = fields
+        return LoadBatches(task_id, block, header, [_new_record(BatchSpec, batch) for batch in flat_batches])
+    if class_name == LoadSamples.__name__:
+        flat_rows, keys, offset, start, stop = fields
+        return LoadSamples(task_id, block, header, _new_record(Rows, flat_rows), keys, offset, start, stop)
+    flat_batch, flat_blocks, flat_samples, start = fields
+    blocks = [_new_record(Block, sample_block) for sample_block in flat_blocks]
+    samples = _restore_outcomes(flat_samples)
+    return Collate(task_id, block, header, _new_record(BatchSpec, flat_batch), blocks, samples, start)
 
 
 def encode_reply(reply: Reply) -> bytes:
+    """Turn a reply into the bytes that `decode_reply` reads."""
     if not isinstance(reply, Done):
-        return pickle.dumps(reply, 5)
-    outcomes = _flatten_parcels(reply.outcomes)
-    dumps = pickle.dumps if reply.bad is None else pickling.dumps  # keys can be anything
-    return dumps((reply.id, outcomes, tuple(reply.cost), *reply[3:]))
+        return pickle.dumps(reply, _PROTOCOL)
+    other_fields = reply[3:]
+    flat = (reply.id, _flatten_outcomes(reply.outcomes), tuple(reply.cost), *other_fields)
+    if reply.bad is None:
+        return pickle.dumps(flat)
+    return pickling.dumps(flat)  # the keys of bad samples can be anything
 
 
 def decode_reply(payload: bytes) -> Reply:
-    flat: Any = pickle.loads(payload)
-    if type(flat) is not tuple:
-        return flat  # type: ignore[no-any-return]
-    number, outcomes, cost, *rest = flat
-    return Done(number, _encoded_batches(outcomes), _new(Cost, cost), *rest)
+    """Rebuild the reply that `encode_reply` was given."""
+    message: Any = pickle.loads(payload)
+    if type(message) is not tuple:
+        return message  # type: ignore[no-any-return]
+    task_id, flat_outcomes, flat_cost, *other_fields = message
+    return Done(task_id, _restore_outcomes(flat_outcomes), _new_record(Cost, flat_cost), *other_fields)
+
+
+def _dumps_with_keys(flat: tuple[Any, ...], keys: Any) -> bytes:
+    """Pickle a flattened task. Keys can be anything, even tensors, but the usual integers need no slower pickler."""
+    first_key = keys
+    if type(keys) is list and keys:
+        first_key = keys[0]
+    if type(first_key) is int:
+        return pickle.dumps(flat, _PROTOCOL)
+    return pickling.dumps(flat)
+
+
+def _flatten_header(header: TaskHeader | None) -> tuple[Any, ...] | None:
+    if header is None:
+        return None
+    return (tuple(header.pass_info), *header[1:])
+
+
+def _restore_header(flat: tuple[Any, ...] | None) -> Any:
+    if flat is None:
+        return None
+    pass_info = _new_record(PassInfo, flat[0])
+    return _new_record(TaskHeader, (pass_info, *flat[1:]))
+
+
+def _flatten_outcomes(outcomes: list[Any]) -> list[Any]:
+    """Failures are rare, and stay as they are. That is also how `_restore_outcomes` tells the two apart."""
+    return [tuple(outcome) if type(outcome) is EncodedBatch else outcome for outcome in outcomes]
+
+
+def _restore_outcomes(flat: list[Any]) -> list[Any]:
+    return [_new_record(EncodedBatch, outcome) if type(outcome) is tuple else outcome for outcome in flat]

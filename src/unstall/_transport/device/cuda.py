@@ -12,24 +12,31 @@ from unstall._transport.device.nested import tensors_in
 
 
 class Event(Protocol):
-    def query(self) -> bool: ...
+    """The part of ``torch.cuda.Event`` that the host uses."""
 
-    def synchronize(self) -> None: ...
+    def query(self) -> bool:
+        """Whether the event has completed."""
+
+    def synchronize(self) -> None:
+        """Block until the event has completed."""
 
 
 class GpuLink(Protocol):
-    """The way from the host to one GPU. It is used on the consumer's thread alone."""
+    """The calls that copy tensors from the host to one GPU. They are made on the consumer's thread alone.
+
+    Copies run on a *side stream*, so that they overlap the work on the consumer's stream.
+    """
 
     device: torch.device
 
-    def pinned(self, size: int) -> torch.Tensor:
-        """New page-locked bytes."""
+    def allocate_pinned(self, size: int) -> torch.Tensor:
+        """Allocate `size` bytes of page-locked host memory."""
 
     def upload(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Queue a copy of each on the side stream."""
+        """Queue a copy of each tensor on the side stream. Returns the tensors on the GPU, which are not yet filled."""
 
-    def mark(self) -> Event:
-        """An event that completes once the copies queued so far have run."""
+    def record_event(self) -> Event:
+        """Record an event that completes once the copies queued so far have run."""
 
     def wait(self, event: Event) -> None:
         """Make the consumer's current stream wait for the event. The host does not wait."""
@@ -39,22 +46,24 @@ class GpuLink(Protocol):
 
 
 class CudaLink:
+    """The `GpuLink` to a real GPU. There is one for each GPU that is used, and it lasts as long as the process."""
+
     def __init__(self, index: int) -> None:
         self.device = torch.device("cuda", index)
-        self._side = torch.cuda.Stream(self.device)
+        self._side_stream = torch.cuda.Stream(self.device)
 
-    def pinned(self, size: int) -> torch.Tensor:
+    def allocate_pinned(self, size: int) -> torch.Tensor:
         with torch.cuda.device(self.device):  # or pinning makes a context on the current GPU, which may be another's
             memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         keep_in_forks(memory.untyped_storage())
         return memory
 
     def upload(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._side):
+        with torch.cuda.device(self.device), torch.cuda.stream(self._side_stream):
             return [tensor.to(self.device, non_blocking=True) for tensor in tensors]
 
-    def mark(self) -> Event:
-        event: Event = _record_event(self._side)
+    def record_event(self) -> Event:
+        event: Event = _record_event(self._side_stream)
         return event
 
     def wait(self, event: Any) -> None:
@@ -65,19 +74,24 @@ class CudaLink:
 
 
 def link_to(device: torch.device) -> GpuLink:
-    """Starts CUDA. A device without an index is the one that is current on this thread."""
-    return _link(torch.cuda.current_device() if device.index is None else device.index)
+    """Return the link to a GPU, which starts CUDA. A device without an index is the one current on this thread."""
+    index = device.index
+    if index is None:
+        index = torch.cuda.current_device()
+    return _shared_link(index)
 
 
 @functools.cache
-def _link(index: int) -> GpuLink:
-    """All loaders share a GPU's side stream: torch caches freed memory for each stream apart."""
+def _shared_link(index: int) -> GpuLink:
+    """All loaders share a GPU's side stream, because torch caches freed memory for each stream apart."""
     return CudaLink(index)
 
 
 def current_index() -> int:
-    """This thread's current GPU. It does not start CUDA."""
-    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    """The index of this thread's current GPU. It does not start CUDA."""
+    if not torch.cuda.is_initialized():
+        return 0
+    return torch.cuda.current_device()
 
 
 def select(index: int) -> None:
@@ -90,23 +104,31 @@ def select(index: int) -> None:
 
 
 class Handover:
-    """Passes on a batch that a source made on the GPU. Create it on the source's thread, right after its ``next()``."""
+    """Makes a batch that another thread built on the GPU safe to use on the consumer's stream.
+
+    ``unstall.prefetch`` creates one for each batch, on the source's thread and right after its ``next()``, and keeps it
+    until the batch is delivered. It does nothing for a batch on the host.
+    """
 
     def __init__(self, batch: Any) -> None:
-        tensors = tensors_in(batch) if torch.cuda.is_initialized() else ()
-        self._tensors = [part for tensor in tensors if tensor.is_cuda for part in _dense_parts(tensor)]
-        self._streams = [torch.cuda.current_stream(device) for device in {tensor.device for tensor in self._tensors}]
-        self._events = [_record_event(stream) for stream in self._streams]
+        self._tensors: list[torch.Tensor] = []
+        if torch.cuda.is_initialized():
+            for tensor in tensors_in(batch):
+                if tensor.is_cuda:
+                    self._tensors.extend(_dense_parts(tensor))
+        devices = {tensor.device for tensor in self._tensors}
+        self._source_streams = [torch.cuda.current_stream(device) for device in devices]
+        self._events = [_record_event(stream) for stream in self._source_streams]
 
     def accept(self) -> None:
-        """Call it on the consumer's thread, before the batch is used."""
-        for made_on, event in zip(self._streams, self._events, strict=True):
-            current = torch.cuda.current_stream(made_on.device)
-            if current != made_on:
-                current.wait_event(event)
+        """Make the consumer's streams wait for the source's. The consumer calls it before it uses the batch."""
+        for source_stream, event in zip(self._source_streams, self._events, strict=True):
+            consumer_stream = torch.cuda.current_stream(source_stream.device)
+            if consumer_stream != source_stream:
+                consumer_stream.wait_event(event)
                 for tensor in self._tensors:
-                    if tensor.device == made_on.device:
-                        _record_stream(tensor, current)
+                    if tensor.device == source_stream.device:
+                        _record_stream(tensor, consumer_stream)
 
 
 def _record_event(stream: torch.cuda.Stream) -> Any:
@@ -121,8 +143,13 @@ def _record_stream(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """``record_stream`` is not defined for every layout."""
+    """The dense tensors that hold a tensor's data, since ``record_stream`` is not defined for every layout."""
     if tensor.layout is torch.jagged:
         return (tensor.values(),)
-    sparse = None if tensor.layout is torch.strided else _torch.sparse_parts(tensor.detach())
-    return (tensor,) if sparse is None else sparse[1]
+    if tensor.layout is torch.strided:
+        return (tensor,)
+    sparse = _torch.sparse_parts(tensor.detach())
+    if sparse is None:
+        return (tensor,)
+    _layout, parts, _shape, _coalesced = sparse
+    return parts

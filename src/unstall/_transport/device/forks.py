@@ -11,11 +11,11 @@ import threading
 import weakref
 
 _kept: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()  # by id
-_forking = threading.local()
+_forking = threading.local()  # holds strong references for the length of a fork
 
 
 def keep_in_forks(value: object) -> None:
-    """No forked child will free this event or storage. This process frees it as usual.
+    """Keep every forked child from freeing this event or storage. This process frees it as usual.
 
     Give it a tensor's storage, not the tensor: a view keeps the memory when the tensor is gone.
     """
@@ -23,7 +23,7 @@ def keep_in_forks(value: object) -> None:
 
 
 def _before_fork() -> None:
-    """The child's own hook would be too late: by then Python has dropped what the other threads held."""
+    """Take the references here. By the child's own hook, Python has dropped what the other threads held."""
     references = _kept.valuerefs()  # unlike values(), safe while other threads add more
     _forking.held = [reference() for reference in references]
 

@@ -19,173 +19,219 @@ import torch
 
 from unstall._util.package import package_of
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _NEVER_ENTERED = (str, bytes, np.generic, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 _ARRAYS = (np.ndarray, bytearray, memoryview, c_array)
-_ARRAY_BASES = {"pandas": "NDFrame", "PIL": "Image"}  # by name, since neither package need be installed
-_BUILT_IN = (OrderedDict, dict, list, deque, set)
-_CONTAINERS = (Mapping, Sequence, Set, types.SimpleNamespace)
+# The base class of other packages' arrays, by name, since neither package need be installed.
+_ARRAY_BASE_NAMES = {"pandas": "NDFrame", "PIL": "Image"}
+_MUTABLE_BUILT_INS = (OrderedDict, dict, list, deque, set)  # the first that matches is used
+_OTHER_CONTAINERS = (Mapping, Sequence, Set, types.SimpleNamespace)
 # Deep enough for a batch object that holds sample objects. Further down lies the rest of the program.
-_OBJECT_DEPTH = 2
+_MAX_OBJECT_DEPTH = 2
+
+_Convert = Callable[[Any], Any]
 
 
-def same(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
+    """The conversion that leaves a value as it is."""
     return value
 
 
-def map_tensors(batch: Any, tensor: Callable[[torch.Tensor], Any], movable: Callable[[Any], Any]) -> Any:
-    """The batch, with `tensor` applied to each tensor and `movable` to each object that has a ``to`` of its own."""
-    return _BatchWalk(tensor, same, movable).visit(batch, 0)
+def collect_into(values: list[Any]) -> _Convert:
+    """Make a conversion that leaves each value as it is, and appends it to `values`."""
+
+    def collect(value: Any) -> Any:
+        values.append(value)
+        return value
+
+    return collect
 
 
-def map_contents(batch: Any, tensor: Callable[[torch.Tensor], Any], array: Callable[[Any], Any] = same) -> Any:
-    """A copy of the batch, which also reaches the tensors and arrays in the attributes of any object."""
-    return _BatchWalk(tensor, array, None).visit(batch, _OBJECT_DEPTH)
+def map_tensors(batch: Any, on_tensor: _Convert, on_movable: _Convert) -> Any:
+    """Rebuild a batch with each tensor converted, and each *movable*: an object that has a ``to`` method of its own.
+
+    It enters containers and dataclasses at any depth, but neither movables nor other objects.
+    """
+    return _BatchWalk(on_tensor, on_array=unchanged, on_movable=on_movable).visit(batch, object_depth=0)
+
+
+def map_contents(batch: Any, on_tensor: _Convert, on_array: _Convert = unchanged) -> Any:
+    """Rebuild a batch with each tensor and each array converted.
+
+    Unlike `map_tensors`, it also enters objects with a ``to`` method, and other objects down to a limited depth.
+    """
+    return _BatchWalk(on_tensor, on_array=on_array, on_movable=None).visit(batch, object_depth=_MAX_OBJECT_DEPTH)
 
 
 def tensors_in(batch: Any) -> list[torch.Tensor]:
-    """All that `map_contents` reaches, each once."""
-    found: list[torch.Tensor] = []
-    map_contents(batch, noting(found))
-    return found
-
-
-def noting(found: list[Any]) -> Callable[[Any], Any]:
-    """A function for the maps that only collects."""
-
-    def note(value: Any) -> Any:
-        found.append(value)
-        return value
-
-    return note
+    """List the tensors that `map_contents` reaches, each once."""
+    tensors: list[torch.Tensor] = []
+    map_contents(batch, collect_into(tensors))
+    return tensors
 
 
 class _BatchWalk:
-    def __init__(
-        self, tensor: Callable[[torch.Tensor], Any], array: Callable[[Any], Any], movable: Callable[[Any], Any] | None
-    ) -> None:
-        self._tensor, self._array, self._movable = tensor, array, movable
-        self._seen: dict[int, tuple[Any, Any]] = {}  # holds each original too, so that its id is not used again
-        self._leaves = 0
+    """One walk over one batch. A value that occurs twice is converted once, so sharing and cycles are kept.
 
-    def visit(self, value: Any, objects: int) -> Any:
-        """`objects` is how many levels of plain objects may still be entered."""
-        if type(value) in _ATOMS:
+    In every method, `object_depth` is how many more levels of plain objects may be entered. Containers, dataclasses and
+    movables do not count as levels.
+    """
+
+    def __init__(self, on_tensor: _Convert, on_array: _Convert, on_movable: _Convert | None) -> None:
+        self._on_tensor = on_tensor
+        self._on_array = on_array
+        self._on_movable = on_movable
+        # Each original and its result, by the original's id. Holding the original keeps that id from being used again.
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        # If this count grows while an object's fields are visited, the object holds something that was converted.
+        self._conversions = 0
+
+    def visit(self, value: Any, object_depth: int) -> Any:
+        """Return what takes the place of `value` in the new batch."""
+        if type(value) in _SCALARS:
             return value
-        if (seen := self._seen.get(id(value))) is not None:
-            self._leaves += isinstance(value, torch.Tensor) or seen[1] is not value
-            return seen[1]
-        self._seen[id(value)] = value, value
-        result = self._convert(value, objects)
-        self._seen[id(value)] = value, result
+        seen = self._seen.get(id(value))
+        if seen is not None:
+            _, result = seen
+            if isinstance(value, torch.Tensor) or result is not value:
+                self._conversions += 1
+            return result
+        self._seen[id(value)] = (value, value)  # what a cycle gets, until a copy is entered here
+        result = self._convert(value, object_depth)
+        self._seen[id(value)] = (value, result)
         return result
 
-    def _convert(self, value: Any, objects: int) -> Any:
+    def _convert(self, value: Any, object_depth: int) -> Any:
         if isinstance(value, torch.Tensor):
-            self._leaves += 1
-            return self._tensor(value)
+            self._conversions += 1
+            return self._on_tensor(value)
         if _is_array(type(value)):
-            self._leaves += self._array is not same
-            return self._array(value)
+            if self._on_array is not unchanged:
+                self._conversions += 1
+            return self._on_array(value)
         if isinstance(value, _NEVER_ENTERED):
             return value
-        has_to = callable(getattr(type(value), "to", None))
-        if has_to and self._movable is not None:
-            self._leaves += 1
-            return self._movable(value)
+        is_movable = callable(getattr(type(value), "to", None))
+        if is_movable and self._on_movable is not None:
+            self._conversions += 1
+            return self._on_movable(value)
         if isinstance(value, tuple | frozenset):
-            return self._immutable(value, objects)
-        if isinstance(value, _BUILT_IN):
-            return self._mutable(value, objects)
-        if has_to or isinstance(value, _CONTAINERS) or dataclasses.is_dataclass(value):
-            return self._object(value, objects, has_to or objects > 0)
-        return self._object(value, objects - 1, False) if objects else value
+            return self._copy_immutable(value, object_depth)
+        if isinstance(value, _MUTABLE_BUILT_INS):
+            return self._copy_mutable(value, object_depth)
+        if is_movable or isinstance(value, _OTHER_CONTAINERS) or dataclasses.is_dataclass(value):
+            return self._copy_object(value, object_depth, always=is_movable or object_depth > 0)
+        if object_depth > 0:
+            return self._copy_object(value, object_depth - 1, always=False)
+        return value
 
-    def _all(self, items: Collection[Any], objects: int) -> list[Any]:
-        if _ATOMS.issuperset(map(type, items)):  # long lists of token ids or names
+    def _visit_all(self, items: Collection[Any], object_depth: int) -> list[Any]:
+        if _SCALARS.issuperset(map(type, items)):  # a fast path for long lists of token ids or names
             return list(items)
-        return [self.visit(item, objects) for item in items]
+        return [self.visit(item, object_depth) for item in items]
 
-    def _immutable(self, value: Any, objects: int) -> Any:
+    def _copy_immutable(self, value: Any, object_depth: int) -> Any:
+        """Copy a tuple or a frozenset, or an instance of a subclass."""
         kind = type(value)
         base: Any = tuple if isinstance(value, tuple) else frozenset
-        items = self._all(tuple(base.__iter__(value)), objects)
+        items = self._visit_all(tuple(base.__iter__(value)), object_depth)
         try:
             clone = base.__new__(kind, items)
-        except TypeError:  # written in C, like torch.Size and what torch.max returns
-            return kind(items) if any(new is not old for new, old in zip(items, value, strict=True)) else value
-        self._fill(clone, value, objects)
+        except TypeError:  # the class is written in C, like torch.Size and what torch.max returns
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return kind(items)
+            return value
+        self._copy_attributes(clone, value, object_depth)
         return clone
 
-    def _mutable(self, value: Any, objects: int) -> Any:
-        base: Any = next(base for base in _BUILT_IN if isinstance(value, base))
+    def _copy_mutable(self, value: Any, object_depth: int) -> Any:
+        """Copy a dict, list, deque or set. It uses the built-in class's methods, which a subclass may have replaced."""
+        base: Any = next(base for base in _MUTABLE_BUILT_INS if isinstance(value, base))
         clone = base.__new__(type(value))
-        self._seen[id(value)] = value, clone
+        self._seen[id(value)] = (value, clone)
         if isinstance(value, dict):
             for key, item in base.items(value):
-                base.__setitem__(clone, key, self.visit(item, objects))
+                base.__setitem__(clone, key, self.visit(item, object_depth))
         else:
-            bound = (value.maxlen,) if base is deque else ()
-            base.__init__(clone, self._all(list(base.__iter__(value)), objects), *bound)
+            extra_arguments = (value.maxlen,) if base is deque else ()
+            items = self._visit_all(list(base.__iter__(value)), object_depth)
+            base.__init__(clone, items, *extra_arguments)
         if type(value) is not base:
-            self._fill(clone, value, objects)
+            self._copy_attributes(clone, value, object_depth)
         return clone
 
-    def _object(self, value: Any, objects: int, always: bool) -> Any:
-        """Unless `always`, an object that holds nothing to convert is passed on as it is."""
-        kind, leaves = type(value), self._leaves
+    def _copy_object(self, value: Any, object_depth: int, always: bool) -> Any:
+        """Copy an object by its attributes. Unless `always`, one that holds nothing to convert is returned itself."""
+        kind = type(value)
+        conversions_before = self._conversions
         if hasattr(kind, "__del__"):  # a copy would release what the original owns
             return value
-        # Its own way of copying may mend references, as those of torch_geometric's stores to their graph.
-        clone = copy.copy(value) if hasattr(kind, "__copy__") and hasattr(kind, "to") else value
-        fields = clone
-        if clone is value:
+        source = value
+        if hasattr(kind, "__copy__") and hasattr(kind, "to"):
+            # Its own way of copying may mend references, as those of torch_geometric's stores to their graph.
+            source = copy.copy(value)
+        clone = source
+        if source is value:
+            base: Any = types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object
             try:
-                clone = (types.SimpleNamespace if isinstance(value, types.SimpleNamespace) else object).__new__(kind)
+                clone = base.__new__(kind)
             except TypeError:
-                return self._native(value, objects)
-        self._seen[id(value)] = value, clone
-        self._fill(clone, fields, objects)
-        return clone if self._leaves > leaves or (always and _has_fields(value)) else value
+                return self._copy_native(value, object_depth)
+        self._seen[id(value)] = (value, clone)
+        self._copy_attributes(clone, source, object_depth)
+        if self._conversions > conversions_before:
+            return clone
+        if always and _has_attributes(value):
+            return clone
+        return value
 
-    def _native(self, value: Any, objects: int) -> Any:
-        """An object whose fields are out of reach. A mapping, such as ``MappingProxyType``, still shows its items."""
+    def _copy_native(self, value: Any, object_depth: int) -> Any:
+        """An object that is written in C hides its fields. Only a mapping, like ``MappingProxyType``, can be copied."""
         if not isinstance(value, Mapping):
             return value
         kind: Any = type(value)
-        leaves, items = self._leaves, self.visit(dict(value), objects)
-        return kind(items) if self._leaves > leaves else value
+        conversions_before = self._conversions
+        items = self.visit(dict(value), object_depth)
+        if self._conversions > conversions_before:
+            return kind(items)
+        return value
 
-    def _fill(self, clone: Any, original: Any, objects: int) -> None:
-        kind: type = type(original)
-        if kind.__dictoffset__:
-            fields = vars(original)
-            if fields is original:  # a dict whose keys are its attributes
+    def _copy_attributes(self, clone: Any, source: Any, object_depth: int) -> None:
+        """Give `clone` the converted contents of the ``__dict__`` and the slots of `source`."""
+        kind: type = type(source)
+        if kind.__dictoffset__:  # its instances have a __dict__
+            attributes = vars(source)
+            if attributes is source:  # a dict whose keys are its attributes
                 object.__setattr__(clone, "__dict__", clone)
             else:
-                vars(clone).update({name: self.visit(field, objects) for name, field in tuple(fields.items())})
-        for slot in _slots(kind):
+                vars(clone).update({name: self.visit(item, object_depth) for name, item in tuple(attributes.items())})
+        for slot in _slots_of(kind):
             try:
-                field = slot.__get__(original)
-            except AttributeError:  # never set
+                item = slot.__get__(source)
+            except AttributeError:  # it was never set
                 continue
-            field = self.visit(field, objects)
-            with contextlib.suppress(AttributeError):  # read-only
-                slot.__set__(clone, field)
+            item = self.visit(item, object_depth)
+            with contextlib.suppress(AttributeError):  # it is read-only
+                slot.__set__(clone, item)
 
 
 def _is_array(kind: type) -> bool:
-    name = _ARRAY_BASES.get(package_of(kind.__module__))
-    return issubclass(kind, _ARRAYS) if name is None else any(base.__name__ == name for base in kind.__mro__)
+    base_name = _ARRAY_BASE_NAMES.get(package_of(kind.__module__))
+    if base_name is None:
+        return issubclass(kind, _ARRAYS)
+    return any(base.__name__ == base_name for base in kind.__mro__)
 
 
-def _has_fields(value: Any) -> bool:
+def _has_attributes(value: Any) -> bool:
     kind: type = type(value)
-    return bool(_slots(kind) or (kind.__dictoffset__ and vars(value)))
+    if _slots_of(kind):
+        return True
+    return bool(kind.__dictoffset__) and bool(vars(value))
 
 
 @functools.lru_cache(maxsize=1024)
-def _slots(kind: type) -> tuple[Any, ...]:
+def _slots_of(kind: type) -> tuple[Any, ...]:
+    """The descriptors of the slots of a class and of its bases."""
     return tuple(
         member
         for base in kind.__mro__

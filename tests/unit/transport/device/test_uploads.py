@@ -30,7 +30,7 @@ def either_gpu(request, monkeypatch):
 @pytest.fixture(params=["staged at once", "staged by the thread"])
 def size(request, monkeypatch):
     if request.param == "staged by the thread":
-        monkeypatch.setattr(uploads, "_LARGEST_STAGED_AT_ONCE", 0)
+        monkeypatch.setattr(uploads, "_MAX_BYTES_STAGED_AT_ONCE", 0)
 
 
 def sample(index):
@@ -54,11 +54,11 @@ def train(gpu, batches, waits=False):
     return [[x, y] for (x,), (y,) in seen]
 
 
-def one_ahead(mover, indices=range(STEPS), dropped=()):
-    """Drives a mover as the engine does when the next batch is always ready."""
+def one_ahead(transfer, indices=range(STEPS), dropped=()):
+    """Drives a transfer as a loader does when the next batch is always ready."""
     started = []
     for index in indices:
-        started.append(mover.start(sample(index)))
+        started.append(transfer.start(sample(index)))
         if index in dropped:
             started.pop()
         if len(started) > 1:
@@ -66,12 +66,12 @@ def one_ahead(mover, indices=range(STEPS), dropped=()):
     yield started.pop()()
 
 
-def new_mover(device="cuda"):
-    return Transfers().get(device, False, "")
+def new_transfer(device="cuda"):
+    return Transfers().get(device, pin_memory=False, pin_memory_device="")
 
 
 def is_right_at_any_pace(gpu):
-    return all(train(gpu, one_ahead(new_mover()), waits) == right() for waits in (False, True))
+    return all(train(gpu, one_ahead(new_transfer()), waits) == right() for waits in (False, True))
 
 
 def test_the_protocol_gives_the_right_values(either_gpu, size):
@@ -99,10 +99,10 @@ def test_values_are_wrong_without_the_host_check(either_gpu, size, monkeypatch, 
 
 
 def what_a_dropped_batchs_copy_reads(gpu):
-    mover = new_mover()
-    mover.start(sample(7))
+    transfer = new_transfer()
+    transfer.start(sample(7))
     block = next(iter(gpu.blocks.values()))
-    gpu.value(mover.move(sample(8))["x"])
+    gpu.value(transfer.move(sample(8))["x"])
     return block.bytes.view("float32")[:3].tolist()
 
 
@@ -118,38 +118,38 @@ def test_a_dropped_batchs_buffer_is_overwritten_without_its_event(either_gpu, mo
 @pytest.mark.parametrize("waits", [False, True])
 def test_dropped_batches_spoil_no_others(gpu, size, waits):
     kept = [index for index in range(40) if index % 3]
-    assert train(gpu, one_ahead(new_mover(), range(40), dropped=range(0, 40, 3)), waits) == right(kept)
+    assert train(gpu, one_ahead(new_transfer(), range(40), dropped=range(0, 40, 3)), waits) == right(kept)
 
 
 def test_a_buffer_is_not_reused_while_the_thread_fills_it(gpu, monkeypatch):
-    monkeypatch.setattr(uploads, "_LARGEST_STAGED_AT_ONCE", 0)
-    go, fill, movers = threading.Event(), uploads.Upload.fill, Transfers()
-    mover = movers.get("cuda", False, "")
+    monkeypatch.setattr(uploads, "_MAX_BYTES_STAGED_AT_ONCE", 0)
+    go, fill, transfers = threading.Event(), uploads.Upload.fill, Transfers()
+    transfer = transfers.get("cuda", False, "")
     with monkeypatch.context() as patch:
         patch.setattr(uploads.Upload, "fill", lambda upload: (go.wait(), fill(upload)))
-        mover.start(sample(1))
-    batch = mover.move(sample(2))
+        transfer.start(sample(1))
+    batch = transfer.move(sample(2))
     go.set()
-    movers.close()
+    transfers.close()
     assert gpu.value(batch["x"]) == [2, 2, 2]
 
 
 @pytest.mark.parametrize("waits", [False, True])
 def test_pinned_memory_is_bounded_and_kept_between_epochs(gpu, size, waits):
-    movers = Transfers()
+    transfers = Transfers()
     for _ in range(5):
-        assert train(gpu, one_ahead(movers.get("cuda", False, "")), waits) == right()
+        assert train(gpu, one_ahead(transfers.get("cuda", False, "")), waits) == right()
     assert len(gpu.pinned) <= 5
 
 
 def test_buffers_grow_with_the_batches(gpu):
-    mover = new_mover()
+    transfer = new_transfer()
     for length in (10, 300_000, 5, 700_000):
-        assert gpu.value(mover.move(torch.arange(length))[-3:]) == [length - 3, length - 2, length - 1]
+        assert gpu.value(transfer.move(torch.arange(length))[-3:]) == [length - 3, length - 2, length - 1]
 
 
 def test_the_next_batchs_copy_is_queued_before_the_step_and_not_waited_for(gpu):
-    batches = one_ahead(new_mover())
+    batches = one_ahead(new_transfer())
     gpu.value(next(batches)["x"])
     assert gpu.side_copies == 4
     assert len(gpu.streams[-1].queued) == 2
@@ -158,52 +158,52 @@ def test_the_next_batchs_copy_is_queued_before_the_step_and_not_waited_for(gpu):
 def test_a_large_batch_is_staged_on_a_thread_that_never_calls_cuda(gpu, monkeypatch):
     fillers, fill = [], uploads.Upload.fill
     monkeypatch.setattr(uploads.Upload, "fill", lambda it: (fill(it), fillers.append(threading.current_thread())))
-    movers = Transfers()
-    mover = movers.get("cuda", False, "")
-    finish = mover.start(torch.arange(1 << 20))
-    wait_until(lambda: [upload.filling.done() for upload in movers._uploader._filling] == [True])
+    transfers = Transfers()
+    transfer = transfers.get("cuda", False, "")
+    finish = transfer.start(torch.arange(1 << 20))
+    wait_until(lambda: [upload.filling.done() for upload in transfers._uploader._filling] == [True])
     assert gpu.side_copies == 0
-    mover.start([])
+    transfer.start([])
     assert gpu.side_copies == 1
     assert gpu.value(finish()[-1]) == (1 << 20) - 1
     assert fillers != [threading.current_thread()]
     assert gpu.threads == {threading.current_thread()}
-    movers.close()
+    transfers.close()
     assert not fillers[0].is_alive()
 
 
 def test_it_is_the_stream_current_at_delivery_that_waits(gpu):
-    finish = new_mover().start(sample(4))
+    finish = new_transfer().start(sample(4))
     with gpu.stream(gpu_simulator.Stream(gpu, torch.device("cuda", 0))):
         assert gpu.value(finish()["x"]) == [4, 4, 4]
 
 
 def test_running_out_of_memory_in_a_batch_spoils_no_other(gpu, size):
-    mover = new_mover()
+    transfer = new_transfer()
     gpu.copies_until_full = 1
     with pytest.raises(torch.OutOfMemoryError):
-        mover.start(sample(7))()
+        transfer.start(sample(7))()
     block = next(iter(gpu.blocks.values()))
-    assert gpu.value(mover.move(sample(8))["x"]) == [8, 8, 8]
+    assert gpu.value(transfer.move(sample(8))["x"]) == [8, 8, 8]
     assert block.bytes.view("float32")[:3].tolist() == [7, 7, 7]
 
 
 def test_a_tensor_subclass_goes_by_the_side_stream_unless_it_holds_more(gpu):
     simple, holding = (torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {})) for _ in range(2))
     simple.tag, holding.affine = "a", torch.eye(2)
-    arrived = new_mover().move([simple, holding])
+    arrived = new_transfer().move([simple, holding])
     assert (list(map(type, arrived)), arrived[0].tag) == ([type(simple), type(holding)], "a")
     assert [gpu.value(tensor) for tensor in arrived] == [[1, 1]] * 2
     assert (gpu.side_copies, gpu.blocking_copies) == (1, 1)
 
 
 def test_a_loader_serves_validation_under_inference_mode_and_then_training(gpu, size):
-    mover = new_mover()
+    transfer = new_transfer()
     with torch.inference_mode():
-        assert train(gpu, one_ahead(mover), waits=True) == right()
-        finish = mover.start(sample(1))
+        assert train(gpu, one_ahead(transfer), waits=True) == right()
+        finish = transfer.start(sample(1))
     assert not finish()["x"].is_inference()
-    assert train(gpu, one_ahead(mover), waits=True) == right()
+    assert train(gpu, one_ahead(transfer), waits=True) == right()
 
 
 @pytest.mark.parametrize(
@@ -238,7 +238,7 @@ def test_cuda_is_not_touched_until_the_workers_have_started(gpu):
 
 
 def test_a_device_with_an_index_leaves_the_current_one_as_it_is(gpu):
-    batch = new_mover("cuda:1").move(sample(3))
+    batch = new_transfer("cuda:1").move(sample(3))
     assert (batch["x"].device.index, gpu.value(batch["x"]), gpu.current_device()) == (1, [3, 3, 3], 0)
 
 

@@ -36,7 +36,7 @@ def test_a_folder_of_all_sorts_is_read(folder):
 
 
 def test_the_users_images_are_used_and_their_names_stay_text(folder, capsys, monkeypatch):
-    monkeypatch.setattr(show, "_MOST_EPOCHS", 2)
+    monkeypatch.setattr(show, "_MAX_EPOCHS", 2)
     monkeypatch.setattr(show.torch, "set_num_threads", int)
     monkeypatch.setenv("COLUMNS", "500")
     assert main(["demo", str(folder)]) == 0

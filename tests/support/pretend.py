@@ -1,78 +1,111 @@
-"""Records of runs that never happened: torch's loader on a made-up clock, with no process and no sleep."""
+"""Stats of runs that never happened: torch's loader on a made-up clock, with no process and no sleep."""
 
+from unstall._doctor.diagnosis import diagnose
 from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation, Notes, Setup, Trace, WorkerStart
 from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED
-from unstall._doctor.report import report_on
+from unstall._doctor.report import Report
 
-SIZE = 8
-LOADING, COLLATING = (
-    CodeLocation(False, "data.py:7 in __getitem__", "Decode"),
-    CodeLocation(True, "data.py:30 in pad", None),
-)
+BATCH_SIZE = 8
+LOADING = CodeLocation(collating=False, line="data.py:7 in __getitem__", transform="Decode")
+COLLATING = CodeLocation(collating=True, line="data.py:30 in pad", transform=None)
 
 
 class Run:
-    """All times are seconds for each batch. `slow` gives the extra seconds of an index, and `pause` those of a step."""
+    """A made-up run of one loader. Its arguments are fields of `Setup`, and its methods add to `stats` and chain."""
 
     def __init__(self, workers=2, cores=8, **setup):
-        defaults = {"dataset": "Rows", "made_at": "train.py:3", "sampler": "Shuffler", "batch_size": SIZE}
+        defaults = {"dataset": "Rows", "made_at": "train.py:3", "sampler": "Shuffler", "batch_size": BATCH_SIZE}
         self.setup = Setup(workers=workers, cores=cores, **{**defaults, **setup})
-        self.stats, self.now, self.sampled = Stats(), 100.0, 0.0
+        self.stats = Stats()
         self.stats.tasks.workers = workers
-
-    def call(self, kind, until):
-        asked, self.now = self.now, max(self.now, until)
-        self.stats.steps.add([(kind, asked, self.now, self.sampled)])
+        self.now = 100.0
+        self._sampler_seconds = 0.0
 
     def epochs(self, count, between=0.0, **options):
+        """Adds several like epochs, with `between` seconds after each."""
         for _ in range(count):
             self.epoch(**options)
             self.now += between
         return self
 
-    def epoch(self, batches=100, step=0.01, start=0.02, imports=0.0, stop=0.01, ends=True, pause=None, **costs):
-        workers, sampler, handover = self.setup.workers, costs.pop("sampler", 0.0), costs.pop("handover", 1e-5)
-        self.stats.passes += 1
+    def epoch(
+        self,
+        batches=100,
+        step=0.01,
+        start=0.02,
+        imports=0.0,
+        stop=0.01,
+        ends=True,
+        pause=None,
+        sampler=0.0,
+        handover=1e-5,
+        **costs,
+    ):
+        """Adds an epoch in which the workers take turns, and each has two batches ahead. All times are in seconds.
+
+        `start`, `imports` and `stop` are paid once, if there are workers. `step`, `sampler`, `handover` and the `costs`
+        of `_load` are paid for each batch. `pause` maps the number of a step to its extra time.
+        """
+        workers = self.setup.workers
+        pause = pause or {}
+        self.stats.iter_calls += 1
         if workers and start:
-            self.stats.steps.births.append(WorkerStart(self.now + start + imports, imports))
-        self.call(STARTED, self.now + (start if workers else 0.0))
-        free, ready, ahead = [self.now + imports] * workers, [], 2 * workers
+            self.stats.steps.worker_starts.append(WorkerStart(self.now + start + imports, imports))
+        self._call(STARTED, until=self.now + (start if workers else 0.0))
+
+        free_at = [self.now + imports] * workers
+        ready_at = []
         for number in range(batches):
-            while workers and len(ready) < min(batches, number + ahead):
-                worker = len(ready) % workers
-                free[worker] = self.load(len(ready), worker, max(free[worker], self.now), **costs)
-                ready.append(free[worker])
-            until = ready[number] if workers else self.load(number, 0, self.now, **costs)
-            self.sampled += sampler
-            self.call(DELIVERED, max(until, self.now) + sampler + handover)
-            self.now += step + (pause or {}).get(number, 0.0)
+            if workers:
+                for ahead in range(len(ready_at), min(batches, number + 2 * workers)):
+                    worker = ahead % workers
+                    free_at[worker] = self._load(ahead, worker, max(free_at[worker], self.now), **costs)
+                    ready_at.append(free_at[worker])
+            else:
+                ready_at.append(self._load(number, 0, self.now, **costs))
+            self._sampler_seconds += sampler
+            self._call(DELIVERED, until=max(ready_at[number], self.now) + sampler + handover)
+            self.now += step + pause.get(number, 0.0)
         if ends:
-            self.call(ENDED, self.now + (stop if workers else 0.0))
+            self._call(ENDED, until=self.now + (stop if workers else 0.0))
         return self
 
-    def load(self, number, worker, began, cpu=1e-4, blocked=0.0, queued=0.0, collate=0.0, slow=None):
-        long = [(key, slow[key]) for key in range(number * SIZE, (number + 1) * SIZE) if key in (slow or {})]
-        seconds = cpu + blocked + queued + collate + sum(extra for _, extra in long)
-        if (each := (cpu + blocked) / SIZE) > LONG_SECONDS:
-            long = [(key, each + (slow or {}).get(key, 0.0)) for key in range(number * SIZE, (number + 1) * SIZE)]
-        notes = Notes([(LOADING, 1), (COLLATING, int(collate > 0))], long, None, None, None)
-        trace = Trace(worker, 0.0, seconds, queued, number >= max(1, self.setup.workers), notes, None)
-        self.stats.tasks.add(trace, SIZE, cpu + collate, collate, began + seconds)
-        return began + seconds
-
     def memory(self, *sizes):
+        """Gives each worker these readings of its private bytes, a tenth of a second apart."""
         for worker in range(self.setup.workers):
-            for second, size in enumerate(sizes):
-                trace = Trace(worker, 0.0, 0.0, 0.0, True, Notes([], [], int(size), 1, None), None)
-                self.stats.tasks.add(trace, 0, 0.0, 0.0, 100.0 + second / 10)
+            for tenths, size in enumerate(sizes):
+                notes = Notes([], [], int(size), 1, None)
+                trace = Trace(worker, ended=0.0, seconds=0.0, queued=0.0, warm=True, notes=notes, stream=None)
+                self.stats.tasks.add(trace, samples=0, cpu=0.0, collating=0.0, ended=100.0 + tenths / 10)
         return self
 
     def report(self):
-        return report_on(self.setup, self.stats)
+        return Report(diagnose(self.setup, self.stats))
 
     def kinds(self):
         return [finding.kind for finding in self.report().findings]
 
     def first(self):
         return self.report().findings[0]
+
+    def _call(self, kind, until):
+        asked = self.now
+        self.now = max(self.now, until)
+        self.stats.steps.add([(kind, asked, self.now, self._sampler_seconds)])
+
+    def _load(self, number, worker, began, cpu=1e-4, blocked=0.0, queued=0.0, collate=0.0, slow=None):
+        """Adds the task for one batch, and returns when it ends. `slow` maps an index to its extra time."""
+        slow = slow or {}
+        keys = range(number * BATCH_SIZE, (number + 1) * BATCH_SIZE)
+        long_samples = [(key, slow[key]) for key in keys if key in slow]
+        seconds = cpu + blocked + queued + collate + sum(extra for _, extra in long_samples)
+        per_sample = (cpu + blocked) / BATCH_SIZE
+        if per_sample > LONG_SECONDS:
+            long_samples = [(key, per_sample + slow.get(key, 0.0)) for key in keys]
+        locations = [(LOADING, 1), (COLLATING, 1 if collate > 0 else 0)]
+        notes = Notes(locations, long_samples, None, None, None)
+        warm = number >= max(1, self.setup.workers)
+        trace = Trace(worker, ended=0.0, seconds=seconds, queued=queued, warm=warm, notes=notes, stream=None)
+        self.stats.tasks.add(trace, samples=BATCH_SIZE, cpu=cpu + collate, collating=collate, ended=began + seconds)
+        return began + seconds

@@ -1,127 +1,247 @@
-"""The page's charts, as SVG with no script. They share one time axis, and hold no text of the user's."""
+"""The page's charts, as SVG with no script. Time runs from left to right, and no text in them is the user's.
+
+They need stats with at least one call.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
+from unstall._doctor.formatting import duration, size
+from unstall._doctor.measures import EPSILON
 from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, STARTED
-from unstall._doctor.words import duration, size
 
-_LEFT, _PLOT, _RIGHT = 74, 860, 14
-_TOP, _BOTTOM = 8, 22
-_WAIT_HEIGHT, _MEMORY_HEIGHT = 110, 70
-_LANES_HEIGHT, _TALLEST_LANE, _LEAST_LABELLED_LANE = 240, 16, 11
-_THINNEST = 0.7  # anything shorter is drawn this wide, or merged with its neighbour
-_MOST_BOUNDARIES = 215  # more would paint the chart over
+# All sizes are in pixels.
+_PLOT_WIDTH = 860
+_LEFT_MARGIN = 74
+_RIGHT_MARGIN = 14
+_TOP_MARGIN = 8
+_BOTTOM_MARGIN = 22
+
+_WAIT_HEIGHT = 110
+_MEMORY_HEIGHT = 70
+_MAX_LOADING_HEIGHT = 240
+_MAX_ROW_HEIGHT = 16
+_LABEL_HEIGHT = 11  # where rows are thinner, only some get a label
+_MIN_WIDTH = 0.7  # anything shorter is drawn this wide, or merged with its neighbour
+
+_MAX_BOUNDARIES = 215  # more would paint the chart over
 _COLOURS = ("#2f7ed8", "#e08a00", "#2a9d6a", "#a05bd0", "#d6537a", "#3aa6b9")
 
 
-class Charts:
-    def __init__(self, stats: Stats) -> None:
-        self._stats, self._calls = stats, stats.steps.calls
-        self._start, self._end = self._calls[0][1], self._calls[-1][2]
-        self._origin = stats.steps.began or 0.0
+class _TimeAxis(NamedTuple):
+    """The time that one chart covers."""
 
-    def waits(self) -> str:
-        """A bar for each call: as wide as it lasted and as high, and the tallest where several share a pixel."""
-        bars: dict[float, tuple[float, float, int, int]] = {}
-        step = self._stats.steps.batches - sum(call[0] == DELIVERED for call in self._calls)
-        for kind, asked, returned, _ in self._calls:
-            step += kind == DELIVERED
-            pixel = round(self._x(asked))
-            bars[pixel] = max(bars.get(pixel, (0.0, 0.0, 0, 0)), (returned - asked, asked, kind, step))
-        top = _round_up(max(bar[0] for bar in bars.values()))
-        shapes = []
-        for wait, asked, kind, step in bars.values():
-            height = max(0.5, wait / top * _WAIT_HEIGHT)
-            name = {DELIVERED: f"step {step}", STARTED: "iter()"}.get(kind, "the end of the epoch")
-            shapes.append(
-                f'<rect class="{"wait" if kind == DELIVERED else "edge"}" x="{self._x(asked):.1f}" '
-                f'y="{_TOP + _WAIT_HEIGHT - height:.1f}" width="{self._width(asked, asked + wait):.1f}" '
-                f'height="{height:.1f}"><title>{name}: {duration(wait)}</title></rect>'
-            )
-        labels = [(_TOP + _WAIT_HEIGHT * (1 - share), duration(top * share)) for share in (0, 0.5, 1)]
-        return self._chart("The wait at each step", _WAIT_HEIGHT, shapes, labels, grid=True)
+    start: float
+    end: float
+    origin: float  # the loader's first call, from which the ticks count
 
-    def lanes(self, name: str) -> str:
-        """`name` labels a lane, with ``{}`` for the worker's number."""
-        spans: dict[int, list[tuple[float, float]]] = {}
-        for task in self._stats.tasks.latest:
-            if task.start + task.seconds > self._start and task.start < self._end:
-                spans.setdefault(task.worker, []).append((task.start, task.start + task.seconds))
-        if not spans:
-            return ""
-        lane, shapes, labels = min(_TALLEST_LANE, _LANES_HEIGHT / len(spans)), [], []
-        for row, worker in enumerate(sorted(spans)):
-            y = _TOP + row * lane
-            path = "".join(
-                f"M{left:.1f} {y + 0.12 * lane:.1f}h{width:.1f}v{0.76 * lane:.1f}h{-width:.1f}z"
-                for left, width in self._merged(sorted(spans[worker]))
-            )
-            shapes.append(f'<path fill="{_COLOURS[worker % len(_COLOURS)]}" d="{path}"/>')
-            if row % math.ceil(_LEAST_LABELLED_LANE / lane) == 0:
-                labels.append((y + lane / 2, name.format(worker)))
-        return self._chart("When each worker was loading", lane * len(spans), shapes, labels, grid=False)
+    def x(self, when: float) -> float:
+        """Where a time is drawn. One outside the chart is drawn at its edge."""
+        share = (when - self.start) / max(self.end - self.start, EPSILON)
+        return _LEFT_MARGIN + _PLOT_WIDTH * min(1.0, max(0.0, share))
 
-    def memory(self) -> str:
-        lines = {
-            worker: points
-            for worker, readings in self._stats.tasks.memory.items()
-            if (points := [reading for reading in readings if reading[0] >= self._origin])
-        }
-        if not lines:
-            return ""
-        top, shapes = _round_up(max(count for points in lines.values() for _, count in points)), []
-        whole = Charts(self._stats)
-        whole._start = self._origin  # memory is kept for the whole run
-        for worker, points in lines.items():
-            places = [f"{whole._x(when):.1f},{_TOP + _MEMORY_HEIGHT * (1 - count / top):.1f}" for when, count in points]
-            shapes.append(
-                f'<polyline class="memory" stroke="{_COLOURS[worker % len(_COLOURS)]}" '
-                f'points="{" ".join([places[0], *places])}"><title>worker {worker}</title></polyline>'
-            )
-        labels = [(_TOP + _MEMORY_HEIGHT * (1 - share), size(top * share)) for share in (0, 0.5, 1)]
-        return whole._chart("The private memory of each worker", _MEMORY_HEIGHT, shapes, labels, grid=True)
+    def width(self, start: float, end: float) -> float:
+        return max(_MIN_WIDTH, self.x(end) - self.x(start))
 
-    def _x(self, when: float) -> float:
-        return _LEFT + _PLOT * min(1.0, max(0.0, (when - self._start) / max(self._end - self._start, 1e-9)))
+    def ticks(self) -> list[float]:
+        """Up to about ten round numbers of seconds since the origin."""
+        spacing = _round_up((self.end - self.start) / 10)
+        first = math.ceil((self.start - self.origin) / spacing)
+        last = int((self.end - self.origin) / spacing)
+        return [number * spacing for number in range(first, last + 1)]
 
-    def _width(self, start: float, end: float) -> float:
-        return max(_THINNEST, self._x(end) - self._x(start))
 
-    def _merged(self, spans: Iterable[tuple[float, float]]) -> Iterator[tuple[float, float]]:
-        """The left edge and the width of each shape. Tasks that are wide enough keep a gap between them."""
-        left = right = None
-        for start, end in spans:
-            x, width = self._x(start), self._width(start, end)
-            width -= _THINNEST * (width > 4 * _THINNEST)
-            if left is not None and right is not None and x > right + _THINNEST / 2:
-                yield left, right - left
-                left = None
-            left, right = x if left is None else left, max(right or 0.0, x + width)
-        if left is not None and right is not None:
+class _AxisLabel(NamedTuple):
+    """A label on the left of a chart."""
+
+    y: float
+    text: str
+
+
+class _WaitBar(NamedTuple):
+    """One call in the chart of waits. The seconds come first, so that bars compare by height."""
+
+    seconds: float = 0.0
+    asked: float = 0.0
+    kind: int = STARTED
+    step: int = 0
+
+
+def wait_chart(stats: Stats) -> str:
+    """A bar for each call on the timeline, as wide and as high as it lasted."""
+    axis = _timeline_axis(stats)
+    bars = _tallest_bars(stats, axis)
+    top = _round_up(max(bar.seconds for bar in bars))
+    shapes = [_bar_shape(bar, axis, top) for bar in bars]
+    labels = _scale_labels(_WAIT_HEIGHT, top, duration)
+    return _svg("The wait at each step", stats, axis, _WAIT_HEIGHT, shapes, labels, grid=True)
+
+
+def loading_chart(stats: Stats, row_label: str) -> str:
+    """A row for each worker, which shows its tasks. It is empty if the timeline has none.
+
+    `row_label` may have ``{}`` for the worker's number.
+    """
+    axis = _timeline_axis(stats)
+    spans: defaultdict[int, list[tuple[float, float]]] = defaultdict(list)
+    for task in stats.tasks.latest:
+        if task.end > axis.start and task.start < axis.end:
+            spans[task.worker].append((task.start, task.end))
+    if not spans:
+        return ""
+
+    row_height = min(_MAX_ROW_HEIGHT, _MAX_LOADING_HEIGHT / len(spans))
+    rows_per_label = math.ceil(_LABEL_HEIGHT / row_height)
+    shapes = []
+    labels = []
+    for row, worker in enumerate(sorted(spans)):
+        y = _TOP_MARGIN + row * row_height
+        path = "".join(
+            f"M{left:.1f} {y + 0.12 * row_height:.1f}h{width:.1f}v{0.76 * row_height:.1f}h{-width:.1f}z"
+            for left, width in _merge_spans(sorted(spans[worker]), axis)
+        )
+        shapes.append(f'<path fill="{_colour_of(worker)}" d="{path}"/>')
+        if row % rows_per_label == 0:
+            labels.append(_AxisLabel(y + row_height / 2, row_label.format(worker)))
+    return _svg("When each worker was loading", stats, axis, row_height * len(spans), shapes, labels, grid=False)
+
+
+def memory_chart(stats: Stats) -> str:
+    """A line for each worker's private memory. It is empty if there is no reading."""
+    timeline = _timeline_axis(stats)
+    axis = timeline._replace(start=timeline.origin)  # memory is kept for the whole run
+    lines = {}
+    for worker, all_readings in stats.tasks.memory.items():
+        readings = [reading for reading in all_readings if reading.when >= axis.origin]
+        if readings:
+            lines[worker] = readings
+    if not lines:
+        return ""
+
+    top = _round_up(max(reading.private_bytes for readings in lines.values() for reading in readings))
+    shapes = []
+    for worker, readings in lines.items():
+        points = [f"{axis.x(when):.1f},{_y(_MEMORY_HEIGHT, private / top):.1f}" for when, private in readings]
+        line = " ".join([points[0], *points])  # the first twice, so that a single reading shows as a dot
+        shapes.append(
+            f'<polyline class="memory" stroke="{_colour_of(worker)}" '
+            f'points="{line}"><title>worker {worker}</title></polyline>'
+        )
+    labels = _scale_labels(_MEMORY_HEIGHT, top, size)
+    return _svg("The private memory of each worker", stats, axis, _MEMORY_HEIGHT, shapes, labels, grid=True)
+
+
+def boundary_stride(stats: Stats) -> int:
+    """The charts draw a line at the start of one epoch in so many."""
+    return max(1, math.ceil(len(_epoch_starts(stats)) / _MAX_BOUNDARIES))
+
+
+def _epoch_starts(stats: Stats) -> list[float]:
+    return [asked for kind, asked, _, _ in stats.steps.calls if kind == STARTED]
+
+
+def _timeline_axis(stats: Stats) -> _TimeAxis:
+    """The axis that covers the latest calls."""
+    _, first_asked, _, _ = stats.steps.calls[0]
+    _, _, last_returned, _ = stats.steps.calls[-1]
+    return _TimeAxis(start=first_asked, end=last_returned, origin=stats.steps.began or 0.0)
+
+
+def _tallest_bars(stats: Stats, axis: _TimeAxis) -> list[_WaitBar]:
+    """The longest of the calls that begin at each pixel."""
+    calls = stats.steps.calls
+    steps_shown = sum(1 for kind, _, _, _ in calls if kind == DELIVERED)
+    step = stats.steps.batches - steps_shown
+    by_pixel: defaultdict[int, _WaitBar] = defaultdict(_WaitBar)
+    for kind, asked, returned, _ in calls:
+        if kind == DELIVERED:
+            step += 1
+        pixel = round(axis.x(asked))
+        by_pixel[pixel] = max(by_pixel[pixel], _WaitBar(returned - asked, asked, kind, step))
+    return list(by_pixel.values())
+
+
+def _bar_shape(bar: _WaitBar, axis: _TimeAxis, top: float) -> str:
+    style = "edge"
+    if bar.kind == DELIVERED:
+        style = "wait"
+        name = f"step {bar.step}"
+    elif bar.kind == STARTED:
+        name = "iter()"
+    else:
+        name = "the end of the epoch"
+    width = axis.width(bar.asked, bar.asked + bar.seconds)
+    height = max(0.5, bar.seconds / top * _WAIT_HEIGHT)
+    y = _TOP_MARGIN + _WAIT_HEIGHT - height
+    return (
+        f'<rect class="{style}" x="{axis.x(bar.asked):.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}">'
+        f"<title>{name}: {duration(bar.seconds)}</title></rect>"
+    )
+
+
+def _merge_spans(spans: Iterable[tuple[float, float]], axis: _TimeAxis) -> Iterator[tuple[float, float]]:
+    """Turns sorted starts and ends into the left edge and the width of each shape, merging those that touch."""
+    left = None
+    right = 0.0
+    for start, end in spans:
+        x = axis.x(start)
+        width = axis.width(start, end)
+        if width > 4 * _MIN_WIDTH:  # a task that is wide enough keeps a gap before the next
+            width -= _MIN_WIDTH
+        if left is None:
+            left = x
+        elif x > right + _MIN_WIDTH / 2:
             yield left, right - left
+            left = x
+        right = max(right, x + width)
+    if left is not None:
+        yield left, right - left
 
-    def _chart(self, name: str, height: float, shapes: list[str], labels: list[tuple[float, str]], grid: bool) -> str:
-        floor, parts = _TOP + height, []
-        for y, label in labels:
-            parts.append(f'<text x="{_LEFT - 8}" y="{y + 4:.1f}" text-anchor="end">{label}</text>')
-            parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}h{_PLOT}"/>' * grid)
-        tick = _round_up((self._end - self._start) / 10)
-        for count in range(math.ceil((self._start - self._origin) / tick), int((self._end - self._origin) / tick) + 1):
-            x, label = self._x(self._origin + count * tick), f"{count * tick:.10g} s"
-            parts.append(f'<text x="{x:.1f}" y="{floor + 16:.1f}" text-anchor="middle">{label}</text>')
-        starts = [asked for kind, asked, _, _ in self._calls if kind == STARTED]
-        boundaries = "".join(f"M{self._x(when):.1f} {_TOP}V{floor:.1f}" for when in starts[:: self.boundary_stride()])
-        box = f"0 0 {_LEFT + _PLOT + _RIGHT} {floor + _BOTTOM:.0f}"
-        body = "".join([*parts, *shapes, f'<path class="boundary" d="{boundaries}"/>'])
-        return f'<svg viewBox="{box}" role="img" aria-label="{name}">{body}</svg>'
 
-    def boundary_stride(self) -> int:
-        return max(1, math.ceil(sum(call[0] == STARTED for call in self._calls) / _MOST_BOUNDARIES))
+def _svg(
+    name: str, stats: Stats, axis: _TimeAxis, height: float, shapes: list[str], labels: list[_AxisLabel], *, grid: bool
+) -> str:
+    """Makes a chart of `shapes`, with the labels of both axes and a dashed line at the start of epochs."""
+    bottom = _TOP_MARGIN + height
+    parts = []
+    for label in labels:
+        parts.append(f'<text x="{_LEFT_MARGIN - 8}" y="{label.y + 4:.1f}" text-anchor="end">{label.text}</text>')
+        if grid:
+            parts.append(f'<path class="grid" d="M{_LEFT_MARGIN} {label.y:.1f}h{_PLOT_WIDTH}"/>')
+    for seconds in axis.ticks():
+        x = axis.x(axis.origin + seconds)
+        parts.append(f'<text x="{x:.1f}" y="{bottom + 16:.1f}" text-anchor="middle">{seconds:.10g} s</text>')
+    parts += shapes
+
+    starts = _epoch_starts(stats)[:: boundary_stride(stats)]
+    boundaries = "".join(f"M{axis.x(when):.1f} {_TOP_MARGIN}V{bottom:.1f}" for when in starts)
+    parts.append(f'<path class="boundary" d="{boundaries}"/>')
+
+    box = f"0 0 {_LEFT_MARGIN + _PLOT_WIDTH + _RIGHT_MARGIN} {bottom + _BOTTOM_MARGIN:.0f}"
+    body = "".join(parts)
+    return f'<svg viewBox="{box}" role="img" aria-label="{name}">{body}</svg>'
+
+
+def _y(height: float, share: float) -> float:
+    """Where a value is drawn that is this `share` of the top of the scale."""
+    return _TOP_MARGIN + height * (1 - share)
+
+
+def _scale_labels(height: float, top: float, format_value: Callable[[float], str]) -> list[_AxisLabel]:
+    return [_AxisLabel(_y(height, share), format_value(top * share)) for share in (0, 0.5, 1)]
+
+
+def _colour_of(worker: int) -> str:
+    return _COLOURS[worker % len(_COLOURS)]
 
 
 def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Rounds up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
-    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value or factor == 10)
+    for factor in (1, 2, 5):
+        if factor * power >= value:
+            return factor * power
+    return 10 * power

@@ -1,4 +1,4 @@
-"""From a live loader to its report."""
+"""Reads a live loader's configuration into a `Setup`, and makes the report that ``loader.report()`` returns."""
 
 import os
 from typing import Any
@@ -8,10 +8,11 @@ from torch.utils import data
 from unstall import _system
 from unstall._config.arguments import given_factor
 from unstall._datasets.caching import CachedDataset
+from unstall._doctor.diagnosis import diagnose
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Setup
-from unstall._doctor.report import Report, report_on
+from unstall._doctor.report import Report
 from unstall._inspect.python_objects import heaviest
 from unstall._sampling import samplers
 from unstall._system.topology import current_topology, local_ranks
@@ -21,54 +22,91 @@ _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice 
 
 
 def report_for(loader: Any, events: Events, is_ours: bool) -> Report:
-    return report_on(describe(loader, events.made_at, is_ours), events.snapshot())
+    """Reports on what `events` has recorded so far. `loader` and `is_ours` are as for `setup_of`."""
+    setup = setup_of(loader, events.made_at, is_ours)
+    return Report(diagnose(setup, events.snapshot()))
 
 
-def describe(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
-    """`loader` is a ``DataLoader``, or what ``prefetch`` returns. `is_ours` says it is an ``unstall.DataLoader``."""
+def setup_of(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
+    """Describes a ``DataLoader``, or what ``prefetch`` returns. `is_ours` says that it is an ``unstall.DataLoader``."""
     is_remote = is_ours and loader.backend != "local"
     common: dict[str, Any] = {
         "made_at": made_at,
         "rank": _rank(),
         "local_ranks": local_ranks(),
         "cores": _CLUSTER_CORES if is_remote else _system.cores_of_this_rank() * local_ranks(),
+        "remote": is_remote,
     }
-    if not isinstance(loader, data.DataLoader):
-        return Setup("prefetch", _name_of(probes.source_of(loader)), iterable=True, by_sample=False, **common)
-    ours: Any = loader
-    dataset, iterable = loader.dataset, probes.is_stream(loader)
-    *_, sampler = layers = list(samplers.layers(probes.index_sampler_of(loader)))
-    sampler = next((layer for layer in layers if not type(layer).__module__.startswith("torch.")), sampler)
-    inner = dataset.dataset if type(dataset) is data.Subset else dataset
-    is_default = loader.collate_fn in (data.default_collate, data.default_convert)
+    if isinstance(loader, data.DataLoader):
+        return _data_loader_setup(loader, is_ours, common)
+    source = probes.source_of(loader)
+    return Setup(kind="prefetch", dataset=_name_of(source), iterable=True, by_sample=False, **common)
+
+
+def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Setup:
+    dataset = loader.dataset
+    is_iterable = probes.is_stream(loader)
+    sampler_layers = list(samplers.layers(probes.index_sampler_of(loader)))
+
+    # The report names the user's own dataset, and not what wraps it.
+    named_dataset: Any = dataset
+    if type(dataset) is data.Subset:
+        named_dataset = dataset.dataset
+    is_cached = isinstance(named_dataset, CachedDataset)
+    if is_cached:
+        named_dataset = named_dataset.dataset
+
+    batch_size = None
+    if type(sampler_layers[0]) is data.BatchSampler:
+        batch_size = getattr(loader.batch_sampler, "batch_size", None)
+
+    collate_fn = None
+    if loader.collate_fn not in (data.default_collate, data.default_convert):
+        collate_fn = _name_of(loader.collate_fn)
+
     return Setup(
         kind="unstall" if is_ours else "torch",
-        dataset=_name_of(inner.dataset if isinstance(inner, CachedDataset) else inner),
+        dataset=_name_of(named_dataset),
         workers=int(loader.num_workers),
-        remote=is_remote,
-        threads=ours.threads_per_worker if is_ours else 1,
-        batch_size=getattr(loader.batch_sampler, "batch_size", None) if type(layers[0]) is data.BatchSampler else None,
-        batches=probes.certain_length(loader),
-        iterable=iterable,
-        by_sample=not iterable and not (loader.batch_sampler is not None and fetch.takes_batches(dataset)),
-        cached=isinstance(inner, CachedDataset),
-        torch_mode=is_ours and ours.mode == "torch",
+        threads=loader.threads_per_worker if is_ours else 1,
+        batch_size=batch_size,
+        batches_per_epoch=probes.certain_length(loader),
+        iterable=is_iterable,
+        by_sample=not is_iterable and not _loads_whole_batches(loader),
+        cached=is_cached,
+        torch_mode=is_ours and loader.mode == "torch",
         persistent=loader.persistent_workers,
-        capped=is_ours and given_factor(loader) is not None,
-        sampler=_name_of(sampler),
-        collate_fn=None if is_default else _name_of(loader.collate_fn),
-        holding=heaviest(dataset) if loader.num_workers else None,
+        has_prefetch_factor=is_ours and given_factor(loader) is not None,
+        sampler=_sampler_name(sampler_layers),
+        collate_fn=collate_fn,
+        python_objects=heaviest(dataset) if loader.num_workers else None,
         **common,
     )
 
 
+def _loads_whole_batches(loader: Any) -> bool:
+    return loader.batch_sampler is not None and fetch.takes_batches(loader.dataset)
+
+
+def _sampler_name(layers: list[Any]) -> str:
+    """The name of the outermost sampler that is not torch's, or else of the innermost."""
+    for layer in layers:
+        if not type(layer).__module__.startswith("torch."):
+            return _name_of(layer)
+    return _name_of(layers[-1])
+
+
 def _rank() -> int:
     rank, ranks = current_topology()
-    given = os.environ.get("RANK", "")  # by a launcher, to a script that may make no process group
-    return int(given) if ranks == 1 and given.isdecimal() else rank
+    from_launcher = os.environ.get("RANK", "")  # the script may make no process group
+    if ranks == 1 and from_launcher.isdecimal():
+        return int(from_launcher)
+    return rank
 
 
 def _name_of(value: Any) -> str:
     """A function's or a generator's own name, or else its class's. No ``__getattr__`` of the user's runs."""
-    is_named = type(value).__name__ in ("function", "method", "generator")
-    return str(value.__name__ if is_named else type(value).__name__)
+    class_name = type(value).__name__
+    if class_name in ("function", "method", "generator"):
+        return str(value.__name__)
+    return str(class_name)

@@ -1,189 +1,276 @@
-"""Rates, and the wait split by cause. Pure arithmetic on a loader's record."""
+"""The rates of a loader, and its wait split by cause. This is pure arithmetic on its setup and stats."""
 
 import itertools
 import statistics
 from dataclasses import dataclass
 
-from unstall._doctor.recording.records import Setup, Work
+from unstall._doctor.recording.durations import DurationGroup
+from unstall._doctor.recording.records import Setup, TaskTotals
 from unstall._doctor.recording.stats import Stats
-from unstall._doctor.recording.steps import DELIVERED, Steps
+from unstall._doctor.recording.steps import DELIVERED, StepStats
 
-# A gap between steps is a pause (validation, a checkpoint, compiling) if it is this long, and this rare.
-_PAUSE_FACTOR, _PAUSE_RARITY = 10, 0.05
-_STRAGGLER_FACTOR, _STRAGGLER_RARITY = 8, 0.15
-_CONTENDED = 0.1  # of a worker's time with the GIL held
+EPSILON = 1e-9  # stands in for a divisor of zero
+
+# Gaps between steps are pauses (validation, a checkpoint, compiling) if they are so many times the median, and rare.
+_PAUSE_FACTOR = 10
+_MAX_PAUSE_SHARE = 0.05
+
+# Samples or tasks are stragglers on the same two conditions.
+_STRAGGLER_FACTOR = 8
+_MAX_STRAGGLER_SHARE = 0.15
+
+_CONTENDED_GIL_SHARE = 0.1  # of a worker's time with the GIL held
 _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
-_LEAST_QUEUED = 0.25  # of a batch's time: on any machine, a thread waits a little for its core
-_FELT_WAIT = 0.1  # of a step: if training waits this long, whatever loads in the background never rests
-# A wait this far above the mean is a pause, and this share of at least so many distances makes a period.
-_LONG_WAIT, _REGULAR, _LEAST_DISTANCES = 1.3, 0.7, 4
+_MIN_QUEUED_SHARE = 0.25  # of a batch's time: on any machine, a thread waits a little for its core
+_SATURATED_WAIT_SHARE = 0.1  # of a step: if training waits this long, whatever loads in the background never rests
+
+# A wait is long if it is so many times the mean. Long waits have a period if enough of the distances between them
+# are equal.
+_LONG_WAIT_FACTOR = 1.3
+_MIN_DISTANCES = 4
+_MIN_EQUAL_SHARE = 0.7
 
 
 @dataclass(frozen=True)
-class Load:
-    """The seconds that one batch takes whoever loads it, summed over threads, and stragglers aside."""
+class BatchCost:
+    """What the average batch takes to load, in seconds, summed over threads. Stragglers count only in `straggling`."""
 
     seconds: float = 0.0
-    cpu: float = 0.0
+    cpu: float = 0.0  # on a core
     queued: float = 0.0  # ready to run, with no core free
     collating: float = 0.0
     straggling: float = 0.0  # what stragglers add, on average
-    samples: float = 0.0
+    samples: float = 0.0  # in the batch
 
     @property
     def blocked(self) -> float:
+        """The time in which it neither ran nor was ready to, as when it waits for storage."""
         return max(0.0, self.seconds - self.cpu - self.queued)
 
     @property
     def waits_for_cores(self) -> bool:
-        return self.queued > _LEAST_QUEUED * self.seconds
+        return self.queued > _MIN_QUEUED_SHARE * self.seconds
 
 
 class Measures:
-    """All times are in seconds."""
+    """The figures of one loader, from which the findings are drawn. A `Diagnosis` owns it.
+
+    It is made for one report, from stats that no longer change. All times are in seconds.
+    """
 
     def __init__(self, setup: Setup, stats: Stats) -> None:
-        self.setup, self.stats = setup, stats
-        steps, tasks = stats.steps, stats.tasks
-        self.batches = steps.batches
-        self.step, self.pauses = _step_and_pauses(steps)
-        self.wait = steps.wait
-        self.loop = self.wait + self.step * self.batches  # the time in the loop over this loader, less the pauses
-        self.wait_share = min(1.0, self.wait / self.loop) if self.loop > 0 else 0.0
-        self.first_start = steps.first.starting + steps.first.imports  # which no advice removes
-        self.steady = self.loop - self.first_start  # what every later epoch is like
+        self.setup = setup
+        self.stats = stats
+        steps = stats.steps
 
-        self.workers = setup.workers if setup.kind == "torch" else tasks.workers
-        self.overlaps = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1  # with the training step
+        # The training loop over this loader.
+        self.batches = steps.batches
+        self.step_seconds = _mean_step_seconds(steps)
+        self.wait_seconds = steps.wait_seconds
+        self.loop_seconds = self.wait_seconds + self.step_seconds * self.batches  # less the pauses
+        self.wait_share = _share(self.wait_seconds, of=self.loop_seconds)
+        self.first_start_seconds = steps.first_epoch.starting + steps.first_epoch.imports  # which no advice removes
+        self.steady_seconds = self.loop_seconds - self.first_start_seconds  # what every later epoch is like
+
+        # Who loads. unstall's loader may run another number of workers than it was given.
+        self.workers = setup.workers if setup.kind == "torch" else stats.tasks.workers
+        self.loads_in_background = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1
         self.processes = max(1, self.workers)
-        self.lanes = self.processes * setup.threads
-        self.stragglers, straggling = self._stragglers()
-        self.load = self._load(straggling)
-        # Between two batches, if the workers never rest. Each collates on one thread.
-        self.interval = max(self.load.seconds / self.lanes, self.load.collating / self.processes)
-        self.cores = max(1.0, setup.cores / setup.local_ranks)
-        self._split_wait(straggling)
+        self.total_threads = self.processes * setup.threads
+        self.cores = max(1.0, setup.cores / setup.local_ranks)  # of this rank
+
+        # What loading costs.
+        self.stragglers = self._find_stragglers()
+        self.cost = self._batch_cost()
+        # The time between two batches, if the workers never rest. Each collates on one thread.
+        self.interval = max(self.cost.seconds / self.total_threads, self.cost.collating / self.processes)
+
+        # The wait, by cause. The sampler's part is in the stats.
+        self.lost_to_supply = self._supply_deficit()
+        self.lost_to_refilling = self._avoidable_refilling()
+        self.lost_to_ending = self._avoidable_ending()
+        restarting = steps.later_epochs.starting + steps.later_epochs.imports
+        self.lost_at_boundaries = restarting + self.lost_to_refilling + self.lost_to_ending
+        rest_of_mid_epoch = max(0.0, steps.mid_epoch_seconds - self.lost_to_supply)
+        self.lost_to_stragglers = min(rest_of_mid_epoch, self.stragglers.seconds)
+        self.unexplained_wait = rest_of_mid_epoch - self.lost_to_stragglers
+        if self._supply_is_marginal():
+            self.lost_to_supply += self.unexplained_wait
+            self.unexplained_wait = 0.0
 
     @property
     def rate(self) -> float:
-        """Steps per second."""
-        return self.batches / self.steady if self.steady > 0 else 0.0
+        """The steps per second, without the first start of the workers."""
+        if self.steady_seconds <= 0:
+            return 0.0
+        return self.batches / self.steady_seconds
 
     @property
-    def main_cpu(self) -> float:
-        """The CPU time of one step."""
-        stats, tasks = self.stats, self.stats.tasks
-        cpu = stats.main_cpu - (0.0 if self.workers else tasks.warm.cpu + tasks.cold.cpu)
-        share = min(1.0, self.loop / stats.steps.span) if stats.steps.span > 0 else 0.0
-        return min(max(0.0, cpu) * share / max(1, self.batches), self.step * self.cores)
+    def step_cpu(self) -> float:
+        """The CPU time that the main process takes for one step, without any loading."""
+        stats = self.stats
+        cpu = stats.main_cpu
+        if not self.workers:
+            cpu -= stats.tasks.warm.cpu + stats.tasks.cold.cpu
+        in_loop = max(0.0, cpu) * _share(self.loop_seconds, of=stats.steps.run_seconds)
+        return min(in_loop / max(1, self.batches), self.step_seconds * self.cores)
 
-    def rate_without(self, seconds: float) -> float:
-        return self.batches / max(self.steady - seconds, self.step * self.batches, 1e-9)
-
-    def rate_with(self, interval: float, cpu: float) -> float:
-        """The rate if workers that stay gave a batch at each `interval`, for `cpu` seconds on a core."""
-        in_trainer = self.step + self.stats.steps.sampler / max(1, self.batches)
-        return 1 / max(in_trainer, interval, (cpu + self.main_cpu) / self.cores, 1e-9)
-
-    def _stragglers(self) -> tuple[int, float]:
-        tasks = self.stats.tasks
-        work, factor, threads = tasks.warm, _STRAGGLER_FACTOR, self.setup.threads
-        if work.cpu * threads > _CONTENDED * work.seconds:  # any sample may wait out the other threads' turns
-            factor *= threads
-        if self.has_indices:
-            loading = max(0.0, work.seconds - work.collating)
-            among = work.samples
-            count, seconds = tasks.long_samples.outliers(among, loading, factor)
-        else:
-            among = work.tasks
-            count, seconds = tasks.long_tasks.outliers(among, work.seconds, factor)
-        return (count, seconds) if count <= _STRAGGLER_RARITY * among else (0, 0.0)
+    @property
+    def sampler_seconds_per_batch(self) -> float:
+        return self.stats.steps.sampler_seconds / max(1, self.batches)
 
     @property
     def has_indices(self) -> bool:
-        """Whether slow samples were seen one by one, or only their batches."""
-        return self.setup.by_sample and bool(self.stats.tasks.spots)
+        """Whether slow samples were seen one by one. Otherwise only their batches were."""
+        return self.setup.by_sample and bool(self.stats.tasks.locations)
 
-    def _load(self, straggling: float) -> Load:
-        setup, steps, tasks = self.setup, self.stats.steps, self.stats.tasks
-        both = tasks.warm + tasks.cold
-        if not both.tasks:  # all that is known is how long the trainer waited
-            if self.workers:
-                return Load()
-            wait = steps.midway / max(1, self.batches - steps.epochs)
-            seconds = wait + self.step if self.overlaps and wait > _FELT_WAIT * self.step else wait
-            return Load(seconds, cpu=seconds, samples=setup.batch_size or 0)
-        work = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else both
-        batches = self._batches_in(work, both)
-        usual = max(0.0, work.seconds - straggling)
-        cpu = min(work.cpu, usual * tasks.busy_threads)
-        if setup.threads > 1 and not self.workers:  # the threads' CPU time is the trainer's, less its steps at most
-            cpu = max(cpu, (self.stats.main_cpu / max(1, self.batches) - self.step) * batches)
-        return Load(
-            seconds=usual / batches,
-            cpu=cpu / batches,
-            queued=min(work.queued, max(0.0, usual - cpu / tasks.busy_threads)) / batches,
-            collating=min(work.collating, usual) / batches,
-            straggling=(work.seconds - usual) / batches,
-            samples=work.samples / batches,
-        )
+    def rate_without(self, seconds: float) -> float:
+        """The steps per second to expect if the wait were shorter by `seconds` in all."""
+        return self.batches / max(self.steady_seconds - seconds, self.step_seconds * self.batches, EPSILON)
 
-    def _batches_in(self, work: Work, both: Work) -> float:
-        """unstall's tasks are parts or bundles of batches, and some are loaded that no step asks for."""
-        if self.setup.kind != "unstall" or self.setup.iterable or not work.samples:
-            return work.tasks
-        size = both.samples / max(1, self.batches)
-        return work.samples / min(size, self.setup.batch_size or size)
-
-    def _split_wait(self, straggling: float) -> None:
-        steps = self.stats.steps
-        later_epochs = max(0, steps.epochs - 1)
-        deficit = self.batches * max(0.0, self.interval - (self.step if self.overlaps else 0.0))
-        # Workers that cannot keep up are as busy during an epoch's first wait as during any other.
-        self.lost_to_supply = min(deficit, steps.midway + steps.later.refilling + steps.first.refilling)
-        in_first_waits = max(0.0, self.lost_to_supply - steps.midway)
-        if not self.overlaps:
-            in_first_waits = self.interval * steps.epochs
-        self.refilling = max(0.0, steps.later.refilling - in_first_waits * later_epochs / max(1, steps.epochs))
-        self.closing = steps.closing * min(1.0, later_epochs / max(1, steps.ends))
-        self.lost_at_boundaries = steps.later.starting + steps.later.imports + self.refilling + self.closing
-
-        left = max(0.0, steps.midway - self.lost_to_supply)
-        self.lost_to_stragglers = min(left, straggling)
-        self.unexplained = left - self.lost_to_stragglers
-        usual_wait = self.usual_wait()
-        is_starved = self.load.queued > self.load.cpu  # torch's trainer needs the worker awake to receive a tensor
-        is_tight = self.interval >= max(_BARELY_KEEPS_UP * self.step, 0.0 if is_starved else usual_wait)
-        lacks_work = self.setup.threads > 1 and min(self.load.seconds, usual_wait) > self.step  # for all its threads
-        if is_tight or lacks_work:
-            self.lost_to_supply += self.unexplained
-            self.unexplained = 0.0
+    def rate_with(self, interval: float, cpu: float) -> float:
+        """The steps per second to expect if workers that stay gave a batch at each `interval`, for `cpu` on a core."""
+        in_main_process = self.step_seconds + self.sampler_seconds_per_batch
+        on_all_cores = (cpu + self.step_cpu) / self.cores
+        return 1 / max(in_main_process, interval, on_all_cores, EPSILON)
 
     def latest_waits(self) -> list[float]:
+        """The wait for each batch on the timeline, in order."""
         return [returned - asked for kind, asked, returned, _ in self.stats.steps.calls if kind == DELIVERED]
 
     def usual_wait(self) -> float:
-        """What three steps in four wait at least."""
+        """What three steps in four wait at least, less the sampler's part."""
         waits = sorted(self.latest_waits())
-        sampler = self.stats.steps.sampler / max(1, self.batches)
-        return max(0.0, waits[len(waits) // 4] - sampler) if waits else 0.0
+        if not waits:
+            return 0.0
+        return max(0.0, waits[len(waits) // 4] - self.sampler_seconds_per_batch)
 
-    def pause_period(self) -> int | None:
+    def long_wait_period(self) -> int | None:
         """The number of steps from one long wait to the next, if that is regular."""
         waits = self.latest_waits()
-        least = _LONG_WAIT * statistics.fmean(waits or [0.0])
-        long = [place for place, wait in enumerate(waits) if wait > least]
-        distances = [after - before for before, after in itertools.pairwise(long)]
-        if len(distances) < _LEAST_DISTANCES:
+        if not waits:
+            return None
+        threshold = _LONG_WAIT_FACTOR * statistics.fmean(waits)
+        long_steps = [step for step, wait in enumerate(waits) if wait > threshold]
+        distances = [after - before for before, after in itertools.pairwise(long_steps)]
+        if len(distances) < _MIN_DISTANCES:
             return None
         period = statistics.mode(distances)
-        return period if period > 1 and distances.count(period) >= _REGULAR * len(distances) else None
+        if period > 1 and distances.count(period) >= _MIN_EQUAL_SHARE * len(distances):
+            return period
+        return None
+
+    def _find_stragglers(self) -> DurationGroup:
+        """The few samples that took many times the usual, or the few tasks, where samples were not seen."""
+        tasks = self.stats.tasks
+        warm = tasks.warm
+        factor = _STRAGGLER_FACTOR
+        if warm.cpu * self.setup.threads > _CONTENDED_GIL_SHARE * warm.seconds:
+            factor *= self.setup.threads  # any sample may have to wait for the other threads' turns
+        if self.has_indices:
+            count = warm.samples
+            outliers = tasks.long_samples.outliers(count, max(0.0, warm.seconds - warm.collating), factor)
+        else:
+            count = warm.tasks
+            outliers = tasks.long_tasks.outliers(count, warm.seconds, factor)
+        if outliers.number > _MAX_STRAGGLER_SHARE * count:
+            return DurationGroup()
+        return outliers
+
+    def _batch_cost(self) -> BatchCost:
+        tasks = self.stats.tasks
+        all_tasks = tasks.warm + tasks.cold
+        if not all_tasks.tasks:
+            return self._batch_cost_from_waits()
+        totals = tasks.warm if tasks.warm.tasks >= tasks.cold.tasks else all_tasks
+        batches = self._batches_in(totals, all_tasks)
+        seconds = max(0.0, totals.seconds - self.stragglers.seconds)
+        cpu = min(totals.cpu, seconds * tasks.busy_threads)
+        if self.setup.threads > 1 and not self.workers:
+            # The threads' CPU time is the main process's, less its steps at most.
+            cpu_per_batch = self.stats.main_cpu / max(1, self.batches) - self.step_seconds
+            cpu = max(cpu, cpu_per_batch * batches)
+        off_core = max(0.0, seconds - cpu / tasks.busy_threads)
+        return BatchCost(
+            seconds=seconds / batches,
+            cpu=cpu / batches,
+            queued=min(totals.queued, off_core) / batches,
+            collating=min(totals.collating, seconds) / batches,
+            straggling=(totals.seconds - seconds) / batches,
+            samples=totals.samples / batches,
+        )
+
+    def _batch_cost_from_waits(self) -> BatchCost:
+        """An estimate for when no task was recorded, and all that is known is how long the main process waited."""
+        if self.workers:
+            return BatchCost()
+        steps = self.stats.steps
+        wait = steps.mid_epoch_seconds / max(1, self.batches - steps.epochs)
+        seconds = wait
+        if self.loads_in_background and wait > _SATURATED_WAIT_SHARE * self.step_seconds:
+            seconds += self.step_seconds
+        return BatchCost(seconds, cpu=seconds, samples=self.setup.batch_size or 0)
+
+    def _batches_in(self, totals: TaskTotals, all_tasks: TaskTotals) -> float:
+        """How many batches the tasks in `totals` amount to.
+
+        unstall's tasks are parts or bundles of batches, and some are loaded that no step asks for.
+        """
+        if self.setup.kind != "unstall" or self.setup.iterable or not totals.samples:
+            return totals.tasks
+        batch_size = all_tasks.samples / max(1, self.batches)
+        if self.setup.batch_size:
+            batch_size = min(batch_size, self.setup.batch_size)
+        return totals.samples / batch_size
+
+    def _supply_deficit(self) -> float:
+        """The wait that comes of loading more slowly than training."""
+        steps = self.stats.steps
+        hidden_by_step = self.step_seconds if self.loads_in_background else 0.0
+        deficit = self.batches * max(0.0, self.interval - hidden_by_step)
+        # Workers that cannot keep up are as busy during an epoch's first wait as during any other.
+        waited = steps.mid_epoch_seconds + steps.later_epochs.refilling + steps.first_epoch.refilling
+        return min(deficit, waited)
+
+    def _avoidable_refilling(self) -> float:
+        """The wait for the first batches of later epochs, less the part that slow loading explains."""
+        steps = self.stats.steps
+        if self.loads_in_background:
+            explained = max(0.0, self._supply_deficit() - steps.mid_epoch_seconds)
+        else:
+            explained = self.interval * steps.epochs
+        boundaries = max(0, steps.epochs - 1)
+        return max(0.0, steps.later_epochs.refilling - explained * boundaries / max(1, steps.epochs))
+
+    def _avoidable_ending(self) -> float:
+        """The wait for StopIteration in the epochs that another followed."""
+        steps = self.stats.steps
+        boundaries = max(0, steps.epochs - 1)
+        return steps.end_seconds * min(1.0, boundaries / max(1, steps.ends))
+
+    def _supply_is_marginal(self) -> bool:
+        """Whether loading keeps up so narrowly that it also explains the waits which have no other cause."""
+        usual_wait = self.usual_wait()
+        barely_keeps_up = self.interval >= _BARELY_KEEPS_UP * self.step_seconds
+        # With torch's loader, the main process needs the worker awake to receive a tensor.
+        is_starved_of_cores = self.cost.queued > self.cost.cpu
+        if barely_keeps_up and (is_starved_of_cores or self.interval >= usual_wait):
+            return True
+        # There may be too little work at a time for all the threads.
+        return self.setup.threads > 1 and min(self.cost.seconds, usual_wait) > self.step_seconds
 
 
-def _step_and_pauses(steps: Steps) -> tuple[float, float]:
+def _share(seconds: float, of: float) -> float:
+    if of <= 0:
+        return 0.0
+    return min(1.0, seconds / of)
+
+
+def _mean_step_seconds(steps: StepStats) -> float:
+    """The time of one training step: the mean gap after a batch, without the pauses."""
     if not steps.gaps:  # no epoch went beyond one batch, as with ``next(iter(loader))``
-        return steps.away_seconds / max(1, steps.away), 0.0
-    count, seconds = steps.long_gaps.outliers(steps.gaps, steps.gap_seconds, _PAUSE_FACTOR)
-    if count > max(1, _PAUSE_RARITY * steps.gaps):
-        count, seconds = 0, 0.0
-    return max(0.0, steps.gap_seconds - seconds) / max(1, steps.gaps - count), seconds
+        return steps.epoch_gap_seconds / max(1, steps.epoch_gaps)
+    pauses = steps.long_gaps.outliers(steps.gaps, steps.gap_seconds, _PAUSE_FACTOR)
+    if pauses.number > max(1, _MAX_PAUSE_SHARE * steps.gaps):
+        pauses = DurationGroup()
+    return max(0.0, steps.gap_seconds - pauses.seconds) / max(1, steps.gaps - pauses.number)

@@ -3,11 +3,11 @@
 import html
 from collections.abc import Sequence
 
-from unstall._doctor import text
-from unstall._doctor.case import Case, across_ranks
-from unstall._doctor.charts import Charts
+from unstall._doctor import charts, text
+from unstall._doctor.diagnosis import Diagnosis, group_by_loader, slowest_rank
 from unstall._doctor.findings.base import Finding
-from unstall._doctor.words import printable
+from unstall._doctor.formatting import printable
+from unstall._doctor.measures import Measures
 
 # Every rule is under .unstall, and the colours of text are inherited, so that a notebook keeps its own look.
 _STYLE = """
@@ -37,62 +37,93 @@ _HEAD = """<!doctype html>
 """
 
 
-def document(cases: Sequence[Case], script: str) -> str:
-    name = f"unstall doctor: {_escape(script)}"
-    verdict = text.ranks(cases) if cases else text.NO_LOADER
-    heading = f"<h1>{name}</h1>" + (f"<p>{verdict}</p>" if verdict else "")
-    return f"{_HEAD}<title>{name}</title></head><body>{fragment(cases, heading)}</body></html>\n"
+def document(diagnoses: Sequence[Diagnosis], script: str) -> str:
+    """The whole page that ``unstall doctor --html`` writes for a script."""
+    title = f"unstall doctor: {_escape(script)}"
+    heading = f"<h1>{title}</h1>"
+    note = text.slowest_rank_note(diagnoses) if diagnoses else text.NO_LOADER
+    if note:
+        heading += f"<p>{note}</p>"
+    return f"{_HEAD}<title>{title}</title></head><body>{fragment(diagnoses, heading)}</body></html>\n"
 
 
-def fragment(cases: Sequence[Case], heading: str = "") -> str:
-    has_ranks, parts = bool(text.ranks(cases)), []
-    for first, *others in across_ranks(cases):
-        parts.append(f"<section>{_loader(first, has_ranks)}</section>")
-        for case in others:
-            label = f"Rank {case.measures.setup.rank}. {text.summary(case)}"
-            parts.append(f"<details><summary>{label}</summary><section>{_loader(case, True)}</section></details>")
-    return f'<style>{_STYLE}</style><div class="unstall">{heading}{"".join(parts)}</div>'
+def fragment(diagnoses: Sequence[Diagnosis], heading: str = "") -> str:
+    """HTML to put in a page, with its own style. Each loader shows its slowest rank, and has the others folded away."""
+    has_ranks = slowest_rank(diagnoses) is not None
+    parts = [heading]
+    for slowest, *others in group_by_loader(diagnoses):
+        parts.append(_section(slowest, show_rank=has_ranks))
+        for diagnosis in others:
+            label = f"Rank {diagnosis.rank}. {text.summary(diagnosis.measures)}"
+            parts.append(f"<details><summary>{label}</summary>{_section(diagnosis, show_rank=True)}</details>")
+    body = "".join(parts)
+    return f'<style>{_STYLE}</style><div class="unstall">{body}</div>'
 
 
 def _escape(words: str) -> str:
     return html.escape(printable(words))
 
 
-def _loader(case: Case, has_ranks: bool) -> str:
-    measures = case.measures
-    rank = f", rank {measures.setup.rank}" if has_ranks else ""
+def _section(diagnosis: Diagnosis, show_rank: bool) -> str:
+    """All that the page says of one loader on one rank."""
+    measures = diagnosis.measures
+    title = _escape(text.title(measures))
+    if show_rank:
+        title += f", rank {diagnosis.rank}"
     parts = [
-        f"<h2>{_escape(text.title(case))}{rank}</h2><p>{text.summary(case)}</p>",
+        f"<h2>{title}</h2><p>{text.summary(measures)}</p>",
         f'<div class="meter"><div style="width: {measures.wait_share:.1%}"></div></div>',
-        *(_finding(case, finding) for finding in case.findings),
     ]
+    parts += [_finding(measures, finding) for finding in diagnosis.findings]
     if measures.batches:
-        parts += [f"<p>{text.all_clear(case)}</p>" * (not case.findings), _charts(case)]
-    if decisions := text.decisions(case):
-        parts += ["<h3>What the loader decided</h3><ul>", *(f"<li>{_escape(one)}</li>" for one in decisions), "</ul>"]
-    return "".join(parts)
+        if not diagnosis.findings:
+            parts.append(f"<p>{text.no_findings(measures)}</p>")
+        parts.append(_charts(measures))
+    parts.append(_decisions(measures))
+    body = "".join(parts)
+    return f"<section>{body}</section>"
 
 
-def _finding(case: Case, finding: Finding) -> str:
+def _finding(measures: Measures, finding: Finding) -> str:
     return (
-        f'<div class="finding"><b>{finding.kind}</b> <small>{text.cost(case, finding)}</small>'
+        f'<div class="finding"><b>{finding.kind}</b> <small>{text.time_lost(measures, finding)}</small>'
         f"<p>{_escape(finding.evidence)}</p><p><b>Advice.</b> {_escape(finding.advice)}</p></div>"
     )
 
 
-def _charts(case: Case) -> str:
-    measures = case.measures
-    charts, shown = Charts(measures.stats), len(measures.latest_waits())
-    stride = charts.boundary_stride()
-    notes = [
-        f"The last {shown:,} steps." * (shown < measures.batches),
-        "Dashed lines start epochs" + f" (one in {stride})" * (stride > 1) + ".",
-        "Purple is iter() and the end of an epoch.",
-    ]
-    lane = "worker {}" if measures.workers else "thread" if measures.overlaps else "trainer"
-    titled = [
-        (f"Wait at each step <small>{' '.join(notes)}</small>", charts.waits()),
-        ("Loading <small>A gap is time at rest.</small>", charts.lanes(lane)),
-        ("Private memory of each worker", charts.memory()),
-    ]
-    return "".join(f"<h3>{title}</h3>{chart}" for title, chart in titled if chart)
+def _decisions(measures: Measures) -> str:
+    items = "".join(f"<li>{_escape(decision)}</li>" for decision in text.decisions(measures))
+    if not items:
+        return ""
+    return f"<h3>What the loader decided</h3><ul>{items}</ul>"
+
+
+def _charts(measures: Measures) -> str:
+    """Each chart that has something to show, under its title."""
+    stats = measures.stats
+    by_title = {
+        f"Wait at each step <small>{_wait_legend(measures)}</small>": charts.wait_chart(stats),
+        "Loading <small>A gap is time at rest.</small>": charts.loading_chart(stats, _row_label(measures)),
+        "Private memory of each worker": charts.memory_chart(stats),
+    }
+    return "".join(f"<h3>{title}</h3>{chart}" for title, chart in by_title.items() if chart)
+
+
+def _wait_legend(measures: Measures) -> str:
+    shown = len(measures.latest_waits())
+    legend = ""
+    if shown < measures.batches:
+        legend += f"The last {shown:,} steps."
+    legend += " Dashed lines start epochs"
+    stride = charts.boundary_stride(measures.stats)
+    if stride > 1:
+        legend += f" (one in {stride})"
+    return f"{legend}. Purple is iter() and the end of an epoch."
+
+
+def _row_label(measures: Measures) -> str:
+    if measures.workers:
+        return "worker {}"
+    if measures.loads_in_background:
+        return "thread"
+    return "main"

@@ -1,112 +1,159 @@
-"""The report for a terminal, and the sentences that the page shares with it."""
+"""The report for a terminal, and the sentences that the page and the trace share with it."""
 
 import textwrap
 from collections.abc import Sequence
 
-from unstall._doctor.case import Case, across_ranks, slowest_rank
-from unstall._doctor.findings.base import LEAST_SHARE, Finding, matters
-from unstall._doctor.words import counted, duration, number, place, printable
+from unstall._doctor.diagnosis import Diagnosis, group_by_loader, slowest_rank
+from unstall._doctor.findings.base import MIN_LOOP_SHARE, Finding, matters
+from unstall._doctor.formatting import counted, duration, number, printable, relative_path
+from unstall._doctor.measures import EPSILON, Measures
 
 NO_LOADER = "The script iterated over no DataLoader, so there is nothing to report."
+
 _WIDTH = 100
-_MOST_DECISIONS = 5
-_MOST_RANKS = 8
-_LEAST_SILENCE = 3.0  # seconds: a step and a traceback take less
-_NAMES = {"torch": "DataLoader", "unstall": "unstall.DataLoader", "prefetch": "unstall.prefetch"}
+_MAX_DECISIONS = 5
+_MAX_OTHER_RANKS = 8
+_MIN_UNRECORDED_SECONDS = 3.0  # a step and a traceback take less
+_LOADER_NAMES = {"torch": "DataLoader", "unstall": "unstall.DataLoader", "prefetch": "unstall.prefetch"}
 
 
-def title(case: Case) -> str:
-    setup = case.measures.setup
-    workers = "" if setup.kind == "prefetch" else f", {counted(case.measures.workers or setup.workers, 'worker')}"
-    where = f" at {place(setup.made_at)}" if setup.made_at else ""
-    return f"{_NAMES[setup.kind]}({setup.dataset}{workers}){where}"
+def title(measures: Measures) -> str:
+    """Names a loader, as in "DataLoader(Rows, 2 workers) at train.py:3"."""
+    setup = measures.setup
+    arguments = setup.dataset
+    if setup.kind != "prefetch":
+        workers = measures.workers or setup.workers
+        arguments += f", {counted(workers, 'worker')}"
+    name = f"{_LOADER_NAMES[setup.kind]}({arguments})"
+    if setup.made_at:
+        name += f" at {relative_path(setup.made_at)}"
+    return name
 
 
-def summary(case: Case) -> str:
-    measures = case.measures
+def summary(measures: Measures) -> str:
+    """One sentence that gives the wait, the steps and the rate."""
     if not measures.batches:
         return "It has given no batch."
     steps = f"{counted(measures.batches, 'step')} in {counted(measures.stats.steps.epochs, 'epoch')}"
-    rate = f", {number(measures.rate)} steps/s" if measures.batches > 1 else ""
-    return f"Waited {measures.wait_share:.0%} of the time ({duration(measures.wait)}): {steps}{rate}."
+    if measures.batches > 1:
+        steps += f", {number(measures.rate)} steps/s"
+    return f"Waited {measures.wait_share:.0%} of the time ({duration(measures.wait_seconds)}): {steps}."
 
 
-def all_clear(case: Case) -> str:
-    measures = case.measures
-    start = measures.stats.steps.first.total
-    if measures.wait_share <= LEAST_SHARE:
-        return "No findings."
-    if start > measures.wait / 2:
-        return f"No findings. Most of the wait was for the very first batch ({duration(start)})."
-    return "No findings." + " The wait is too small a part of the run to matter." * (
-        not matters(measures, measures.wait)
-    )
+def no_findings(measures: Measures) -> str:
+    """Says that nothing was found. If the share of waiting is high all the same, it says why that is no finding."""
+    if measures.wait_share > MIN_LOOP_SHARE:
+        for_first_batch = measures.stats.steps.first_epoch.total
+        if for_first_batch > measures.wait_seconds / 2:
+            return f"No findings. Most of the wait was for the very first batch ({duration(for_first_batch)})."
+        if not matters(measures, measures.wait_seconds):
+            return "No findings. The wait is too small a part of the run to matter."
+    return "No findings."
 
 
-def cost(case: Case, finding: Finding) -> str:
-    share = finding.seconds_lost / max(case.measures.loop, 1e-9)
-    return f"{duration(finding.seconds_lost)}, {share:.0%} of the time" if finding.seconds_lost else ""
+def time_lost(measures: Measures, finding: Finding) -> str:
+    """What a finding has cost, as in "2.0 s, 40% of the time". It is empty for one that costs no time."""
+    if not finding.seconds_lost:
+        return ""
+    share = finding.seconds_lost / max(measures.loop_seconds, EPSILON)
+    return f"{duration(finding.seconds_lost)}, {share:.0%} of the time"
 
 
-def decisions(case: Case) -> list[str]:
-    return [
-        f"{kind}: {reason}" + f" ({count} times)" * (count > 1)
-        for (kind, reason), count in case.measures.stats.decisions.most_common()
-    ]
+def decisions(measures: Measures) -> list[str]:
+    """One line for each thing that the loader decided, the most frequent first."""
+    lines = []
+    for decision, count in measures.stats.decisions.most_common():
+        line = f"{decision.kind}: {decision.reason}"
+        if count > 1:
+            line += f" ({count} times)"
+        lines.append(line)
+    return lines
 
 
-def ranks(cases: Sequence[Case]) -> str:
-    slowest = slowest_rank(cases)
-    return "" if slowest is None else f"The slowest is rank {slowest}: it waits longest for its data."
+def slowest_rank_note(diagnoses: Sequence[Diagnosis]) -> str:
+    """Names the slowest rank. It is empty unless there are several."""
+    slowest = slowest_rank(diagnoses)
+    if slowest is None:
+        return ""
+    return f"The slowest is rank {slowest}: it waits longest for its data."
 
 
-def unrecorded(cases: Sequence[Case], ended: float) -> str:
-    """For a script that failed at `ended`. A wait is recorded when its batch comes, so one that hung is not."""
-    used = [steps for case in cases if (steps := case.measures.stats.steps).began is not None]
-    silence = ended - max((steps.until for steps in used), default=ended)
-    if silence < _LEAST_SILENCE:
+def unrecorded_time_note(diagnoses: Sequence[Diagnosis], failed_at: float) -> str:
+    """Says how long a script ran on after its last recorded call. It is empty if that was not long.
+
+    A wait is recorded when its batch comes, so one that hung is missing from the figures.
+    """
+    all_steps = [diagnosis.measures.stats.steps for diagnosis in diagnoses]
+    last_calls = [steps.last_returned for steps in all_steps if steps.began is not None]
+    unrecorded = failed_at - max(last_calls, default=failed_at)
+    if unrecorded < _MIN_UNRECORDED_SECONDS:
         return ""
     return _wrap(
-        f"The figures leave out the last {duration(silence)} before the script failed or was stopped. "
-        "If it was waiting for a batch then, unstall.DataLoader with workers and a timeout= names the sample.",
-        "",
+        f"The figures leave out the last {duration(unrecorded)} before the script failed or was stopped. "
+        "If it was waiting for a batch then, unstall.DataLoader with workers and a timeout= names the sample."
     )
 
 
-def loader(case: Case, rank: str = "") -> str:
-    lines = [printable(title(case) + rank), _wrap(summary(case), "  ")]
-    for place_in_list, finding in enumerate(case.findings, 1):
-        lost = cost(case, finding)
-        lines.append(f"  {place_in_list}. {finding.kind}" + (f" ({lost})" if lost else ""))
-        lines += [_wrap(finding.evidence, "     "), _wrap(finding.advice, "     -> ")]
-    if not case.findings and case.measures.batches:
-        lines.append(_wrap(all_clear(case), "  "))
-    lines += [_wrap(decision, "  Decided: ") for decision in decisions(case)[:_MOST_DECISIONS]]
+def loader_report(diagnosis: Diagnosis, show_rank: bool = False) -> str:
+    """The whole report on one loader: its title, its summary, its findings and its most frequent decisions."""
+    measures = diagnosis.measures
+    heading = title(measures)
+    if show_rank:
+        heading += f", rank {diagnosis.rank}"
+    lines = [printable(heading), _wrap(summary(measures), prefix="  ")]
+    for position, finding in enumerate(diagnosis.findings, 1):
+        label = f"  {position}. {finding.kind}"
+        if finding.seconds_lost:
+            label += f" ({time_lost(measures, finding)})"
+        lines.append(label)
+        lines.append(_wrap(finding.evidence, prefix="     "))
+        lines.append(_wrap(finding.advice, prefix="     -> "))
+    if not diagnosis.findings and measures.batches:
+        lines.append(_wrap(no_findings(measures), prefix="  "))
+    for decision in decisions(measures)[:_MAX_DECISIONS]:
+        lines.append(_wrap(decision, prefix="  Decided: "))
     return "\n".join(lines)
 
 
-def run(cases: Sequence[Case]) -> str:
-    """Of each loader, the slowest rank in full, and any other that has something to add."""
-    if not cases:
+def run_report(diagnoses: Sequence[Diagnosis]) -> str:
+    """What ``unstall doctor`` prints: the report on every loader of a script."""
+    if not diagnoses:
         return f"unstall doctor: {NO_LOADER}"
-    groups, verdict = across_ranks(cases), ranks(cases)
-    parts = [f"unstall doctor: {counted(len(groups), 'loader')}. {verdict}".rstrip()]
-    for group in groups:
-        told: set[str] = set()
-        rest = []
-        for case in group:
-            kinds, rank = {finding.kind for finding in case.findings}, case.measures.setup.rank
-            if case is group[0] or not kinds <= told:
-                parts.append(loader(case, f", rank {rank}" if verdict else ""))
-                told |= kinds
-            else:
-                rest.append(f"rank {rank} waited {case.measures.wait_share:.0%}")
-        if rest:
-            more = f", and {len(rest) - _MOST_RANKS} more" * (len(rest) > _MOST_RANKS)
-            parts[-1] += "\n" + _wrap(", ".join(rest[:_MOST_RANKS]) + more + ".", "  Others: ")
-    return "\n\n".join(parts)
+    groups = group_by_loader(diagnoses)
+    rank_note = slowest_rank_note(diagnoses)
+    heading = f"unstall doctor: {counted(len(groups), 'loader')}. {rank_note}".rstrip()
+    reports = [_report_across_ranks(group, show_rank=bool(rank_note)) for group in groups]
+    return "\n\n".join([heading, *reports])
 
 
-def _wrap(words: str, lead: str) -> str:
-    wrapper = textwrap.TextWrapper(_WIDTH, lead, " " * len(lead), break_long_words=False, break_on_hyphens=False)
-    return wrapper.fill(printable(words))
+def _report_across_ranks(group: list[Diagnosis], show_rank: bool) -> str:
+    """Reports in full on the slowest rank, and on any other that has a new kind of finding. The rest share a line."""
+    reports = []
+    reported_kinds: set[str] = set()
+    others = []
+    for diagnosis in group:
+        kinds = {finding.kind for finding in diagnosis.findings}
+        if diagnosis is group[0] or kinds - reported_kinds:
+            reports.append(loader_report(diagnosis, show_rank))
+            reported_kinds |= kinds
+        else:
+            others.append(f"rank {diagnosis.rank} waited {diagnosis.measures.wait_share:.0%}")
+    report = "\n\n".join(reports)
+    if not others:
+        return report
+    listed = ", ".join(others[:_MAX_OTHER_RANKS])
+    if len(others) > _MAX_OTHER_RANKS:
+        listed += f", and {len(others) - _MAX_OTHER_RANKS} more"
+    return report + "\n" + _wrap(f"{listed}.", prefix="  Others: ")
+
+
+def _wrap(paragraph: str, prefix: str = "") -> str:
+    """Breaks a paragraph into printable lines. The first begins with `prefix`, and the rest are indented as far."""
+    wrapper = textwrap.TextWrapper(
+        width=_WIDTH,
+        initial_indent=prefix,
+        subsequent_indent=" " * len(prefix),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return wrapper.fill(printable(paragraph))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from unstall._doctor.recording.durations import Durations
+from unstall._doctor.recording.durations import DurationHistogram
 from unstall._doctor.recording.records import Decision
 from unstall._doctor.recording.stats import WrongLengthEpoch
 from unstall._inspect.python_objects import PythonObjects
@@ -63,8 +63,8 @@ def test_a_healthy_loader_has_no_finding(run):
         (lambda: Run().epoch(sampler=0.02), ["slow-sampler"]),
         (lambda: Run().epochs(30, batches=2), ["epoch-start"]),
         (lambda: Run().epochs(2, imports=5.0, blocked=0.064), ["epoch-start", "io-bound"]),
-        (lambda: Run(batches=500).epoch(imports=5.0, ends=False), ["epoch-start"]),  # cut by --steps
-        (lambda: Run(batches=500_000).epoch(imports=5.0, ends=False), []),
+        (lambda: Run(batches_per_epoch=500).epoch(imports=5.0, ends=False), ["epoch-start"]),  # cut by --steps
+        (lambda: Run(batches_per_epoch=500_000).epoch(imports=5.0, ends=False), []),
     ],
 )
 def test_the_true_cause_comes_first(run, kinds):
@@ -170,9 +170,9 @@ def test_stragglers_are_named_slowest_first():
 
 def test_memory_needs_both_a_measurement_and_a_cause():
     heavy = PythonObjects("dataset.boxes", 3_000_000, 300_000_000)
-    assert "dataset.boxes" in Run(holding=heavy).epoch().memory(20e6, 200e6).first().evidence
-    assert Run(holding=heavy).epoch().memory(20e6, 25e6).kinds() == []
-    assert Run(holding=PythonObjects("dataset.paths", 5000, 400_000)).epoch().memory(200e6, 200e6).kinds() == []
+    assert "dataset.boxes" in Run(python_objects=heavy).epoch().memory(20e6, 200e6).first().evidence
+    assert Run(python_objects=heavy).epoch().memory(20e6, 25e6).kinds() == []
+    assert Run(python_objects=PythonObjects("dataset.paths", 5000, 400_000)).epoch().memory(200e6, 200e6).kinds() == []
     assert Run().epoch().memory(*[100e6, 900e6] * 8).kinds() == []
     assert "unstall.cache" in Run().epoch().memory(*range(10**8, 10**9, 10**8)).first().advice
 
@@ -196,9 +196,9 @@ def test_streams_are_duplicates_only_if_their_samples_show_it(one, other, is_dup
 
 def test_an_augmented_stream_is_a_duplicate_by_its_length():
     run = Run(iterable=True).epoch()
-    run.stats.overlong = WrongLengthEpoch(1, 51, 50)  # each worker has a short batch
+    run.stats.overlong_epoch = WrongLengthEpoch(1, 51, 50)  # each worker has a short batch
     assert run.kinds() == []
-    run.stats.overlong = WrongLengthEpoch(1, 100, 50)
+    run.stats.overlong_epoch = WrongLengthEpoch(1, 100, 50)
     assert run.kinds() == ["duplicate-stream"]
 
 
@@ -211,7 +211,7 @@ def test_wrong_data_comes_before_lost_time():
 
 
 def test_outliers_are_judged_against_the_median():
-    durations = Durations()
+    durations = DurationHistogram()
     for seconds in (0.3, 0.3, 5.0):
         durations.add(seconds)
     assert durations.outliers(100, 5.6 + 97 * 0.001, 10) == (3, pytest.approx(5.6))
@@ -228,7 +228,9 @@ seconds = st.sampled_from([0.0, 1e-6, 0.003, 0.07, 2.0])
             "kind": st.sampled_from(["torch", "unstall", "prefetch"]),
             "cores": st.sampled_from([0.5, 2, 64]),
             "threads": st.sampled_from([1, 64]),
-            **dict.fromkeys(["iterable", "by_sample", "torch_mode", "persistent", "capped", "remote"], st.booleans()),
+            **dict.fromkeys(
+                ["iterable", "by_sample", "torch_mode", "persistent", "has_prefetch_factor", "remote"], st.booleans()
+            ),
         }
     ),
     epochs=st.integers(0, 3),

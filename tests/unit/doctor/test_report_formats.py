@@ -4,8 +4,8 @@ import json
 
 from unstall._doctor import page, text
 from unstall._doctor.command import outputs
-from unstall._doctor.command.spool import Record
-from unstall._doctor.command.trace import chrome_trace
+from unstall._doctor.command.chrome_trace import chrome_trace
+from unstall._doctor.command.spool import LoaderRecord
 from unstall._doctor.recording.records import Decision
 from unstall._inspect.python_objects import PythonObjects
 
@@ -16,12 +16,12 @@ MARKUP = '<script>alert("x")</script>\x1b[2J\udcff'
 SAMPLE = paths.SAVED / "doctor-1.json"
 
 
-def cases(*runs):
-    return outputs.cases_of([Record(run.setup, run.stats) for run in runs])
+def diagnoses(*runs):
+    return outputs.diagnose_all([LoaderRecord(run.setup, run.stats) for run in runs])
 
 
 def two_ranks():
-    return cases(Run(rank=0).epochs(2, step=0.05), Run(rank=1).epochs(2, blocked=0.1))
+    return diagnoses(Run(rank=0).epochs(2, step=0.05), Run(rank=1).epochs(2, blocked=0.1))
 
 
 class Elements(html.parser.HTMLParser):
@@ -38,9 +38,11 @@ class Elements(html.parser.HTMLParser):
 
 
 def marked_up():
-    run = Run(dataset=MARKUP, made_at=f"{MARKUP}.py:1", sampler=MARKUP, holding=PythonObjects(MARKUP, 10**6, 10**8))
+    run = Run(
+        dataset=MARKUP, made_at=f"{MARKUP}.py:1", sampler=MARKUP, python_objects=PythonObjects(MARKUP, 10**6, 10**8)
+    )
     run.epochs(2, sampler=0.02).memory(1e8, 2e8).stats.decisions[Decision("workers-started", MARKUP)] = 1
-    return cases(run)
+    return diagnoses(run)
 
 
 def test_the_users_names_stay_text():
@@ -48,7 +50,7 @@ def test_the_users_names_stay_text():
     elements = Elements(source.encode().decode())
     assert "script" not in {tag for tag, _ in elements.tags}
     assert elements.text.count('<script>alert("x")</script>\\x1b[2J\\udcff') >= 7
-    assert all(line.isprintable() for line in text.run(marked_up()).split("\n"))
+    assert all(line.isprintable() for line in text.run_report(marked_up()).split("\n"))
 
 
 def test_the_page_is_whole_and_needs_nothing_else():
@@ -64,11 +66,11 @@ def test_the_page_is_whole_and_needs_nothing_else():
 
 
 def test_the_page_of_a_long_run_is_small():
-    assert len(page.document(cases(Run(48).epochs(500, batches=20)), "train.py")) < 400_000
+    assert len(page.document(diagnoses(Run(48).epochs(500, batches=20)), "train.py")) < 400_000
 
 
 def test_the_slowest_rank_is_named_and_shown_first():
-    summary = text.run(two_ranks())
+    summary = text.run_report(two_ranks())
     assert "1 loader. The slowest is rank 1" in summary
     assert summary.index("train.py:3, rank 1") < summary.index("io-bound") < summary.index("rank 0 waited")
     assert "The slowest is rank 1" in page.document(two_ranks(), "train.py")
@@ -77,13 +79,15 @@ def test_the_slowest_rank_is_named_and_shown_first():
 def test_another_ranks_own_finding_is_not_lost():
     quick = Run(rank=0).epochs(3)
     quick.stats.repeated_orders = 2
-    assert "same-shuffle" in text.run(cases(quick, Run(rank=1).epochs(3, blocked=0.1)))
+    assert "same-shuffle" in text.run_report(diagnoses(quick, Run(rank=1).epochs(3, blocked=0.1)))
 
 
 def test_a_high_share_with_no_finding_is_explained():
-    assert "too small a part of the run" in text.run(cases(Run(0).epochs(5, between=60.0, blocked=0.002, step=0.001)))
-    assert "very first batch" in text.run(cases(Run().epoch(imports=5.0)))
-    assert text.run(cases(Run().epoch())).endswith("No findings.")
+    assert "too small a part of the run" in text.run_report(
+        diagnoses(Run(0).epochs(5, between=60.0, blocked=0.002, step=0.001))
+    )
+    assert "very first batch" in text.run_report(diagnoses(Run().epoch(imports=5.0)))
+    assert text.run_report(diagnoses(Run().epoch())).endswith("No findings.")
 
 
 def shape(value):
@@ -103,7 +107,7 @@ def test_json_is_still_version_1():
 def test_the_trace_has_a_thread_for_each_worker_and_no_spans_that_cross():
     events = json.loads(json.dumps(chrome_trace(marked_up() + two_ranks())))["traceEvents"]
     threads = [event["args"]["name"] for event in events if event["name"] == "thread_name" and event["pid"] == 1]
-    assert threads == ["trainer", "worker 0", "worker 1"]
+    assert threads == ["main process", "worker 0", "worker 1"]
     assert {event["ph"] for event in events} == {"M", "X", "C"}
     spans = sorted((one["pid"], one["tid"], one["ts"], one["dur"]) for one in events if one["ph"] == "X")
     assert all(one[:2] != later[:2] or one[2] + one[3] <= later[2] for one, later in itertools.pairwise(spans))

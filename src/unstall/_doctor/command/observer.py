@@ -1,4 +1,4 @@
-"""Follows every loader of one process under ``unstall doctor``, and leaves the records where the command finds them."""
+"""Follows every loader of one process under ``unstall doctor``, and saves their stats in the spool."""
 
 import _thread
 import atexit
@@ -18,8 +18,8 @@ from typing import Any
 from torch.utils import data
 
 from unstall._doctor.command import origins, torch_loaders
-from unstall._doctor.command.spool import Record, Spool
-from unstall._doctor.loaders import describe
+from unstall._doctor.command.spool import LoaderRecord, Spool
+from unstall._doctor.loaders import setup_of
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Setup
@@ -31,101 +31,128 @@ from unstall._startup.imports import when_imported
 from unstall._system.topology import current_topology
 from unstall._worker.profiler import Profiler
 
-_KEPT = 1 << 14  # steps and tasks for the page and the trace: more than a loader keeps by itself
-_MOST_ALIKE = 16  # loaders from one line that are told apart
-# A process may be killed at any time, so it saves as it goes, at a small share of its time.
-_SAVE_EVERY_SECONDS, _SAVE_PATIENCE = 0.25, 200
+_TIMELINE_LENGTH = 1 << 14  # for the page and the trace: more than a loader keeps by itself
+_MAX_SERIES_PER_ORIGIN = 16  # so many like loaders from one line are told apart, if they are alive at once
+
+# A process may be killed at any time, so it saves as it goes. The pause after a save is a multiple of what it cost.
+_SAVE_PAUSE_FACTOR = 200
+_MIN_SAVE_PAUSE_SECONDS = 0.25
 
 
-class _Subject:
-    """A loader, or a series of them that one line makes and drops."""
+class _LoaderSeries:
+    """What the report shows as one loader: a single one, or several that one line makes and drops in turn.
+
+    The observer keeps it until the process ends. It refers weakly to its latest loader.
+    """
 
     def __init__(self, setup: Setup, is_split: bool) -> None:
-        self.record = Record(setup, Stats(_KEPT))
-        self.steps, self.is_split = 0, is_split
+        self.record = LoaderRecord(setup, Stats(_TIMELINE_LENGTH))
+        self.steps = 0  # counted as they happen, for ``--steps``
+        self.is_split = is_split  # whether every rank reads a share of it
 
     def follow(self, events: Events, loader: Any) -> None:
-        self.loader, self._events = weakref.ref(loader), weakref.ref(events)
+        """Makes this the latest loader of the series."""
+        self.loader = weakref.ref(loader)
+        self._events = weakref.ref(events)
         events.write_to(self.record.stats)
 
-    def catch_up(self) -> None:
-        if (events := self._events()) is not None:
+    def sum_pending_events(self) -> None:
+        events = self._events()
+        if events is not None:
             events.stats()
 
 
 class Observer:
+    """Keeps the stats of every loader in this process, saves them now and then, and stops the script at ``--steps``.
+
+    `start` makes one for each process, and it lasts as long as that does.
+    """
+
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self.reset()
 
     def reset(self) -> None:
-        self._subjects: list[_Subject] = []
-        self._alike: dict[tuple[origins.Origin, Setup], list[_Subject]] = {}
-        self._save_due, self._saving = 0.0, threading.Lock()
+        """Forgets every loader. A forked process begins with this, so that it saves only its own stats."""
+        self._all_series: list[_LoaderSeries] = []
+        self._series_by_origin: dict[tuple[origins.Origin, Setup], list[_LoaderSeries]] = {}
+        self._next_save = 0.0
+        self._save_lock = threading.Lock()
         self._stopped = False
 
-    def meet(self, events: Events, loader: Any) -> None:
+    def add_loader(self, events: Events, loader: Any) -> None:
+        """Begins to follow a loader. Its `Events` calls this at its first ``iter()``."""
         if data.get_worker_info() is not None:  # a loader within a dataset is part of that dataset's cost
             return
-        if not self._subjects:
+        if not self._all_series:
             atexit.register(self.finish)
             util.Finalize(None, self.finish, exitpriority=0)  # multiprocessing's forks run no exit handlers
         origin = origins.origin_of(loader)
         events.made_at = origin[0] if origin else None
-        setup = describe(loader, events.made_at, isinstance(loader, DataLoader))
-        alike = self._alike.setdefault((origin, dataclasses.replace(setup, holding=None)), [])
-        subject = next((one for one in alike if one.loader() is None), None)
-        if subject is None and len(alike) < _MOST_ALIKE:
-            alike.append(subject := _Subject(setup, probes.is_split(loader)))
-            self._subjects.append(subject)
-        else:
-            subject = subject or alike[-1]
-            subject.catch_up()
-            subject.record.stats.loaders += 1
-        subject.follow(events, loader)
-        events.look_back = Profiler(0, in_worker=False).look_back
-        events.listener = functools.partial(self._hear, subject)
+        setup = setup_of(loader, events.made_at, is_ours=isinstance(loader, DataLoader))
+        series = self._series_for(loader, origin, setup)
+        series.follow(events, loader)
+        events.make_trace = Profiler(0, in_worker=False).look_back
+        events.on_call = functools.partial(self._on_call, series)
 
     def finish(self) -> None:
-        if self._subjects:
+        """Saves the stats, and tells the command that it need not wait for this process."""
+        if self._all_series:
             self._save(finished=True)
 
-    def _hear(self, subject: _Subject, kind: int) -> None:
-        if self._stopped or (subject.steps == self._spool.most_steps and not self._is_private(subject)):
-            self._stop()
-        subject.steps += kind == DELIVERED
-        if perf_counter() > self._save_due:
+    def _series_for(self, loader: Any, origin: origins.Origin, setup: Setup) -> _LoaderSeries:
+        """The series that a new loader continues, which is one like it whose loader is gone; or else a new series."""
+        alike = self._series_by_origin.setdefault((origin, dataclasses.replace(setup, python_objects=None)), [])
+        series = next((candidate for candidate in alike if candidate.loader() is None), None)
+        if series is None and len(alike) < _MAX_SERIES_PER_ORIGIN:
+            series = _LoaderSeries(setup, probes.is_split(loader))
+            alike.append(series)
+            self._all_series.append(series)
+            return series
+        if series is None:
+            series = alike[-1]
+        series.sum_pending_events()
+        series.record.stats.loaders += 1
+        return series
+
+    def _on_call(self, series: _LoaderSeries, kind: int) -> None:
+        at_max_steps = series.steps == self._spool.max_steps
+        if self._stopped or (at_max_steps and not self._may_be_on_one_rank(series)):
+            self._stop_script()
+        if kind == DELIVERED:
+            series.steps += 1
+        if perf_counter() > self._next_save:
             self._save(finished=False)
 
-    def _is_private(self, subject: _Subject) -> bool:
-        """Whether it may be one rank's own, as for validation. To stop there would leave the others waiting."""
-        return (
-            not subject.is_split and current_topology().world_size > 1 and any(one.is_split for one in self._subjects)
-        )
+    def _may_be_on_one_rank(self, series: _LoaderSeries) -> bool:
+        """Whether only this rank may be using it, as for validation. To stop there would leave the others waiting."""
+        if series.is_split or current_topology().world_size <= 1:
+            return False
+        return any(other.is_split for other in self._all_series)
 
-    def _stop(self) -> None:
+    def _stop_script(self) -> None:
         if not self._stopped:
             self._stopped = True
-            self._spool.note_stop()
+            self._spool.note_max_steps()
             if threading.current_thread() is not threading.main_thread():
                 self.finish()
                 _stop_main_thread()
         raise SystemExit
 
     def _save(self, finished: bool) -> None:
-        with self._saving:
+        with self._save_lock:
             start = perf_counter()
-            for subject in self._subjects:
-                subject.catch_up()
-            # The script must not fail for a full disk, or for another thread that adds to a record meanwhile.
+            for series in self._all_series:
+                series.sum_pending_events()
+            # The script must not fail for a full disk, or for another thread that adds to the stats meanwhile.
             with contextlib.suppress(OSError, RuntimeError, pickle.PickleError):
-                self._spool.save([subject.record for subject in self._subjects], finished)
+                self._spool.save([series.record for series in self._all_series], finished)
             now = perf_counter()
-            self._save_due = now + max(_SAVE_EVERY_SECONDS, _SAVE_PATIENCE * (now - start))
+            self._next_save = now + max(_MIN_SAVE_PAUSE_SECONDS, _SAVE_PAUSE_FACTOR * (now - start))
 
 
 def _stop_main_thread() -> None:
-    """It may be waiting for this thread, and only a signal reaches it there."""
+    """Stops it without a traceback. It may be waiting for this thread, and only a signal reaches it there."""
     sys.excepthook = lambda *exception: None
     if not callable(signal.getsignal(signal.SIGINT)):  # a shell's background job ignores it
         os.kill(os.getpid(), signal.SIGTERM)
@@ -135,25 +162,31 @@ def _stop_main_thread() -> None:
         _thread.interrupt_main()
 
 
-_observers: list[Observer] = []
+_observers: list[Observer] = []  # this process's, once it has started
 
 
 def start() -> None:
-    """Called once in the script's process and in each that it launches, when that has imported torch."""
-    if (spool := Spool.inherited()) is None:
+    """Begins to observe this process.
+
+    It is called once in the script's process and in each that the script launches, when that has imported torch.
+    """
+    spool = Spool.inherited()
+    if spool is None:
         return
-    _observers.append(observer := Observer(spool))
-    Events.observer = observer.meet
+    observer = Observer(spool)
+    _observers.append(observer)
+    Events.observer = observer.add_loader
     StackSampler.thorough = True
     torch_loaders.observe()
-    origins.note_making(data.DataLoader)
+    origins.track_instances(data.DataLoader)
     wrapper = "unstall._prefetch.wrapper"
-    when_imported(wrapper, lambda: origins.note_making(sys.modules[wrapper].Prefetcher))
+    when_imported(wrapper, lambda: origins.track_instances(sys.modules[wrapper].Prefetcher))
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=observer.reset)
         os.register_at_fork(after_in_child=torch_loaders.forget_loaders)
 
 
 def finish() -> None:
+    """Saves this process's stats. The command calls it before it reads the spool."""
     for observer in _observers:
         observer.finish()

@@ -1,4 +1,13 @@
-"""A private folder, in which the processes of one run leave their records for the one that reports."""
+"""A private folder, in which the processes of one run leave their stats for the one that reports.
+
+It holds these files::
+
+    PID.records    the pickled records of a process, which it writes as PID.draft and then renames
+    PID.finished   that process has saved for the last time
+    PID.ended      the script of that command has ended; under torchrun there is a command for each rank
+    stopped        a process has reached --steps
+    claimed/       one of the commands has taken on the report
+"""
 
 import contextlib
 import os
@@ -15,94 +24,131 @@ import psutil
 from unstall._doctor.recording.records import Setup
 from unstall._doctor.recording.stats import Stats
 
-_FOLDER, _STEPS = "UNSTALL_DOCTOR_FOLDER", "UNSTALL_DOCTOR_STEPS"
+_FOLDER_VARIABLE = "UNSTALL_DOCTOR_FOLDER"
+_STEPS_VARIABLE = "UNSTALL_DOCTOR_STEPS"
 _POLL_SECONDS = 0.05
 
 
-class Record(NamedTuple):
+class LoaderRecord(NamedTuple):
+    """All that a process saves of one loader."""
+
     setup: Setup
     stats: Stats
 
 
 class Spool:
-    def __init__(self, folder: Path, most_steps: int | None, commands: int = 1) -> None:
-        self._folder, self.most_steps, self._commands = folder, most_steps, commands
+    """One process's access to the folder.
+
+    The command creates the folder, and the observers find it through the environment. Whoever reports removes it.
+    """
+
+    def __init__(self, folder: Path, max_steps: int | None, commands: int = 1) -> None:
+        self._folder = folder
+        self.max_steps = max_steps  # from ``--steps``
+        self._commands = commands  # that share the folder
 
     @classmethod
-    def create(cls, most_steps: int | None) -> "Spool":
-        """Also puts it in the environment. Under ``torchrun``, the commands of all local ranks get the same one."""
-        ranks = os.environ.get("LOCAL_WORLD_SIZE", "") if "TORCHELASTIC_RUN_ID" in os.environ else ""
-        shared = _folder_of_siblings() if ranks.isdecimal() and int(ranks) > 1 else None
-        folder = shared or Path(tempfile.mkdtemp(prefix="unstall-doctor-")).absolute()
-        os.environ.update({_FOLDER: str(folder), _STEPS: str(most_steps or "")})
-        return cls(folder, most_steps, int(ranks) if shared else 1)
+    def create(cls, max_steps: int | None) -> "Spool":
+        """Makes the folder, and names it in the environment. Under ``torchrun``, all local ranks get the same one."""
+        commands = _torchrun_local_ranks()
+        folder = _folder_shared_by_ranks() if commands > 1 else None
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="unstall-doctor-")).absolute()
+            commands = 1
+        os.environ[_FOLDER_VARIABLE] = str(folder)
+        os.environ[_STEPS_VARIABLE] = str(max_steps or "")
+        return cls(folder, max_steps, commands)
 
     @classmethod
     def inherited(cls) -> "Spool | None":
-        folder, steps = os.environ.get(_FOLDER), os.environ.get(_STEPS)
-        return cls(Path(folder), int(steps) if steps else None) if folder else None
+        """The spool that the environment names, if any."""
+        folder = os.environ.get(_FOLDER_VARIABLE)
+        if not folder:
+            return None
+        steps = os.environ.get(_STEPS_VARIABLE)
+        return cls(Path(folder), int(steps) if steps else None)
 
-    def save(self, records: list[Record], finished: bool) -> None:
+    @property
+    def exists(self) -> bool:
+        return self._folder.exists()
+
+    @property
+    def reached_max_steps(self) -> bool:
+        """Whether any process has called `note_max_steps`."""
+        return (self._folder / "stopped").exists()
+
+    def note_max_steps(self) -> None:
+        """Tells the command that the script is being stopped for ``--steps``, and has not failed."""
+        with contextlib.suppress(OSError):
+            (self._folder / "stopped").touch()
+
+    def save(self, records: list[LoaderRecord], finished: bool) -> None:
+        """Replaces this process's records, in one step. With `finished`, `collect` does not wait for the process."""
         draft = self._folder / f"{os.getpid()}.draft"
         draft.write_bytes(pickle.dumps(records))
         draft.replace(draft.with_suffix(".records"))
         if finished:
             draft.with_suffix(".finished").touch()
 
-    @property
-    def exists(self) -> bool:
-        return self._folder.exists()
+    def claim_report(self, command_pid: int, failed: bool) -> bool:
+        """Notes that a command's script has ended, and returns whether that command is to report.
 
-    def note_stop(self) -> None:
-        with contextlib.suppress(OSError):
-            (self._folder / "stopped").touch()
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a process has reached ``--steps``."""
-        return (self._folder / "stopped").exists()
-
-    def claim(self, command: int, failed: bool) -> bool:
-        """Whether this command is to report: the last to end, or the first to fail, since the rest are then killed."""
+        The last to end reports, or else the first to fail, since the rest are then killed.
+        """
         try:
-            (self._folder / f"{command}.ended").touch()
+            (self._folder / f"{command_pid}.ended").touch()
             if not failed and len(list(self._folder.glob("*.ended"))) < self._commands:
                 return False
-            (self._folder / "claimed").mkdir()
+            (self._folder / "claimed").mkdir()  # which only one can do
         except OSError:
-            return self._commands == 1  # which may have nothing to say, but must say that
+            return self._commands == 1  # a lone command may have nothing to say, but must say that
         return True
 
-    def collect(self, patience: float) -> list[Record]:
-        """Waits that many seconds at most for processes that are still running."""
-        deadline = time.monotonic() + patience
-        while time.monotonic() < deadline and any(map(_is_being_written, self._folder.glob("*.records"))):
+    def collect(self, timeout: float) -> list[LoaderRecord]:
+        """Reads the records of every process. It first waits up to `timeout` seconds for those that still run."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline and any(map(_may_be_saved_again, self._folder.glob("*.records"))):
             time.sleep(_POLL_SECONDS)
-        files = sorted(self._folder.glob("*.records"))
-        return [record for file in files for record in pickle.loads(file.read_bytes())]
+        records = []
+        for file in sorted(self._folder.glob("*.records")):
+            records += pickle.loads(file.read_bytes())
+        return records
 
     def remove(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def is_alive(pid: int) -> bool:
+    """Whether a process exists, and is no zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
-def _is_being_written(file: Path) -> bool:
+def _may_be_saved_again(file: Path) -> bool:
     return not file.with_suffix(".finished").exists() and is_alive(int(file.stem))
 
 
-def _folder_of_siblings() -> Path | None:
-    """Its name can be foreseen, and pickles are read from it, so it is used only if it is this user's alone."""
+def _torchrun_local_ranks() -> int:
+    """How many ranks ``torchrun`` has started on this machine. It is 1 without ``torchrun``."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    if "TORCHELASTIC_RUN_ID" in os.environ and ranks.isdecimal():
+        return int(ranks)
+    return 1
+
+
+def _folder_shared_by_ranks() -> Path | None:
+    """Makes or finds the folder that is named after this process's launcher.
+
+    Its name can be foreseen, and pickles are read from it. So the result is None unless it is this user's alone.
+    """
     if not hasattr(os, "getuid"):
         return None
-    launcher, attempt = os.getppid(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    name = f"unstall-doctor-{launcher}-{psutil.Process(launcher).create_time() - psutil.boot_time():.0f}-{attempt}"
-    folder = Path(tempfile.gettempdir(), name).absolute()
+    launcher_pid = os.getppid()
+    launched_at = psutil.Process(launcher_pid).create_time() - psutil.boot_time()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    folder = Path(tempfile.gettempdir(), f"unstall-doctor-{launcher_pid}-{launched_at:.0f}-{attempt}").absolute()
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o700)
     status = folder.lstat()

@@ -1,4 +1,8 @@
-"""Profiles the loading of torch's own batches, in its workers or in the trainer."""
+"""Profiles the loading of torch's own batches, in its workers or in the main process.
+
+It wraps torch's fetcher, the object that loads and collates each batch. A worker's profile of a batch travels to the
+main process with that batch, and is put aside in a queue while the batch is unpickled.
+"""
 
 import os
 from collections import deque
@@ -11,13 +15,18 @@ from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching import fetch
 from unstall._worker.profiler import Profiler
 
-Account = tuple[int, float, float, Any]  # of one batch: its samples, CPU time, time in ``collate_fn``, and trace
+# Of one batch: its samples, its CPU time, its time in ``collate_fn``, and its trace.
+# It is a plain tuple, since one is pickled with every batch.
+BatchProfile = tuple[int, float, float, Any]
 
-_mail: dict[int, deque[Account]] = {}  # by the worker's process id
+_MAX_UNREAD_PROFILES = 1024  # nobody reads those of a loader that runs within a worker
+
+# Both are by the worker's process id.
+_received_profiles: dict[int, deque[BatchProfile]] = {}
 _profilers: dict[int, Profiler] = {}  # a persistent worker makes a new fetcher for each epoch
 
 
-class _ByIndex:
+class _KeyRevealingDataset:
     """Stands for the dataset in the fetcher alone, so that the index of a slow sample is on the stack."""
 
     def __init__(self, dataset: Any) -> None:
@@ -28,7 +37,9 @@ class _ByIndex:
         return self._dataset[key]
 
 
-class _Collator:
+class _TimedCollateFn:
+    """Calls ``collate_fn`` for one fetcher, and keeps the seconds of the latest call."""
+
     def __init__(self, collate_fn: Any) -> None:
         self._collate_fn = collate_fn
         self.seconds = 0.0
@@ -42,65 +53,80 @@ class _Collator:
 
 
 class ProfiledFetcher:
-    """Takes the place of torch's fetcher, and adds an account of each batch to `accounts`."""
+    """Takes the place of torch's fetcher, and appends a profile of each batch to `profiles`.
 
-    _cpu_time = staticmethod(thread_time)  # the trainer has other threads, with other work
+    torch's iterator owns it, as it would its own fetcher.
+    """
 
-    def __init__(self, fetcher: Any, profiler: Profiler, accounts: deque[Account]) -> None:
-        self._fetcher, self._profiler, self._accounts = fetcher, profiler, accounts
-        self._collator = _Collator(fetcher.collate_fn)
-        fetcher.collate_fn = self._collator.collate
+    _cpu_time = staticmethod(thread_time)  # the main process has other threads, with other work
+
+    def __init__(self, fetcher: Any, profiler: Profiler, profiles: deque[BatchProfile]) -> None:
+        self._fetcher = fetcher
+        self._profiler = profiler
+        self._profiles = profiles
+        self._timed_collate_fn = _TimedCollateFn(fetcher.collate_fn)
+        fetcher.collate_fn = self._timed_collate_fn.collate
         if isinstance(fetcher.dataset, data.IterableDataset):
             fetcher.collate_fn = profiler.begin_stream(fetcher.collate_fn, fetcher.auto_collation)
-        elif not (fetcher.auto_collation and fetch.takes_batches(fetcher.dataset)):
-            fetcher.dataset = _ByIndex(fetcher.dataset)
+            return
+        loads_whole_batches = fetcher.auto_collation and fetch.takes_batches(fetcher.dataset)
+        if not loads_whole_batches:
+            fetcher.dataset = _KeyRevealingDataset(fetcher.dataset)
 
     @calls_user_code("loading")
     def fetch(self, keys: Any) -> Any:
         self._profiler.begin()
-        cpu = self._cpu_time()
+        cpu_before = self._cpu_time()
         try:
             batch = self._fetcher.fetch(keys)
         finally:
-            cpu, trace = self._cpu_time() - cpu, self._profiler.end()
-        samples = len(keys) if self._fetcher.auto_collation and hasattr(keys, "__len__") else 1
-        self._accounts.append((samples, cpu, self._collator.seconds, trace))
+            cpu = self._cpu_time() - cpu_before
+            trace = self._profiler.end()
+        samples = 1
+        if self._fetcher.auto_collation and hasattr(keys, "__len__"):
+            samples = len(keys)
+        self._profiles.append((samples, cpu, self._timed_collate_fn.seconds, trace))
         return batch
 
 
 class WorkerFetcher(ProfiledFetcher):
+    """The fetcher in one of torch's workers, which owns it for an epoch. It sends each profile with its batch."""
+
     _cpu_time = staticmethod(process_time)
 
     def __init__(self, fetcher: Any) -> None:
-        info, process = data.get_worker_info(), os.getpid()
-        if process not in _profilers:
-            _profilers[process] = Profiler(0 if info is None else info.id)
-        super().__init__(fetcher, _profilers[process], deque())
+        info = data.get_worker_info()
+        pid = os.getpid()
+        if pid not in _profilers:
+            _profilers[pid] = Profiler(0 if info is None else info.id)
+        super().__init__(fetcher, _profilers[pid], deque())
 
     def fetch(self, keys: Any) -> Any:
-        return _Envelope(super().fetch(keys), self._accounts.pop())
+        batch = super().fetch(keys)
+        return _ProfiledBatch(batch, self._profiles.pop())
 
 
-class _Envelope:
-    """Unpickles as the bare batch, and leaves its account in the mail. So torch's trainer side never meets it."""
+class _ProfiledBatch:
+    """A batch with its profile, on the way from a worker. It unpickles as the bare batch, which torch expects."""
 
-    def __init__(self, batch: Any, account: Account) -> None:
-        self._contents = os.getpid(), account, batch
+    def __init__(self, batch: Any, profile: BatchProfile) -> None:
+        self._arguments = (os.getpid(), profile, batch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _open, self._contents
+        return _receive, self._arguments
 
 
-def _open(worker: int, account: Account, batch: Any) -> Any:
-    mail_of(worker).append(account)
+def _receive(worker_pid: int, profile: BatchProfile, batch: Any) -> Any:
+    profiles_from(worker_pid).append(profile)
     return batch
 
 
-def mail_of(worker: int) -> deque[Account]:
-    """Bounded, since nobody reads that of a loader which runs within a worker."""
-    return _mail.setdefault(worker, deque(maxlen=1024))
+def profiles_from(worker_pid: int) -> deque[BatchProfile]:
+    """The queue in which this worker's profiles arrive."""
+    return _received_profiles.setdefault(worker_pid, deque(maxlen=_MAX_UNREAD_PROFILES))
 
 
-def forget(workers: list[int]) -> None:
-    for worker in workers:
-        _mail.pop(worker, None)
+def forget_workers(worker_pids: list[int]) -> None:
+    """Drops the queues of workers whose iterator is gone."""
+    for pid in worker_pids:
+        _received_profiles.pop(pid, None)

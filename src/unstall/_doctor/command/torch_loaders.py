@@ -1,4 +1,4 @@
-"""Makes torch's own loader tell its `Events` what unstall's engine would, and changes nothing else about it."""
+"""Makes torch's own loader report to an `Events`, as unstall's does, and changes nothing else about it."""
 
 import itertools
 import weakref
@@ -17,136 +17,166 @@ from unstall._inspect.kinds import NotInspected
 from unstall._transport.messages import Cost
 from unstall._worker.profiler import Profiler
 
-_WATCH = "_unstall_watch"
-_TELLING_INDICES = 8  # fewer could be the same in two epochs by chance
-_MOST_INDICES = 64
+_OBSERVED = "_unstall_observed"  # the attribute of torch's iterator that holds its `_ObservedIterator`
+
+# How many of an epoch's first indices stand for its order. Fewer than the minimum could repeat by chance.
+_MIN_INDICES = 8
+_MAX_INDICES = 64
 
 
 class _OrderDigest:
-    """Stands for the order in which the latest epoch began."""
+    """Keeps the first indices of the latest epoch, to tell whether its order is new. An `_ObservedLoader` owns it."""
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._known: Hashable | None = None
-        self.indices: list[Any] = []
+        self._from_sampler: Hashable | None = None  # for a sampler whose order follows from its attributes
+        self._indices: list[Any] = []
 
-    def note(self, keys: Any) -> None:
-        if not self.indices:  # a later set_epoch is too late for torch
-            self._known = probes.order_of(self._sampler)
-        if len(self.indices) < _MOST_INDICES:
-            self.indices += keys[:_MOST_INDICES] if type(keys) is list else [keys]
+    def start_epoch(self) -> None:
+        self._indices = []
 
-    def __call__(self) -> Hashable | None:
-        indices = self.indices
-        if self._known is not None or len(indices) < _TELLING_INDICES or set(map(type, indices)) != {int}:
-            return self._known
-        return None if indices in (sorted(indices), sorted(indices, reverse=True)) else tuple(indices)
+    def add(self, keys: Any) -> None:
+        """Takes what the sampler gave for one batch."""
+        if not self._indices:  # a later set_epoch is too late for torch
+            self._from_sampler = probes.order_of(self._sampler)
+        if len(self._indices) >= _MAX_INDICES:
+            return
+        if type(keys) is list:
+            self._indices += keys[:_MAX_INDICES]
+        else:
+            self._indices.append(keys)
+
+    def digest(self) -> Hashable | None:
+        """A value that is equal for equal orders. None if the order cannot be told, or is not shuffled."""
+        if self._from_sampler is not None:
+            return self._from_sampler
+        indices = self._indices
+        if len(indices) < _MIN_INDICES or any(type(index) is not int for index in indices):
+            return None
+        if indices in (sorted(indices), sorted(indices, reverse=True)):
+            return None
+        return tuple(indices)
 
 
-class _LoaderRecord:
-    """What is kept for one loader, for as long as it or one of its iterators lives."""
+class _ObservedLoader:
+    """What is kept for one of torch's loaders, for as long as it or one of its iterators lives."""
 
     def __init__(self, loader: Any) -> None:
         self.events = Events()
-        self.profiler: Profiler | None = None
+        self.profiler: Profiler | None = None  # for its iterators without workers
+        self.order: _OrderDigest | None = None
         sampler = probes.reshuffler_of(loader)
-        self.events.order = self.order = None if sampler is None else _OrderDigest(sampler)
+        if sampler is not None:
+            self.order = _OrderDigest(sampler)
+            self.events.order_digest = self.order.digest
         if hasattr(loader, "load_state_dict"):  # there is no telling whether it was called
             self.events.resumed()
 
 
-class _IteratorRecord(NotInspected):
-    """What is kept on one iterator."""
+class _ObservedIterator(NotInspected):
+    """What is kept for one of torch's iterators, which owns it."""
 
-    def __init__(self, notes: _LoaderRecord) -> None:
-        self.notes = notes
-        self.is_opening = False
-        self.mail: list[deque[torch_fetching.Account]] = []
+    def __init__(self, loader: _ObservedLoader) -> None:
+        self.loader = loader
+        self.in_iter = False  # whether the iterator is being made or rewound
+        self.profile_queues: list[deque[torch_fetching.BatchProfile]] = []  # one for each worker, or a single one
 
-    def follow(self, iterator: Any) -> None:
-        if workers := _torch.torch_worker_pids(iterator):
-            self.mail = list(map(torch_fetching.mail_of, workers))
-            weakref.finalize(self, torch_fetching.forget, workers)
-        else:
-            profiler = self.notes.profiler or Profiler(0, in_worker=False, between_tasks=False)
-            self.notes.profiler = profiler
-            self.mail = [deque()]
-            _torch.wrap_main_fetcher(
-                iterator, lambda fetcher: torch_fetching.ProfiledFetcher(fetcher, profiler, self.mail[0])
-            )
+    def start_profiling(self, iterator: Any) -> None:
+        """Finds the queues of the iterator's workers. If it has none, its own fetcher is wrapped."""
+        worker_pids = _torch.torch_worker_pids(iterator)
+        if worker_pids:
+            self.profile_queues = [torch_fetching.profiles_from(pid) for pid in worker_pids]
+            weakref.finalize(self, torch_fetching.forget_workers, worker_pids)
+            return
+        if self.loader.profiler is None:
+            self.loader.profiler = Profiler(0, in_worker=False, between_tasks=False)
+        profiler = self.loader.profiler
+        queue: deque[torch_fetching.BatchProfile] = deque()
+        self.profile_queues = [queue]
+        _torch.wrap_main_fetcher(iterator, lambda fetcher: torch_fetching.ProfiledFetcher(fetcher, profiler, queue))
 
-    def read_mail(self) -> None:
-        for accounts in itertools.compress(self.mail, self.mail):
-            while accounts:
-                samples, cpu, collating, trace = accounts.popleft()
-                self.notes.events.worked(Cost(samples, collating=collating, cpu=cpu), trace)
+    def record_profiles(self) -> None:
+        """Passes the profiles that have arrived on to the loader's events."""
+        # This runs at every step, and `compress` skips the empty queues at little cost.
+        for queue in itertools.compress(self.profile_queues, self.profile_queues):
+            while queue:
+                samples, cpu, collating, trace = queue.popleft()
+                self.loader.events.worked(Cost(samples, collating=collating, cpu=cpu), trace)
 
 
-_notes: dict[int, _LoaderRecord] = {}  # by id, since an attribute would be pickled and copied with the loader
+# By id, since an attribute would be pickled and copied with the loader.
+_observed_loaders: dict[int, _ObservedLoader] = {}
 
 
 def observe() -> None:
-    _torch.wrap_torch_iterators(_opening, _stepping, _indexing)
+    """Patches torch's iterators, and the fetchers of its workers, for the rest of this process's life."""
+    _torch.wrap_torch_iterators(_around_iter, _around_next, _around_sampler)
     _torch.wrap_worker_fetchers(torch_fetching.WorkerFetcher)
 
 
 def forget_loaders() -> None:
-    """A forked process records its own use of the loaders that it inherits."""
-    _notes.clear()
+    """Called in a forked process, which records its own use of the loaders that it inherits."""
+    _observed_loaders.clear()
 
 
-def _notes_on(loader: Any) -> _LoaderRecord:
-    if id(loader) not in _notes:
-        _notes[id(loader)] = _LoaderRecord(loader)
-        weakref.finalize(loader, _notes.pop, id(loader), None)
-    return _notes[id(loader)]
+def _observed_loader(loader: Any) -> _ObservedLoader:
+    if id(loader) not in _observed_loaders:
+        _observed_loaders[id(loader)] = _ObservedLoader(loader)
+        weakref.finalize(loader, _observed_loaders.pop, id(loader), None)
+    return _observed_loaders[id(loader)]
 
 
-def _opening(iterator: Any, loader: Any, call: Callable[[], None]) -> None:
-    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
-    is_nested = watch is not None and watch.is_opening
+def _around_iter(iterator: Any, loader: Any, call: Callable[[], None]) -> None:
+    """Times the `call` that makes or rewinds an iterator. Such calls nest, and only the outermost counts."""
+    observed: _ObservedIterator | None = vars(iterator).get(_OBSERVED)
+    is_nested = observed is not None and observed.in_iter
     if is_nested or not isinstance(loader, data.DataLoader) or data.get_worker_info() is not None:
-        return call()
-    if watch is None:
-        watch = vars(iterator)[_WATCH] = _IteratorRecord(_notes_on(loader))
-    if watch.notes.order is not None:
-        watch.notes.order.indices = []
-    watch.is_opening, asked = True, perf_counter()
+        call()
+        return
+    if observed is None:
+        observed = _ObservedIterator(_observed_loader(loader))
+        vars(iterator)[_OBSERVED] = observed
+    if observed.loader.order is not None:
+        observed.loader.order.start_epoch()
+    observed.in_iter = True
+    asked = perf_counter()
     try:
         call()
     finally:
-        watch.is_opening = False
+        observed.in_iter = False
     returned = perf_counter()
-    if not watch.mail:
-        watch.follow(iterator)
-    return watch.notes.events.started(loader, asked, returned)
+    if not observed.profile_queues:
+        observed.start_profiling(iterator)
+    observed.loader.events.started(loader, asked, returned)
 
 
-def _stepping(iterator: Any, call: Callable[[Any], Any]) -> Any:
-    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
-    if watch is None or watch.is_opening:
+def _around_next(iterator: Any, call: Callable[[Any], Any]) -> Any:
+    """Times the `call` that gives a batch."""
+    observed: _ObservedIterator | None = vars(iterator).get(_OBSERVED)
+    if observed is None or observed.in_iter:
         return call(iterator)
     asked = perf_counter()
     try:
         batch = call(iterator)
     except StopIteration:
-        watch.notes.events.ended(asked, perf_counter())
+        observed.loader.events.ended(asked, perf_counter())
         raise
     returned = perf_counter()
-    watch.read_mail()
-    watch.notes.events.delivered(asked, returned)
+    observed.record_profiles()
+    observed.loader.events.delivered(asked, returned)
     return batch
 
 
-def _indexing(iterator: Any, call: Callable[[Any], Any]) -> Any:
-    watch: _IteratorRecord | None = vars(iterator).get(_WATCH)
-    if watch is None:
+def _around_sampler(iterator: Any, call: Callable[[Any], Any]) -> Any:
+    """Times the `call` that reads one batch's indices from the sampler."""
+    observed: _ObservedIterator | None = vars(iterator).get(_OBSERVED)
+    if observed is None:
         return call(iterator)
     start = perf_counter()
     try:
         keys = call(iterator)
     finally:
-        watch.notes.events.sampler_seconds += perf_counter() - start
-    if watch.notes.order is not None:
-        watch.notes.order.note(keys)
+        observed.loader.events.sampler_seconds += perf_counter() - start
+    if observed.loader.order is not None:
+        observed.loader.order.add(keys)
     return keys

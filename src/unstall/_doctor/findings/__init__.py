@@ -5,9 +5,24 @@ from unstall._doctor.findings.base import Finding
 from unstall._doctor.measures import Measures
 
 
-def diagnose(measures: Measures) -> list[Finding]:
-    """The costliest first: training on the wrong data costs more than any wait."""
-    wrong = [data.duplicate_stream(measures), data.short_epoch(measures), data.same_shuffle(measures)]
-    slow = [boundaries.epoch_start(measures), *supply.findings(measures)]
-    by_cost = sorted(filter(None, slow), key=lambda finding: -finding.seconds_lost)
-    return list(filter(None, [*wrong, *by_cost, memory.memory_copy(measures)]))
+def all_findings(measures: Measures) -> list[Finding]:
+    """The findings in the order of the report: wrong data, then the waits by what they cost, and last memory.
+
+    Training on the wrong data costs more than any wait.
+    """
+    wrong_data = [data.duplicate_stream(measures), data.short_epoch(measures), data.same_shuffle(measures)]
+    waits = _present(
+        [
+            boundaries.epoch_start(measures),
+            supply.stragglers(measures),
+            supply.slow_sampler(measures),
+            supply.slow_handover(measures),
+            *supply.slow_loading(measures),
+        ]
+    )
+    waits.sort(key=lambda finding: finding.seconds_lost, reverse=True)
+    return _present([*wrong_data, *waits, memory.memory_copy(measures)])
+
+
+def _present(findings: list[Finding | None]) -> list[Finding]:
+    return [finding for finding in findings if finding is not None]

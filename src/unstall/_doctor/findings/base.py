@@ -1,12 +1,13 @@
-"""A finding, and when a wait deserves one."""
+"""A finding, when a wait deserves one, and the phrases that several findings share."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from unstall._doctor import words
+from unstall._doctor.formatting import number
 from unstall._doctor.measures import Measures
 from unstall._util.package import public
 
+# These names are part of the doctor's JSON.
 Kind = Literal[
     "epoch-start",
     "io-bound",
@@ -21,10 +22,12 @@ Kind = Literal[
     "duplicate-stream",
 ]
 
-LEAST_SHARE = 0.1  # of the loop's time: a smaller gain is lost among the differences between two runs
-_LEAST_SHARE_OF_RUN = 0.02  # a validation loader may wait a good deal, and still be seldom used
-_LEAST_SECONDS = 0.15  # a busy machine loses this much at any moment
-_WORTH_NAMING = 1.05
+# A wait deserves a finding if it reaches all three.
+MIN_LOOP_SHARE = 0.1  # a smaller gain is lost among the differences between two runs
+_MIN_RUN_SHARE = 0.02  # a validation loader may wait a good deal, and still be seldom used
+_MIN_SECONDS = 0.15  # a busy machine loses this much at any moment
+
+_MIN_QUOTED_GAIN = 1.05  # times the present rate, for the advice to quote the rate to expect
 
 
 @public
@@ -47,33 +50,46 @@ class Finding:
     predicted_rate: float | None = None
 
 
-def matters(measures: Measures, seconds: float) -> bool:
-    run = measures.stats.steps.span - measures.first_start
-    return seconds >= max(_LEAST_SECONDS, LEAST_SHARE * measures.steady, _LEAST_SHARE_OF_RUN * run)
-
-
 @dataclass(frozen=True)
 class Advice:
-    change: str
-    rate: float | None = None
-    otherwise: str = ""
-    condition: str = ""  # on which the rate depends
+    """The parts from which `wait_finding` writes a finding's advice."""
+
+    change: str  # the best one, in whole sentences
+    rate: float | None = None  # the steps per second to expect from it
+    otherwise: str = ""  # the next best, in whole sentences
+    condition: str = ""  # a clause on which the rate depends, such as "if collation cost nothing"
 
 
-def slow(measures: Measures, kind: Kind, seconds: float, evidence: list[str], advice: Advice) -> Finding:
-    rate, gain = advice.rate, ""
-    if rate is not None and rate >= _WORTH_NAMING * measures.rate:
-        gain = f"Expect about {words.number(rate)} steps/s{advice.condition}, up from {words.number(measures.rate)}."
-    sentences = filter(None, [advice.change, gain, advice.otherwise])
-    return Finding(kind, " ".join(filter(None, evidence)), " ".join(sentences), seconds, rate)
+def matters(measures: Measures, seconds: float) -> bool:
+    """Whether a wait of so many seconds in all deserves a finding."""
+    run_seconds = measures.stats.steps.run_seconds - measures.first_start_seconds
+    return seconds >= max(_MIN_SECONDS, MIN_LOOP_SHARE * measures.steady_seconds, _MIN_RUN_SHARE * run_seconds)
 
 
-def pass_method(measures: Measures) -> str:
-    """The user's method that begins each pass."""
+def wait_finding(measures: Measures, kind: Kind, seconds_lost: float, evidence: list[str], advice: Advice) -> Finding:
+    """Makes the finding for a wait. `evidence` is a list of sentences, of which some may be empty."""
+    return Finding(
+        kind,
+        evidence=_join(evidence),
+        advice=_join([advice.change, _expected_gain(measures, advice), advice.otherwise]),
+        seconds_lost=seconds_lost,
+        predicted_rate=advice.rate,
+    )
+
+
+def iter_method_name(measures: Measures) -> str:
+    """Names the user's method that begins each pass, as in "Shuffler.__iter__"."""
     setup = measures.setup
-    return f"{setup.dataset if setup.iterable else setup.sampler}.__iter__"
+    owner = setup.dataset if setup.iterable else setup.sampler
+    return f"{owner}.__iter__"
 
 
-def use(measures: Measures, arguments: str) -> str:
-    """How to begin the advice to give unstall's loader these arguments."""
-    return f"Use unstall.DataLoader with {arguments}" if measures.setup.kind == "torch" else f"Set {arguments}"
+def _expected_gain(measures: Measures, advice: Advice) -> str:
+    if advice.rate is None or advice.rate < _MIN_QUOTED_GAIN * measures.rate:
+        return ""
+    expected = _join([f"{number(advice.rate)} steps/s", advice.condition])
+    return f"Expect about {expected}, up from {number(measures.rate)}."
+
+
+def _join(phrases: list[str]) -> str:
+    return " ".join(phrase for phrase in phrases if phrase)

@@ -1,35 +1,45 @@
-"""Each worker holds its own copy of the dataset."""
+"""The finding that each worker holds its own copy of the dataset."""
+
+from collections.abc import Collection
 
 from unstall._doctor.findings.base import Finding
+from unstall._doctor.formatting import counted, size
 from unstall._doctor.measures import Measures
-from unstall._doctor.words import counted, size
+from unstall._doctor.recording.tasks import MemoryReading
+from unstall._inspect.python_objects import PythonObjects
 
-_LEAST_HOLDING = 24e6  # bytes: a worker needs about this much for itself anyway
-_LEAST_PRIVATE = 48e6
-_LEAST_COPIED = 0.2  # of the attribute, since a short run touches only part of it
-_LEAST_GROWTH = 256e6  # with no attribute to blame: more than an allocator keeps for large samples
-_LEAST_READINGS = 4
+# What it takes to blame an attribute of the dataset.
+_MIN_ATTRIBUTE_BYTES = 24e6  # a worker needs about this much for itself anyway
+_MIN_PRIVATE_BYTES = 48e6
+_MIN_COPIED_SHARE = 0.2  # of the attribute, since a short run touches only part of it
+
+# What it takes with no attribute to blame.
+_MIN_GROWTH_BYTES = 256e6  # more than an allocator keeps for large samples
+_MIN_READINGS = 4
 
 
 def memory_copy(measures: Measures) -> Finding | None:
-    tasks, holding = measures.stats.tasks, measures.setup.holding
+    """Finds that the workers copy a large attribute of the dataset, or that their memory keeps growing."""
+    tasks = measures.stats.tasks
     if not tasks.peak_memory:
         return None
     peaks = tasks.peak_memory.values()
-    most = max(peaks)
-    each = size(most) if size(min(peaks)) == size(most) else f"{size(min(peaks))} to {size(most)}"
-    evidence = f"Private memory is {each} in each of {counted(len(peaks), 'worker')}, {size(sum(peaks))} in all."
-    is_heavy = holding is not None and holding.bytes >= _LEAST_HOLDING
-    if holding is not None and is_heavy and most >= max(_LEAST_PRIVATE, _LEAST_COPIED * holding.bytes):
+    evidence = _describe_peaks(peaks)
+
+    attribute = measures.setup.python_objects
+    if attribute is not None and _is_copied(attribute, max(peaks)):
+        rounded_count = float(f"{attribute.objects:.2g}")
+        saving = min(max(peaks), attribute.bytes)
         return Finding(
             "memory-copy",
-            f"{evidence} {holding.name} is about {float(f'{holding.objects:.2g}'):,.0f} Python objects "
-            f"({size(holding.bytes)}), and a worker gets its own copy of each one that it reads.",
-            f"Call unstall.pack(dataset) before making the loader, or keep {holding.name} in an unstall.PackedList "
-            f"or a NumPy array. Expect to save up to {size(min(most, holding.bytes))} in each worker.",
+            f"{evidence} {attribute.name} is about {rounded_count:,.0f} Python objects "
+            f"({size(attribute.bytes)}), and a worker gets its own copy of each one that it reads.",
+            f"Call unstall.pack(dataset) before making the loader, or keep {attribute.name} in an unstall.PackedList "
+            f"or a NumPy array. Expect to save up to {size(saving)} in each worker.",
         )
-    growth = max(map(_growth, tasks.memory.values()))
-    if growth < _LEAST_GROWTH:
+
+    growth = max(map(_lasting_growth, tasks.memory.values()))
+    if growth < _MIN_GROWTH_BYTES:
         return None
     return Finding(
         "memory-copy",
@@ -39,10 +49,23 @@ def memory_copy(measures: Measures) -> Finding | None:
     )
 
 
-def _growth(readings: list[tuple[float, int]]) -> int:
-    """What has stayed, and is not the size of the batch that happened to be in hand."""
-    sizes = [count for _, count in readings]
-    if len(sizes) < _LEAST_READINGS:
+def _describe_peaks(peaks: Collection[int]) -> str:
+    lowest = size(min(peaks))
+    highest = size(max(peaks))
+    each = highest if lowest == highest else f"{lowest} to {highest}"
+    return f"Private memory is {each} in each of {counted(len(peaks), 'worker')}, {size(sum(peaks))} in all."
+
+
+def _is_copied(attribute: PythonObjects, private_bytes: int) -> bool:
+    if attribute.bytes < _MIN_ATTRIBUTE_BYTES:
+        return False
+    return private_bytes >= max(_MIN_PRIVATE_BYTES, _MIN_COPIED_SHARE * attribute.bytes)
+
+
+def _lasting_growth(readings: list[MemoryReading]) -> int:
+    """The bytes by which a worker has grown for good, which leaves out the batch that happened to be in hand."""
+    sizes = [reading.private_bytes for reading in readings]
+    if len(sizes) < _MIN_READINGS:
         return 0
-    part = max(2, len(sizes) // 4)
-    return min(sizes[-part:]) - max(sizes[:part])
+    quarter = max(2, len(sizes) // 4)
+    return min(sizes[-quarter:]) - max(sizes[:quarter])

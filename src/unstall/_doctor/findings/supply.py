@@ -1,168 +1,232 @@
-"""Time lost within an epoch: which part of loading cannot keep up."""
+"""The findings for time lost within an epoch: which part of loading cannot keep up. Their advice is in `remedies`."""
 
 from collections import Counter
 
 from unstall._doctor.findings import remedies
-from unstall._doctor.findings.base import Finding, matters, slow
-from unstall._doctor.measures import Measures
-from unstall._doctor.words import counted, duration, number, place
+from unstall._doctor.findings.base import Finding, matters, wait_finding
+from unstall._doctor.formatting import counted, duration, number, relative_path
+from unstall._doctor.measures import EPSILON, Measures
 
-_LEAST_SIGHTINGS = 5
-_LEAST_SPOT_SHARE = 0.1
-_SPOTS_NAMED = 3
-_INDICES_NAMED = 5
-_CROWDED = 1.4  # busy threads for each core
-_BUSY_PROCESS = 0.5  # of its time on a core
-_LEAST_HANDOVER = 0.35  # of a step: torch takes 2 ms over any batch, and more on a busy machine
+# Which lines, transforms and indices the evidence names.
+_MIN_SIGHTINGS = 5  # in all
+_MIN_LOCATION_SHARE = 0.1
+_MAX_LOCATIONS = 3
+_MAX_INDICES = 5
 
-
-def findings(measures: Measures) -> list[Finding | None]:
-    found = [_stragglers(measures), _slow_sampler(measures), _handover(measures)]
-    lost, load = measures.lost_to_supply, measures.load
-    if not matters(measures, lost) or load.seconds <= 0:
-        return found
-    crowding = _crowding(measures)
-    collating = (1 - crowding) * load.collating / measures.processes / measures.interval
-    causes = [(crowding, _oversubscribed), (collating, _slow_collate), (1 - crowding - collating, _slow_dataset)]
-    largest = max(share for share, _ in causes)
-    for share, finding in causes:
-        if share == largest or matters(measures, share * lost) or (share and finding is _oversubscribed):
-            found.append(finding(measures, share * lost))
-    return found
+_CROWDED_THREADS_PER_CORE = 1.4
+_BUSY_PROCESS_SHARE = 0.5  # of its time on a core
+_MIN_HANDOVER_SHARE = 0.35  # of a step: torch takes 2 ms over any batch, and more on a busy machine
 
 
-def _supply_and_demand(measures: Measures) -> str:
-    load, step = measures.load, measures.step
-    if not measures.overlaps:
-        return f"The trainer loads each batch itself, in {duration(load.seconds)}, beside a step of {duration(step)}."
-    threads = counted(measures.setup.threads, "thread")
-    who = counted(measures.workers, "worker") + f" of {threads}" * (measures.lanes > measures.workers)
-    who = who if measures.workers else threads
-    supply, demand = number(1 / measures.interval), number(1 / max(step, 1e-6))
-    period = measures.pause_period()
-    pauses = f" Training pauses every {period} steps." if period else ""
-    return f"Supply is {supply} batches/s from {who}, and training could use {demand}.{pauses}"
+def slow_loading(measures: Measures) -> list[Finding]:
+    """Finds why loading is slower than training: too few cores, the collation or the dataset.
+
+    The wait is split among the three. The largest part is reported, and so is any other that matters by itself.
+    """
+    lost = measures.lost_to_supply
+    if not matters(measures, lost) or measures.cost.seconds <= 0:
+        return []
+    crowding_share = _crowding_share(measures)
+    collation_share = (1 - crowding_share) * measures.cost.collating / measures.processes / measures.interval
+    dataset_share = 1 - crowding_share - collation_share
+    largest_share = max(crowding_share, collation_share, dataset_share)
+
+    def is_reported(share: float) -> bool:
+        return share == largest_share or matters(measures, share * lost)
+
+    findings = []
+    if crowding_share > 0:  # however small
+        findings.append(_oversubscribed(measures, crowding_share * lost))
+    if is_reported(collation_share):
+        findings.append(_slow_collate(measures, collation_share * lost))
+    if is_reported(dataset_share):
+        findings.append(_slow_dataset(measures, dataset_share * lost))
+    return findings
 
 
-def _spots(measures: Measures, collating: bool) -> str:
-    lines, transforms = Counter[str](), Counter[str]()
-    for spot, count in measures.stats.tasks.spots.items():
-        if spot.collating == collating:
-            lines[place(spot.line)] += count
-            if spot.transform is not None:
-                transforms[spot.transform] += count
-    total = lines.total()
-    if total < _LEAST_SIGHTINGS:
-        return ""
-
-    def named(counts: Counter[str], least: float) -> str:
-        most = counts.most_common(_SPOTS_NAMED)
-        return ", ".join(f"{name} ({count / total:.0%})" for name, count in most if count >= least * total)
-
-    in_transforms = named(transforms, _LEAST_SPOT_SHARE)
-    at_lines = named(lines, _LEAST_SPOT_SHARE) or named(lines, 0)
-    return f"The time goes to {at_lines}." + (f" By transform: {in_transforms}." if in_transforms else "")
-
-
-def _slow_dataset(measures: Measures, lost: float) -> Finding:
-    load = measures.load
-    queued = f", and {duration(load.queued)} waiting for a free one" * load.waits_for_cores
-    times = f"A batch takes {duration(load.seconds)}, with {duration(load.cpu)} on a core{queued}."
-    is_measured = measures.stats.tasks.latest
-    evidence = [_supply_and_demand(measures), times if is_measured else "", _spots(measures, collating=False)]
-    if _is_io_bound(measures):
-        return slow(measures, "io-bound", lost, evidence, remedies.for_waiting(measures))
-    return slow(measures, "cpu-bound", lost, evidence, remedies.for_computing(measures))
-
-
-def _is_io_bound(measures: Measures) -> bool:
-    """Collation is taken to compute, as far as the CPU time allows."""
-    load = measures.load
-    if measures.setup.threads > 1:  # waiting for the GIL looks like waiting for storage, but keeps the process busy
-        return load.cpu / measures.processes < _BUSY_PROCESS * max(measures.interval, 1 / measures.rate)
-    collating_cpu = load.collating * load.cpu / max(load.cpu + load.queued, 1e-9)
-    return load.blocked > max(load.cpu - collating_cpu, 0.0)
-
-
-def _slow_collate(measures: Measures, lost: float) -> Finding:
-    load, name = measures.load, measures.setup.collate_fn or "default_collate"
-    share = f"{name} takes {duration(load.collating)} of a batch's {duration(load.seconds)}"
-    evidence = [
-        f"{share}, and causes {lost / measures.wait:.0%} of the wait.",
-        _supply_and_demand(measures),
-        _spots(measures, collating=True) if measures.setup.collate_fn else "",
-    ]
-    return slow(measures, "slow-collate", lost, evidence, remedies.for_collation(measures))
-
-
-def _busy_threads(measures: Measures) -> int:
-    """Of one worker. Those that load samples take turns at the GIL."""
-    return measures.stats.tasks.busy_threads if measures.setup.threads == 1 else 1
-
-
-def _crowding(measures: Measures) -> float:
-    """The share of a batch's time that goes to waiting for a core which this job's own workers hold."""
-    load, setup = measures.load, measures.setup
-    computing = min(1.0, setup.threads * load.cpu / max(load.cpu + load.blocked, 1e-9))  # a sleeper needs no core
-    threads = measures.workers * setup.local_ranks * _busy_threads(measures) * computing
-    if threads < _CROWDED * setup.cores or not load.waits_for_cores:
-        return 0.0
-    return min(load.queued / load.seconds, 1 - setup.cores / threads)
-
-
-def _oversubscribed(measures: Measures, lost: float) -> Finding:
-    load, setup, threads = measures.load, measures.setup, _busy_threads(measures)
-    who = counted(measures.workers, "worker") + f" of {threads} busy threads" * (threads > 1)
-    ranks = f" in each of {setup.local_ranks} ranks" * (setup.local_ranks > 1)
-    evidence = [
-        f"There are {who}{ranks} for {counted(setup.cores, 'usable core')}.",
-        f"They wait for a core {load.queued / load.seconds:.0%} of the time.",
-    ]
-    return slow(measures, "oversubscribed", lost, evidence, remedies.for_crowding(measures, threads))
-
-
-def _stragglers(measures: Measures) -> Finding | None:
-    lost, tasks, load = measures.lost_to_stragglers, measures.stats.tasks, measures.load
+def stragglers(measures: Measures) -> Finding | None:
+    """Finds that training waits for a few samples, or batches, which take many times the usual."""
+    lost = measures.lost_to_stragglers
     if not matters(measures, lost):
         return None
-    if measures.has_indices:
-        slowest = sorted(tasks.slowest.items(), key=lambda entry: -entry[1])[: min(_INDICES_NAMED, measures.stragglers)]
-        usual = load.seconds / max(1.0, load.samples)
-        evidence = [
-            f"{measures.stragglers} of {tasks.warm.samples:,} samples took many times the usual {duration(usual)}.",
-            "The slowest indices: " + ", ".join(f"{key} ({duration(seconds)})" for key, seconds in slowest) + ".",
-        ]
-    else:
-        longest = max(task.seconds for task in tasks.latest)
-        evidence = [
-            f"{measures.stragglers} of {tasks.warm.tasks:,} batches took many times the usual "
-            f"{duration(load.seconds)}, lately up to {duration(longest)}."
-        ]
-    evidence.append(_spots(measures, collating=False))
-    return slow(measures, "stragglers", lost, evidence, remedies.for_stragglers(measures))
+    slowest = _slow_samples(measures) if measures.has_indices else _slow_batches(measures)
+    evidence = [slowest, _where_time_goes(measures, collating=False)]
+    return wait_finding(measures, "stragglers", lost, evidence, remedies.for_stragglers(measures))
 
 
-def _slow_sampler(measures: Measures) -> Finding | None:
-    lost = measures.stats.steps.sampler
+def slow_sampler(measures: Measures) -> Finding | None:
+    """Finds that training waits for the sampler."""
+    lost = measures.stats.steps.sampler_seconds
     if not matters(measures, lost) or measures.setup.iterable:
         return None
     evidence = [
-        f"{measures.setup.sampler} takes {duration(lost / max(1, measures.batches))} for each batch, in the trainer, "
-        f"beside a step of {duration(measures.step)}. That is {lost / measures.wait:.0%} of the wait."
+        f"{measures.setup.sampler} takes {duration(measures.sampler_seconds_per_batch)} for each batch, "
+        f"in the main process, beside a step of {duration(measures.step_seconds)}.",
+        f"That is {lost / measures.wait_seconds:.0%} of the wait.",
     ]
-    return slow(measures, "slow-sampler", lost, evidence, remedies.for_sampler(measures))
+    return wait_finding(measures, "slow-sampler", lost, evidence, remedies.for_slow_sampler(measures))
 
 
-def _handover(measures: Measures) -> Finding | None:
-    """The workers keep up, and yet every step waits: the trainer is busy receiving the batches."""
-    usual = measures.usual_wait()
-    lost = min(measures.unexplained, usual * measures.batches)
+def slow_handover(measures: Measures) -> Finding | None:
+    """Finds that the workers keep up, and yet every step waits, since the main process is busy receiving the batch."""
     if not measures.workers or not measures.stats.tasks.latest:
         return None
-    if not matters(measures, lost) or lost < _LEAST_HANDOVER * measures.steady:
+    usual_wait = measures.usual_wait()
+    lost = min(measures.unexplained_wait, usual_wait * measures.batches)
+    if not matters(measures, lost) or lost < _MIN_HANDOVER_SHARE * measures.steady_seconds:
         return None
     evidence = [
-        f"The workers load a batch in {duration(measures.load.seconds)}, but it takes {duration(usual)} to pass to "
-        f"the trainer, beside a step of {duration(measures.step)}."
+        f"The workers load a batch in {duration(measures.cost.seconds)}, but it takes {duration(usual_wait)} to pass "
+        f"to the main process, beside a step of {duration(measures.step_seconds)}."
     ]
-    return slow(measures, "cpu-bound", lost, evidence, remedies.for_handover(measures))
+    return wait_finding(measures, "cpu-bound", lost, evidence, remedies.for_slow_handover(measures))
+
+
+def _slow_dataset(measures: Measures, lost: float) -> Finding:
+    evidence = [_supply_and_demand(measures), _batch_times(measures), _where_time_goes(measures, collating=False)]
+    if _is_io_bound(measures):
+        return wait_finding(measures, "io-bound", lost, evidence, remedies.for_io_bound(measures))
+    return wait_finding(measures, "cpu-bound", lost, evidence, remedies.for_cpu_bound(measures))
+
+
+def _is_io_bound(measures: Measures) -> bool:
+    cost = measures.cost
+    if measures.setup.threads > 1:  # waiting for the GIL looks like waiting for storage, but keeps the process busy
+        between_batches = max(measures.interval, 1 / measures.rate)
+        return cost.cpu / measures.processes < _BUSY_PROCESS_SHARE * between_batches
+    # Collation is taken to compute, as far as the CPU time allows.
+    collation_cpu = cost.collating * cost.cpu / max(cost.cpu + cost.queued, EPSILON)
+    dataset_cpu = max(cost.cpu - collation_cpu, 0.0)
+    return cost.blocked > dataset_cpu
+
+
+def _slow_collate(measures: Measures, lost: float) -> Finding:
+    cost = measures.cost
+    name = measures.setup.collate_fn or "default_collate"
+    evidence = [
+        f"{name} takes {duration(cost.collating)} of a batch's {duration(cost.seconds)}, "
+        f"and causes {lost / measures.wait_seconds:.0%} of the wait.",
+        _supply_and_demand(measures),
+    ]
+    if measures.setup.collate_fn:
+        evidence.append(_where_time_goes(measures, collating=True))
+    return wait_finding(measures, "slow-collate", lost, evidence, remedies.for_slow_collate(measures))
+
+
+def _oversubscribed(measures: Measures, lost: float) -> Finding:
+    setup = measures.setup
+    busy_threads = _busy_threads(measures)
+    workers = counted(measures.workers, "worker")
+    if busy_threads > 1:
+        workers += f" of {busy_threads} busy threads"
+    if setup.local_ranks > 1:
+        workers += f" in each of {setup.local_ranks} ranks"
+    evidence = [
+        f"There are {workers} for {counted(setup.cores, 'usable core')}.",
+        f"They wait for a core {measures.cost.queued / measures.cost.seconds:.0%} of the time.",
+    ]
+    return wait_finding(measures, "oversubscribed", lost, evidence, remedies.for_oversubscribed(measures, busy_threads))
+
+
+def _busy_threads(measures: Measures) -> int:
+    """The threads of one worker that compute at once. Those that load samples take turns at the GIL."""
+    if measures.setup.threads == 1:
+        return measures.stats.tasks.busy_threads
+    return 1
+
+
+def _crowding_share(measures: Measures) -> float:
+    """The share of a batch's time that goes to waiting for a core which this job's own workers hold."""
+    setup = measures.setup
+    cost = measures.cost
+    # A thread that sleeps needs no core.
+    computing_share = min(1.0, setup.threads * cost.cpu / max(cost.cpu + cost.blocked, EPSILON))
+    threads = measures.workers * setup.local_ranks * _busy_threads(measures) * computing_share
+    if threads < _CROWDED_THREADS_PER_CORE * setup.cores or not cost.waits_for_cores:
+        return 0.0
+    return min(cost.queued / cost.seconds, 1 - setup.cores / threads)
+
+
+# Each of the following writes part of the evidence, in whole sentences. It is empty if there is nothing to say.
+
+
+def _supply_and_demand(measures: Measures) -> str:
+    if not measures.loads_in_background:
+        return (
+            f"The main process loads each batch itself, in {duration(measures.cost.seconds)}, "
+            f"beside a step of {duration(measures.step_seconds)}."
+        )
+    threads = counted(measures.setup.threads, "thread")
+    workers = counted(measures.workers, "worker")
+    if not measures.workers:
+        source = threads
+    elif measures.setup.threads > 1:
+        source = f"{workers} of {threads}"
+    else:
+        source = workers
+    supply = number(1 / measures.interval)
+    demand = number(1 / max(measures.step_seconds, 1e-6))
+    sentences = f"Supply is {supply} batches/s from {source}, and training could use {demand}."
+    period = measures.long_wait_period()
+    if period is not None:
+        sentences += f" Training pauses every {period} steps."
+    return sentences
+
+
+def _batch_times(measures: Measures) -> str:
+    if not measures.stats.tasks.latest:  # the cost is then an estimate from the waits
+        return ""
+    cost = measures.cost
+    times = f"A batch takes {duration(cost.seconds)}, with {duration(cost.cpu)} on a core"
+    if cost.waits_for_cores:
+        times += f", and {duration(cost.queued)} waiting for a free one"
+    return f"{times}."
+
+
+def _where_time_goes(measures: Measures, collating: bool) -> str:
+    """Names the lines and the transforms that the stack sampler saw most, in ``collate_fn`` or in the dataset."""
+    lines: Counter[str] = Counter()
+    transforms: Counter[str] = Counter()
+    for location, count in measures.stats.tasks.locations.items():
+        if location.collating != collating:
+            continue
+        lines[relative_path(location.line)] += count
+        if location.transform is not None:
+            transforms[location.transform] += count
+    total = lines.total()
+    if total < _MIN_SIGHTINGS:
+        return ""
+
+    def list_top(counts: Counter[str], min_share: float) -> str:
+        top = counts.most_common(_MAX_LOCATIONS)
+        return ", ".join(f"{name} ({count / total:.0%})" for name, count in top if count >= min_share * total)
+
+    top_lines = list_top(lines, _MIN_LOCATION_SHARE) or list_top(lines, min_share=0)
+    top_transforms = list_top(transforms, _MIN_LOCATION_SHARE)
+    sentences = f"The time goes to {top_lines}."
+    if top_transforms:
+        sentences += f" By transform: {top_transforms}."
+    return sentences
+
+
+def _slow_samples(measures: Measures) -> str:
+    tasks = measures.stats.tasks
+    count = measures.stragglers.number
+    usual = measures.cost.seconds / max(1.0, measures.cost.samples)
+    seconds_of = tasks.slowest_samples
+    slowest_first = sorted(seconds_of, key=seconds_of.__getitem__, reverse=True)
+    named = slowest_first[: min(_MAX_INDICES, count)]
+    indices = ", ".join(f"{key} ({duration(seconds_of[key])})" for key in named)
+    return (
+        f"{count} of {tasks.warm.samples:,} samples took many times the usual {duration(usual)}. "
+        f"The slowest indices: {indices}."
+    )
+
+
+def _slow_batches(measures: Measures) -> str:
+    tasks = measures.stats.tasks
+    longest = max(task.seconds for task in tasks.latest)
+    return (
+        f"{measures.stragglers.number} of {tasks.warm.tasks:,} batches took many times the usual "
+        f"{duration(measures.cost.seconds)}, lately up to {duration(longest)}."
+    )

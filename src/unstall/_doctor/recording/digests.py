@@ -1,4 +1,4 @@
-"""A digest of a sample's contents, by which two workers can be seen to give the same."""
+"""A digest of a sample's contents. Equal digests show that two workers give the same samples of a stream."""
 
 import sys
 from collections.abc import Mapping
@@ -10,43 +10,63 @@ import xxhash
 
 from unstall._inspect import kinds
 
-_MOST_PARTS = 512  # of one sample; what lies beyond is left out
-_MOST_ELEMENTS = 1 << 16  # of one array, taken at even strides
+_MAX_PARTS = 512  # of one sample; what lies beyond is left out
+_MAX_ELEMENTS = 1 << 16  # of one array, taken at even strides
 
 
 def digest_of(sample: Any) -> int | None:
-    """None if part of the sample cannot be read: the rest alone could make two samples seem the same."""
-    state, pending = xxhash.xxh3_64(), [sample]
+    """Hashes the values in a sample.
+
+    Returns None if part of the sample cannot be read, since the rest alone could make two samples seem the same.
+    """
+    hasher = xxhash.xxh3_64()
+    pending = [sample]
     try:
-        for _ in range(_MOST_PARTS):
+        for _ in range(_MAX_PARTS):
             if not pending:
                 break
-            state.update(_contents(pending.pop(), pending))
+            part = pending.pop()
+            contents = _bytes_of(part)
+            if contents is None:
+                pending.extend(_members_of(part))
+                contents = b"("
+            hasher.update(contents)
     except Exception:
         return None
-    return state.intdigest()
+    return hasher.intdigest()
 
 
-def _contents(value: Any, pending: list[Any]) -> bytes:
+def _bytes_of(value: Any) -> bytes | None:
+    """The bytes that stand for a scalar, an array or a decoded image. None for anything else."""
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if value is None or isinstance(value, str | int | float | complex | np.generic):
         return repr(value).encode()
     if isinstance(value, torch.Tensor) and value.is_cpu:
-        value = (value.detach().float() if value.dtype is torch.bfloat16 else value.detach()).numpy()
+        value = _as_array(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return bytes(value.flat[:: (value.size // _MOST_ELEMENTS) | 1].tobytes())
-    is_image = isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
-    if is_image and not kinds.is_undecoded_image(value):
+        stride = (value.size // _MAX_ELEMENTS) | 1  # odd, and so never zero
+        return bytes(value.flat[::stride].tobytes())
+    image_class = getattr(sys.modules.get("PIL.Image"), "Image", ())  # nothing is an image until PIL is imported
+    if isinstance(value, image_class) and not kinds.is_undecoded_image(value):
         return bytes(value.tobytes())
+    return None
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    if tensor.dtype is torch.bfloat16:  # which NumPy lacks
+        return tensor.detach().float().numpy()
+    return tensor.detach().numpy()
+
+
+def _members_of(value: Any) -> Any:
+    """What a container holds. Raises TypeError for anything that is not a known container."""
     if isinstance(value, list | tuple):
-        pending.extend(value[:_MOST_PARTS])
-    elif isinstance(value, dict):
-        pending.extend(dict.values(value))
-    elif isinstance(value, Mapping) and type(getattr(value, "data", None)) is dict:  # a UserDict, as tokenizers give
-        pending.append(value.data)  # type: ignore[attr-defined]
-    elif hasattr(value, "__dataclass_fields__"):
-        pending.append(vars(value))
-    else:
-        raise TypeError
-    return b"("
+        return value[:_MAX_PARTS]
+    if isinstance(value, dict):
+        return dict.values(value)
+    if isinstance(value, Mapping) and type(getattr(value, "data", None)) is dict:  # a UserDict, as tokenizers give
+        return [value.data]  # type: ignore[attr-defined]
+    if hasattr(value, "__dataclass_fields__"):
+        return [vars(value)]
+    raise TypeError

@@ -1,28 +1,56 @@
-"""Tells the rare long ones among many durations from the rest, without keeping them."""
+"""Finds the rare long ones among many durations, without keeping them all."""
 
 import math
+from typing import NamedTuple
 
 
-class Durations:
-    """Holds the long ones only, by octave. The caller keeps the count and the sum of them all."""
+class DurationGroup(NamedTuple):
+    """Some durations, of which only the number and the sum are known."""
+
+    number: int = 0
+    seconds: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.seconds / self.number
+
+
+class DurationHistogram:
+    """Long durations, in one bucket for each power of two. It is part of a `Stats`.
+
+    The caller adds only the long ones, and keeps the number and the sum of them all.
+    """
 
     def __init__(self) -> None:
-        self._octaves: dict[int, tuple[int, float]] = {}
+        # The number and the sum, by exponent. They are plain tuples, since every task or sample may be long.
+        self._buckets: dict[int, tuple[int, float]] = {}
 
     def add(self, seconds: float) -> None:
-        octave = math.frexp(seconds)[1]
-        count, total = self._octaves.get(octave, (0, 0.0))
-        self._octaves[octave] = count + 1, total + seconds
+        _, exponent = math.frexp(seconds)
+        number, total = self._buckets.get(exponent, (0, 0.0))
+        self._buckets[exponent] = (number + 1, total + seconds)
 
-    def outliers(self, count: float, seconds: float, factor: float) -> tuple[int, float]:
-        """The number and the sum of those that are `factor` times the typical one, or longer."""
-        groups = [self._octaves[octave] for octave in sorted(self._octaves)]
-        short = count - sum(number for number, _ in groups), max(0.0, seconds - sum(total for _, total in groups))
-        passed, typical = 0.0, math.inf
-        for number, total in (short, *groups):
-            passed += number
-            if number > 0 and passed >= count / 2:
-                typical = total / number
-                break
-        found = [(number, total) for number, total in groups if total / number >= factor * typical]
-        return sum(number for number, _ in found), sum(total for _, total in found)
+    def outliers(self, count: int, seconds: float, factor: float) -> DurationGroup:
+        """The durations that are at least `factor` times the median.
+
+        `count` and `seconds` are the number and the sum of all the durations, with the short ones that were not added.
+        """
+        buckets = [DurationGroup(*self._buckets[exponent]) for exponent in sorted(self._buckets)]
+        long = _merge(buckets)
+        short = DurationGroup(count - long.number, max(0.0, seconds - long.seconds))
+        median = _median([short, *buckets], count)
+        return _merge([bucket for bucket in buckets if bucket.mean >= factor * median])
+
+
+def _merge(groups: list[DurationGroup]) -> DurationGroup:
+    return DurationGroup(sum(group.number for group in groups), sum(group.seconds for group in groups))
+
+
+def _median(ascending: list[DurationGroup], count: int) -> float:
+    """An estimate: the mean of the group that holds the middle one of `count` durations."""
+    passed = 0
+    for group in ascending:
+        passed += group.number
+        if group.number > 0 and passed >= count / 2:
+            return group.mean
+    return math.inf

@@ -1,4 +1,4 @@
-"""The one stream of what a loader did and decided. Times are from ``perf_counter``.
+"""The one place to which a loader reports what it did and decided. Times are from ``perf_counter``.
 
 A step pays for one append. The events are summed into a `Stats` some hundreds at a time.
 """
@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import torch
 
 from unstall._doctor.recording import probes
-from unstall._doctor.recording.audit import Audit
+from unstall._doctor.recording.audit import EpochAudit
 from unstall._doctor.recording.places import users_places
 from unstall._doctor.recording.records import Decision, DecisionKind, Trace
 from unstall._doctor.recording.stats import Stats
@@ -23,156 +23,195 @@ from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED, Call
 from unstall._transport.messages import Cost
 
 _LOG = logging.getLogger("unstall")
-_SUMMED_AT_ONCE = 256  # enough for the code to run warm, and too few for a step to notice
-_record: Any = tuple.__new__  # a named tuple's own constructor is a Python function, and three times slower
+_MAX_PENDING = 256  # events of one sort: enough for the summing to run warm, and too few for a step to notice
+_new_tuple: Any = tuple.__new__  # a named tuple's own constructor is a Python function, and three times slower
 
 
 def _no_loader() -> None:
-    return None
+    """Stands for the weak reference to the loader, until there is one."""
 
 
 class Events:
-    # Set by ``unstall doctor``. It is told of each new loader, and may give its events a journal and callbacks.
+    """Collects the events of one loader, and sums them into its `Stats`.
+
+    The state behind an ``unstall.DataLoader`` or ``unstall.prefetch`` owns one, and ``unstall doctor`` keeps one for
+    each of torch's loaders. It lives as long as the loader or one of its iterators, and refers to the loader weakly.
+
+    `started`, `delivered` and `ended` repeat each other, since a shared method would cost every step another call.
+    Their `asked` and `returned` are the times at which the training loop's call began and ended.
+    """
+
+    # Set by ``unstall doctor``. It is called at each loader's first ``iter()``, and may replace the stats and set the
+    # callbacks.
     observer: ClassVar[Callable[["Events", Any], None] | None] = None
 
     def __init__(self) -> None:
-        self.sampler_seconds = 0.0  # spent reading the real sampler
+        self.sampler_seconds = 0.0  # spent reading the real sampler; whoever reads it adds to this
         self.made_at: str | None = None  # the line that first iterated, unless an observer saw the loader made
-        self.listener: Callable[[int], None] | None = None  # hears the kind of each call before it is recorded
-        self.look_back: Callable[[float], Any] | None = None  # gives a trace for a batch that the trainer loaded
-        self.order: Callable[[], Hashable | None] | None = None  # asked at each epoch's first batch
-        self._audit = Audit(Stats())
+
+        # Optional callbacks.
+        self.on_call: Callable[[int], None] | None = None  # is given the kind of each call before it is recorded
+        self.make_trace: Callable[[float], Any] | None = None  # for a batch just loaded in the main process
+        self.order_digest: Callable[[], Hashable | None] | None = None  # is asked at each epoch's first batch
+
+        self._audit = EpochAudit(Stats())
         self._loader: Callable[[], Any] = _no_loader
-        self._attentive = False  # whether anything needs each call as it happens
-        self._calls: list[Call] = []
-        self._tasks: list[tuple[Cost, Any, float]] = []
-        self._decided: list[Decision] = []
-        self._workers = 0
-        self._cpu: float | None = None
-        self._summing = threading.RLock()
+        self._follows_calls = False  # whether the audit or `on_call` needs each call as it happens
+        self._workers = 0  # since they were last started
+        self._last_cpu_time: float | None = None
+
+        self._pending_calls: list[Call] = []
+        self._pending_tasks: list[tuple[Cost, Any, float]] = []  # each with its trace, and when it was reported
+        self._pending_decisions: list[Decision] = []
+        self._summing_lock = threading.RLock()
 
     def started(self, loader: Any, asked: float, returned: float) -> None:
-        """One ``iter(loader)``."""
+        """Records one ``iter(loader)``."""
         if self._loader() is not loader:
-            self._meet(loader)
-        if self._attentive:
-            self._attend(STARTED)
-        self._calls.append((STARTED, asked, returned, self.sampler_seconds))
-        if len(self._calls) > _SUMMED_AT_ONCE:
+            self._attach(loader)
+        if self._follows_calls:
+            self._follow_call(STARTED)
+        self._pending_calls.append((STARTED, asked, returned, self.sampler_seconds))
+        if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
 
     def delivered(self, asked: float, returned: float) -> None:
-        """One ``next()`` that gave a batch."""
-        if self._attentive:
-            self._attend(DELIVERED)
-        self._calls.append((DELIVERED, asked, returned, self.sampler_seconds))
-        if len(self._calls) > _SUMMED_AT_ONCE:
+        """Records one ``next()`` that gave a batch."""
+        if self._follows_calls:
+            self._follow_call(DELIVERED)
+        self._pending_calls.append((DELIVERED, asked, returned, self.sampler_seconds))
+        if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
 
     def ended(self, asked: float, returned: float) -> None:
-        """One ``next()`` that raised StopIteration."""
-        if self._attentive:
-            self._attend(ENDED)
-        self._calls.append((ENDED, asked, returned, self.sampler_seconds))
-        if len(self._calls) > _SUMMED_AT_ONCE:
+        """Records one ``next()`` that raised StopIteration."""
+        if self._follows_calls:
+            self._follow_call(ENDED)
+        self._pending_calls.append((ENDED, asked, returned, self.sampler_seconds))
+        if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
 
     def resumed(self) -> None:
-        """The epoch that is beginning starts part-way, from a loaded state."""
+        """Notes that the epoch which is beginning starts part-way, from a loaded state, and so may be short."""
         self._audit.resumed = True
 
     def worker_ready(self, worker: int) -> None:
-        """The trainer has heard that a worker has started. It may be on another machine, so it measures itself."""
+        """Counts a worker that has started. It times its own start, since it may be on another machine."""
         self._workers = max(self._workers, worker + 1)
 
     def worked(self, cost: Cost, trace: Any) -> None:
-        """One task, with what the worker's `Profiler` made of it; or one batch loaded in the trainer, with None.
+        """Records one task. It may be called from any thread.
 
-        It may be called from any thread.
+        `trace` is what the worker's `Profiler` made of the task, or None for a batch that the main process loaded.
         """
-        if trace is None and self.look_back is not None:
-            trace = self.look_back(cost.total)
-        self._tasks.append((cost, trace, time.perf_counter()))
-        if len(self._tasks) > _SUMMED_AT_ONCE:
+        if trace is None and self.make_trace is not None:
+            trace = self.make_trace(cost.total)
+        self._pending_tasks.append((cost, trace, time.perf_counter()))
+        if len(self._pending_tasks) > _MAX_PENDING:
             self.stats()
 
     def decide(self, kind: DecisionKind, reason: str) -> None:
-        self._decided.append(Decision(kind, reason))
+        """Records something that the loader chose to do, and logs it."""
+        self._pending_decisions.append(Decision(kind, reason))
         if kind == "workers-started":
             self._workers = 0
         _LOG.debug("%s: %s", kind, reason)
-        if len(self._decided) > _SUMMED_AT_ONCE:
+        if len(self._pending_decisions) > _MAX_PENDING:
             self.stats()
 
     def write_to(self, stats: Stats) -> None:
-        """For an observer to call, when it is told of the loader."""
+        """Sums into `stats` from here on. An observer calls this when it is told of the loader."""
         self._audit.stats = stats
 
     def stats(self) -> Stats:
-        """Brought up to date."""
-        with self._summing:
-            stats, ahead = self._audit.stats, time.time() - time.perf_counter()
-            for cost, trace, heard in _drain(self._tasks):
-                if trace is None:
-                    trace = 0, heard + ahead, cost.total, 0.0, cost.warm, None, None
-                trace = _record(Trace, trace)
-                if cost.total > trace.seconds:  # the samples were loaded before the profiler's task began
-                    trace = trace._replace(seconds=cost.total)
-                stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, min(heard, trace.ended - ahead))
-                if trace.notes is not None and (birth := trace.notes.birth) is not None:
-                    stats.steps.births.append(birth._replace(ready=birth.ready - ahead))
-            stats.tasks.workers = self._workers or stats.tasks.workers
-            for decision in _drain(self._decided):
+        """Sums the pending events, and returns the stats. Later events go on changing them."""
+        with self._summing_lock:
+            stats = self._audit.stats
+            self._sum_tasks(stats)  # before the calls, whose sums need the workers' starts
+            for decision in _drain(self._pending_decisions):
                 stats.add_decision(decision)
-            if self._calls and self._cpu is not None:
-                before, self._cpu = self._cpu, time.process_time()
-                stats.main_cpu += self._cpu - before
-            stats.steps.add(_drain(self._calls))
+            self._sum_calls(stats)
             return stats
 
     def snapshot(self) -> Stats:
-        """A copy that later events leave alone."""
-        with self._summing:
+        """Returns a copy of the stats, which later events leave alone."""
+        with self._summing_lock:
             copy: Stats = pickle.loads(pickle.dumps(self.stats()))  # ten times quicker than deepcopy
             return copy
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # The observer's journal outlives the loader. At exit it has been written, and the modules may be gone.
-        if self.listener is not None and not exiting():
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The observer's stats outlive the loader. At exit they have been saved, and the modules may be gone.
+        if self.on_call is not None and not is_exiting():
             self.stats()
 
-    def _meet(self, loader: Any) -> None:
-        audit, is_first = self._audit, self._loader is _no_loader
+    def _sum_tasks(self, stats: Stats) -> None:
+        clock_offset = time.time() - time.perf_counter()  # traces are by the wall clock
+        for cost, fields, reported_at in _drain(self._pending_tasks):
+            if fields is None:  # in the order of `Trace`: worker 0, with no wait for a core, no notes and no stream
+                fields = (0, reported_at + clock_offset, cost.total, 0.0, cost.warm, None, None)
+            trace = _new_tuple(Trace, fields)
+            if cost.total > trace.seconds:  # the samples were loaded before the profiler's task began
+                trace = trace._replace(seconds=cost.total)
+            ended = min(reported_at, trace.ended - clock_offset)
+            stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, ended)
+            if trace.notes is not None and trace.notes.birth is not None:
+                start = trace.notes.birth
+                stats.steps.worker_starts.append(start._replace(ready=start.ready - clock_offset))
+        if self._workers:
+            stats.tasks.workers = self._workers
+
+    def _sum_calls(self, stats: Stats) -> None:
+        if self._pending_calls and self._last_cpu_time is not None:
+            previous_cpu_time = self._last_cpu_time
+            self._last_cpu_time = time.process_time()
+            stats.main_cpu += self._last_cpu_time - previous_cpu_time
+        stats.steps.add(_drain(self._pending_calls))
+
+    def _attach(self, loader: Any) -> None:
+        """Learns what to check in this loader's epochs. If it is the first, the observer is told of it."""
+        is_first = self._loader is _no_loader
         self._loader = weakref.ref(loader)
-        audit.whole = probes.certain_length(loader)
-        audit.length = probes.claimed_length(loader) if audit.whole is None else None
+
+        audit = self._audit
+        audit.certain_length = probes.certain_length(loader)
+        if audit.certain_length is None:
+            audit.claimed_length = probes.claimed_length(loader)
+        else:
+            audit.claimed_length = None
         audit.leeway = probes.leeway_of(loader)
-        if self.order is None and (sampler := probes.reshuffler_of(loader)) is not None:
-            self.order = lambda: probes.order_of(sampler)
+        if self.order_digest is None:
+            sampler = probes.reshuffler_of(loader)
+            if sampler is not None:
+                self.order_digest = lambda: probes.order_of(sampler)
+
         if is_first:
-            self._cpu, self.made_at = time.process_time(), next(iter(users_places()), None)
+            self._last_cpu_time = time.process_time()
+            self.made_at = next(iter(users_places()), None)
             if Events.observer is not None:
                 Events.observer(self, loader)
-        self._attentive = not audit.whole or self.order is not None or self.listener is not None
 
-    def _attend(self, kind: int) -> None:
+        may_be_short = not audit.certain_length  # or is sure to be empty
+        self._follows_calls = may_be_short or self.order_digest is not None or self.on_call is not None
+
+    def _follow_call(self, kind: int) -> None:
         audit = self._audit
-        if self.listener is not None:
-            self.listener(kind)
+        if self.on_call is not None:
+            self.on_call(kind)
         if kind == STARTED:
-            audit.start()
+            audit.start_epoch()
         elif kind == ENDED:
-            audit.end()
+            audit.end_epoch()
         else:
             audit.batches += 1
             # Without gradients it is an evaluation, whose order does not matter.
-            trains = audit.batches == 1 and torch.is_grad_enabled()
-            if trains and self.order is not None and (order := self.order()) is not None:
-                audit.ordered(order)
+            if audit.batches == 1 and torch.is_grad_enabled() and self.order_digest is not None:
+                order = self.order_digest()
+                if order is not None:
+                    audit.note_order(order)
 
 
 def _drain(pending: list[Any]) -> list[Any]:
-    """Loses nothing that another thread appends meanwhile."""
+    """Takes the items out of a list, and loses none that another thread appends meanwhile."""
     taken = pending[:]
     del pending[: len(taken)]
     return taken

@@ -6,75 +6,80 @@ from typing import Literal, NamedTuple
 
 from unstall._inspect.python_objects import PythonObjects
 
-LONG_SECONDS = 0.05  # a sample or a batch that took less is no straggler: a busy machine holds any up as long
+# A sample or a batch that took less is no straggler, since a busy machine can hold up any of them for this long.
+LONG_SECONDS = 0.05
 
+# These names are part of the doctor's JSON.
 DecisionKind = Literal[
     "workers-started", "worker-replaced", "workers-added", "forecast-missed", "torch-mode", "whole-batches", "reloaded"
 ]
 
 
 class Decision(NamedTuple):
+    """Something that unstall's loader chose to do, and why. The names of the fields are keys of the doctor's JSON."""
+
     kind: DecisionKind
     reason: str
 
 
 class CodeLocation(NamedTuple):
-    """Where a worker was seen."""
+    """Where in the user's code the stack sampler saw a thread."""
 
-    collating: bool
-    line: str
-    transform: str | None
+    collating: bool  # whether it was in ``collate_fn``, and not in the dataset
+    line: str  # as "file:line in function"
+    transform: str | None  # the class of the innermost object that was being called, if any
 
 
 class WorkerStart(NamedTuple):
-    """How a worker started."""
+    """When a worker became ready, and how much of its start went to imports. Each worker sends this once."""
 
-    ready: float  # by ``time.time``
+    ready: float  # by ``time.time``, until `Events` converts it to the main process's ``perf_counter``
     imports: float  # the seconds that it took to import what a fork would have inherited
 
 
 class Notes(NamedTuple):
-    """What a worker has to tell only now and then."""
+    """What a worker has gathered since its last notes. Most tasks come with none."""
 
-    spots: list[tuple[CodeLocation, int]]  # with how often it was seen there
-    long_samples: list[tuple[int | str, float]]
+    spots: list[tuple[CodeLocation, int]]  # each location, with how often the worker was seen there
+    long_samples: list[tuple[int | str, float]]  # the index and the seconds of each slow sample
     private_bytes: int | None
     busy_threads: int | None
     birth: WorkerStart | None
 
 
 class StreamBatch(NamedTuple):
-    """One batch of an iterable dataset."""
+    """What a worker measured of one batch of an iterable dataset."""
 
     samples: int
-    collating: float
-    digests: list[int | None]  # of its samples, if it is among the worker's first
+    collating: float  # seconds in ``collate_fn``
+    digests: list[int | None]  # of its samples, if they are among the worker's first
 
 
 class Trace(NamedTuple):
-    """One task, as its worker saw it. It travels as a plain tuple."""
+    """One task, as its worker saw it. It travels as a plain tuple, which is quicker to pickle."""
 
     worker: int
     ended: float  # by ``time.time``, which other machines share
     seconds: float
-    queued: float  # seconds that the worker has waited for a core since it last said so
-    warm: bool  # False for the first of a worker or of a stream, which pays for whatever opens lazily
+    queued: float  # the seconds that the worker has waited for a core since it last reported that
+    warm: bool  # False for the first task of a worker or of a stream, which pays for whatever opens lazily
     notes: Notes | None
     stream: StreamBatch | None
 
 
 @dataclass
-class Work:
-    """Sums over tasks."""
+class TaskTotals:
+    """Sums over tasks. A loader's `TaskStats` keeps one for its warm tasks and one for its cold ones."""
 
     tasks: int = 0
     samples: int = 0
     seconds: float = 0.0
-    cpu: float = 0.0
-    collating: float = 0.0
-    queued: float = 0.0
+    cpu: float = 0.0  # seconds on a core
+    collating: float = 0.0  # seconds in ``collate_fn``
+    queued: float = 0.0  # seconds of waiting for a core
 
     def add(self, samples: int, seconds: float, cpu: float, collating: float, queued: float) -> None:
+        """Counts one task."""
         self.tasks += 1
         self.samples += samples
         self.seconds += seconds
@@ -82,31 +87,31 @@ class Work:
         self.collating += collating
         self.queued += queued
 
-    def __add__(self, other: "Work") -> "Work":
-        return Work(*map(operator.add, astuple(self), astuple(other)))
+    def __add__(self, other: "TaskTotals") -> "TaskTotals":
+        return TaskTotals(*map(operator.add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a loader is, and where it runs."""
+    """How a loader is configured, and where it runs. It is read from the live loader, and can outlive it."""
 
     kind: Literal["torch", "unstall", "prefetch"] = "torch"
-    dataset: str = ""
-    made_at: str | None = None
+    dataset: str = ""  # the name of its class
+    made_at: str | None = None  # as "file:line"
     rank: int = 0
-    local_ranks: int = 1
-    cores: float = 1.0
+    local_ranks: int = 1  # the ranks on this machine
+    cores: float = 1.0  # that those ranks may use between them
     workers: int = 0
     remote: bool = False  # the workers are on other machines, whose cores are not known
     threads: int = 1  # that each worker loads samples on
     batch_size: int | None = None
-    batches: int | None = None  # in an epoch, where that is known without running the user's code
+    batches_per_epoch: int | None = None  # where that is known without running the user's code
     iterable: bool = False
     by_sample: bool = True  # samples are loaded one by one, by index
     cached: bool = False  # the dataset is under ``unstall.cache``
-    torch_mode: bool = False
-    persistent: bool | None = False
-    capped: bool = False  # ``prefetch_factor`` was given to unstall's loader
-    sampler: str = ""
-    collate_fn: str | None = None  # None for torch's default
-    holding: PythonObjects | None = None
+    torch_mode: bool = False  # unstall's loader has ``mode="torch"``
+    persistent: bool | None = False  # ``persistent_workers``; None leaves the choice to unstall's loader
+    has_prefetch_factor: bool = False  # ``prefetch_factor`` was given to unstall's loader
+    sampler: str = ""  # the name of its class
+    collate_fn: str | None = None  # its name, or None for torch's default
+    python_objects: PythonObjects | None = None  # the dataset's heaviest attribute, if there are workers to copy it

@@ -11,36 +11,54 @@ from unstall._doctor.recording.records import CodeLocation
 from unstall._util.user_calls import declaration_of
 
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
+
 # Keys may be paths. Cut to reprlib's 30 characters, they name no file, and different ones pass for one slow sample.
-_KEYS = reprlib.Repr()
-_KEYS.maxstring = _KEYS.maxother = 300
+_MAX_KEY_LENGTH = 300
+_KEY_REPR = reprlib.Repr()
+_KEY_REPR.maxstring = _MAX_KEY_LENGTH
+_KEY_REPR.maxother = _MAX_KEY_LENGTH
 
 
 def read_stack(innermost: FrameType) -> tuple[CodeLocation | None, int | str | None]:
-    """The location and the dataset index. Neither, unless the thread is in the dataset or in ``collate_fn``."""
-    above: list[FrameType] = []
+    """Returns where a thread is, and the dataset index that it is loading, if that is on the stack.
+
+    Both are None unless the thread is in the dataset or in ``collate_fn``. The line is the innermost that the user
+    wrote, or else the innermost of all.
+    """
+    inner_frames: list[FrameType] = []
     for frame, _ in traceback.walk_stack(innermost):
         call = declaration_of(frame.f_code)
-        if call is not None and call.purpose != "other":
-            key = None if call.key_variable is None else frame.f_locals.get(call.key_variable)
-            shown = next(filter(is_users, above), innermost)
-            line = f"{place_of(shown)} in {shown.f_code.co_name}"
-            return CodeLocation(call.purpose == "collating", line, _transform_in(above)), _name_of(key)
-        above.append(frame)
+        if call is None or call.purpose == "other":
+            inner_frames.append(frame)
+            continue
+        key = None
+        if call.key_variable is not None:
+            key = frame.f_locals.get(call.key_variable)
+        shown = next(filter(is_users, inner_frames), innermost)
+        location = CodeLocation(
+            collating=call.purpose == "collating",
+            line=f"{place_of(shown)} in {shown.f_code.co_name}",
+            transform=_innermost_transform(inner_frames),
+        )
+        return location, _plain_key(key)
     return None, None
 
 
-def _transform_in(frames: list[FrameType]) -> str | None:
+def _innermost_transform(frames: list[FrameType]) -> str | None:
     for frame in frames:
-        if frame.f_code.co_name in _TRANSFORM_METHODS and (owner := frame.f_locals.get("self")) is not None:
-            return type(owner).__name__
+        if frame.f_code.co_name not in _TRANSFORM_METHODS:
+            continue
+        transform = frame.f_locals.get("self")
+        if transform is not None:
+            return type(transform).__name__
     return None
 
 
-def _name_of(key: Any) -> int | str | None:
+def _plain_key(key: Any) -> int | str | None:
+    """The key as an int, or else as text, so that none of the user's objects is kept."""
     if key is None:
         return None
     try:
         return operator.index(key)
     except Exception:
-        return _KEYS.repr(key)
+        return _KEY_REPR.repr(key)

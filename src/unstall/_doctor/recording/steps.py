@@ -1,118 +1,167 @@
-"""The trainer's side of the record: each wait, and the time between the waits."""
+"""The main process's side of the stats: each wait for the loader, and the time between the waits."""
 
 from collections import deque
 from dataclasses import dataclass
 
-from unstall._doctor.recording.durations import Durations
+from unstall._doctor.recording.durations import DurationHistogram
 from unstall._doctor.recording.records import WorkerStart
 
-STARTED, DELIVERED, ENDED = range(3)
-_SHORTEST_PAUSE = 0.2  # a shorter gap between two steps is not told from a step
+# The kinds of call that a training loop makes.
+STARTED = 0  # ``iter()``
+DELIVERED = 1  # a ``next()`` that gave a batch
+ENDED = 2  # a ``next()`` that raised StopIteration
 
-# Its kind, when it was made, when it returned, and the sampler's seconds so far. Plain, since each step makes one.
+# A call: its kind, when it was made, when it returned, and the seconds spent in the sampler so far.
+# It is a plain tuple, since each step makes one.
 Call = tuple[int, float, float, float]
+
+_MIN_PAUSE_SECONDS = 0.2  # a shorter gap between two calls is always taken for a training step
 
 
 @dataclass
-class Opening:
-    """The wait for an epoch's first batch, or the sum over several epochs."""
+class FirstBatchWait:
+    """The seconds from ``iter()`` to an epoch's first batch, by cause. It may be the sum over several epochs."""
 
-    starting: float = 0.0  # in ``iter()``, and until a new worker was ready
+    starting: float = 0.0  # in ``iter()``, and until a new worker was ready, less its imports
     imports: float = 0.0
-    refilling: float = 0.0
+    refilling: float = 0.0  # the rest, in which the batch was loaded
 
     @property
     def total(self) -> float:
         return self.starting + self.imports + self.refilling
 
 
-class Steps:
-    """Sums over the whole run, and the latest calls. The sums of waits leave out the sampler's part."""
+class StepStats:
+    """Sums over all the calls of a loader, and the latest calls one by one. It is part of a `Stats`."""
 
-    def __init__(self, kept: int) -> None:
-        self.calls: deque[Call] = deque(maxlen=kept)
-        self.births: deque[WorkerStart] = deque(maxlen=kept)  # by the trainer's clock, until their epoch is summed
-        self.began: float | None = None
+    def __init__(self, timeline_length: int) -> None:
+        self.calls: deque[Call] = deque(maxlen=timeline_length)
+        # By the main process's clock. Each is kept until the first batch of its epoch is summed.
+        self.worker_starts: deque[WorkerStart] = deque(maxlen=timeline_length)
+        self.began: float | None = None  # when the first call was made
+
         self.batches = 0
         self.epochs = 0  # that gave a batch
-        self.ends = 0
+        self.ends = 0  # epochs that ran until StopIteration
         self.restarts = 0  # later epochs that waited for new workers
-        self.first = Opening()
-        self.later = Opening()
-        self.closing = 0.0  # in the calls that raised StopIteration
-        self.midway = 0.0  # for batches other than an epoch's first
-        self.sampler = 0.0
-        self.gaps, self.gap_seconds = 0, 0.0  # from a batch to the next call of its epoch
-        self.long_gaps = Durations()
-        self.away, self.away_seconds = 0, 0.0  # from a batch to the next ``iter()``
-        self._last: Call = (ENDED, 0.0, 0.0, 0.0)
-        self._opened, self._starting = 0.0, 0.0
+
+        # The waits. Time in the sampler counts only as `sampler_seconds`.
+        self.first_epoch = FirstBatchWait()
+        self.later_epochs = FirstBatchWait()
+        self.mid_epoch_seconds = 0.0  # for batches other than an epoch's first
+        self.end_seconds = 0.0  # in the calls that raised StopIteration
+        self.sampler_seconds = 0.0
+
+        # The gaps from a batch to the next call of its epoch. Most are training steps, and a few may be pauses.
+        self.gaps = 0
+        self.gap_seconds = 0.0
+        self.long_gaps = DurationHistogram()
+
+        # The gaps from a batch to the next ``iter()``, where an epoch was left before StopIteration.
+        self.epoch_gaps = 0
+        self.epoch_gap_seconds = 0.0
+
+        self._last_call: Call = (ENDED, 0.0, 0.0, 0.0)
+        self._last_iter_at = 0.0
+        self._iter_seconds = 0.0  # in the calls of ``iter()`` that no batch has followed yet
 
     @property
-    def until(self) -> float:
+    def last_returned(self) -> float:
         """When the latest call returned."""
-        return self._last[2]
+        _, _, returned, _ = self._last_call
+        return returned
 
     @property
-    def span(self) -> float:
-        return 0.0 if self.began is None else self.until - self.began
+    def run_seconds(self) -> float:
+        """The time from the first call to the end of the latest."""
+        if self.began is None:
+            return 0.0
+        return self.last_returned - self.began
 
     @property
-    def wait(self) -> float:
-        return self.first.total + self.later.total + self.closing + self.midway + self.sampler + self._starting
+    def wait_seconds(self) -> float:
+        """The time in all the calls."""
+        for_first_batches = self.first_epoch.total + self.later_epochs.total
+        return for_first_batches + self.end_seconds + self.mid_epoch_seconds + self.sampler_seconds + self._iter_seconds
 
     def add(self, calls: list[Call]) -> None:
-        if self.began is None and calls:
-            self.began = calls[0][1]
+        """Adds the calls that follow those added so far."""
+        if not calls:
+            return
+        if self.began is None:
+            _, first_asked, _, _ = calls[0]
+            self.began = first_asked
         self.calls.extend(calls)
-        before, _, left, sampled = self._last
-        for kind, asked, returned, sampler in calls:  # this runs for every step, so the usual case makes no call
-            wait, gap = returned - asked, asked - left
-            if sampler > sampled:
-                sampling = sampler - sampled if sampler - sampled < wait else wait
-                self.sampler += sampling
-                wait -= sampling
-            if before == DELIVERED and kind != STARTED and gap > 0:  # threads that share a loader overlap
-                self.gaps += 1
-                self.gap_seconds += gap
-                if gap > _SHORTEST_PAUSE:
-                    self.long_gaps.add(gap)
+        previous_kind, _, previous_returned, previous_sampler_total = self._last_call
+        # This runs for every step, so the usual case calls no function.
+        for kind, asked, returned, sampler_total in calls:
+            wait = returned - asked
+            if sampler_total > previous_sampler_total:
+                in_sampler = sampler_total - previous_sampler_total
+                if in_sampler > wait:
+                    in_sampler = wait
+                self.sampler_seconds += in_sampler
+                wait -= in_sampler
+
+            if previous_kind == DELIVERED:
+                gap = asked - previous_returned
+                if kind == STARTED:
+                    self.epoch_gaps += 1
+                    self.epoch_gap_seconds += gap
+                elif gap > 0:  # the calls of threads that share a loader overlap
+                    self.gaps += 1
+                    self.gap_seconds += gap
+                    if gap > _MIN_PAUSE_SECONDS:
+                        self.long_gaps.add(gap)
+
             if kind == DELIVERED:
                 self.batches += 1
-                if before == STARTED:
-                    self._open(asked, returned, wait)
+                if previous_kind == STARTED:
+                    self._add_first_batch(asked, returned, wait)
                 else:
-                    self.midway += wait
+                    self.mid_epoch_seconds += wait
             elif kind == STARTED:
-                if before == DELIVERED:
-                    self.away += 1
-                    self.away_seconds += gap
-                self._starting += wait
-                self._opened = asked
+                self._iter_seconds += wait
+                self._last_iter_at = asked
             else:
-                self.closing += wait
-                self.ends += before != ENDED
-            before, left, sampled = kind, returned, sampler
-        if calls:
-            self._last = calls[-1]
+                self.end_seconds += wait
+                if previous_kind != ENDED:
+                    self.ends += 1
 
-    def _open(self, asked: float, returned: float, wait: float) -> None:
-        opening = self.later if self.epochs else self.first
-        starting, self._starting = self._starting, 0.0
-        if self.births and (birth := self._first_born(returned)) is not None:
-            unready = min(wait, max(0.0, birth.ready - asked))
-            imports = min(starting + unready, birth.imports)
-            starting, wait = starting + unready - imports, wait - unready
-            opening.imports += imports
-            self.restarts += self.epochs > 0
-        opening.starting += starting
-        opening.refilling += wait
+            previous_kind = kind
+            previous_returned = returned
+            previous_sampler_total = sampler_total
+        self._last_call = calls[-1]
+
+    def _add_first_batch(self, asked: float, returned: float, wait: float) -> None:
+        """Splits the time in ``iter()`` and in an epoch's first ``next()`` by cause."""
+        is_later_epoch = self.epochs > 0
+        totals = self.later_epochs if is_later_epoch else self.first_epoch
+        starting = self._iter_seconds
+        self._iter_seconds = 0.0
+        refilling = wait
+
+        worker = self._take_earliest_start(returned)
+        if worker is not None:
+            until_ready = min(wait, max(0.0, worker.ready - asked))
+            starting += until_ready
+            refilling -= until_ready
+            imports = min(starting, worker.imports)
+            starting -= imports
+            totals.imports += imports
+            if is_later_epoch:
+                self.restarts += 1
+
+        totals.starting += starting
+        totals.refilling += refilling
         self.epochs += 1
 
-    def _first_born(self, until: float) -> WorkerStart | None:
-        """Of the workers that were started for the current epoch."""
-        born = [birth for birth in self.births if self._opened <= birth.ready <= until]
-        later = [birth for birth in self.births if birth.ready > until]
-        self.births.clear()
-        self.births.extend(later)
-        return min(born, default=None)
+    def _take_earliest_start(self, until: float) -> WorkerStart | None:
+        """Forgets the workers that were ready by `until`, and returns the first that was started for this epoch."""
+        if not self.worker_starts:
+            return None
+        of_this_epoch = [start for start in self.worker_starts if self._last_iter_at <= start.ready <= until]
+        later = [start for start in self.worker_starts if start.ready > until]
+        self.worker_starts.clear()
+        self.worker_starts.extend(later)
+        return min(of_this_epoch, default=None)

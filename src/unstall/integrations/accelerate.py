@@ -5,6 +5,7 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils import data
 
+from unstall._loader import DataLoader
 from unstall._prefetch.conversion import as_unstall_loader
 from unstall.integrations._hooks import accelerate_wrappers
 
@@ -22,7 +23,7 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> Any:
             f"prepare takes an accelerator and one DataLoader, but the loader is a {type(loader).__name__}. "
             "Give models, optimizers and schedulers to accelerator.prepare."
         )
-    accelerate_wrappers.enable()
+    accelerate_wrappers.enable(DataLoader)
     # Accelerate's wrappers pass for loaders with isinstance(), but their real type is none.
     is_prepared = not issubclass(type(loader), data.DataLoader)
     if is_prepared:

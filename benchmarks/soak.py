@@ -28,7 +28,7 @@ MOST_MORE_DESCRIPTORS = 2 * WORKERS * WORKERS  # and inherit descriptors for all
 
 
 class Augmented:
-    """Dear enough for workers to share a batch, large enough to be lent, and random."""
+    """Expensive enough for workers to share a batch, large enough to be lent, and random."""
 
     def __len__(self):
         return 30
@@ -39,7 +39,7 @@ class Augmented:
 
 
 def workers():
-    return [worker for nursery in psutil.Process().children() for worker in nursery.children()]
+    return [worker for fork_server in psutil.Process().children() for worker in fork_server.children()]
 
 
 def own_bytes(process):

@@ -2,7 +2,7 @@
 
     RAY_ADDRESS=auto python examples/ray_train.py [--ranks 2] [--loaders 4] [--gpu]
 
-Do not call ``ray.train.torch.prepare_data_loader``. With several ranks it builds a stock loader in place of this one,
+Do not call ``ray.train.torch.prepare_data_loader``. With several ranks it builds torch's loader in place of this one,
 and the workers are then local again. ``sampler=`` and ``device=`` below do all that it would.
 """
 
@@ -21,7 +21,7 @@ FEATURES = 32
 
 
 class Decoded(Dataset):
-    """Stands in for samples that are dear to decode. Each also says which actor made it."""
+    """Stands in for samples that are expensive to decode. Each also says which actor made it."""
 
     def __len__(self):
         return 512

@@ -43,7 +43,7 @@ def cheap_collections():
 
 
 @pytest.fixture(autouse=True)
-def stock_collation():
+def default_collation():
     """Importing DALI registers a collator, after which the loader rightly takes no shortcut with any collation."""
     for kind in [kind for kind in collate.default_collate_fn_map if "dali" in getattr(kind, "__module__", "")]:
         del collate.default_collate_fn_map[kind]

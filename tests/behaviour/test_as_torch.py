@@ -65,7 +65,7 @@ class Labels(data.Dataset):
 
 DATASETS = {
     "cheap": lambda size: Labels(size, int),
-    "dear": lambda size: Labels(size, slowly(seconds=0.001)),
+    "expensive": lambda size: Labels(size, slowly(seconds=0.001)),
     "tensor": lambda size: torch.arange(size),
     "subset": lambda size: data.Subset(data.TensorDataset(torch.arange(size + 2)), list(range(size))[::-1]),
 }
@@ -253,6 +253,6 @@ def test_a_shuffle_is_cut_as_torch_cuts_it_with_the_same_draws(size, batch_size,
 
 
 @pytest.mark.parametrize("dataset", [torch.arange(6), Apply(6)], ids=["tensor", "any"])
-def test_a_replaced_method_of_the_stock_sampler_is_still_called(monkeypatch, dataset):
+def test_a_replaced_method_of_torchs_sampler_is_still_called(monkeypatch, dataset):
     monkeypatch.setattr(data.RandomSampler, "__iter__", lambda _self: iter([5, 5, 0, 1]))
     assert [batch.tolist() for batch in unstall.DataLoader(dataset, 2, shuffle=True)] == [[5, 5], [0, 1]]

@@ -72,7 +72,7 @@ def test_real_workers_are_added_and_no_batch_changes(system):
     for copy in (pickle.loads(pickle.dumps(vars(loader)["num_workers"])), vars(loader)["num_workers"]):
         rebuilt = unstall.DataLoader(Apply(4), num_workers=copy)
         iter(rebuilt)
-        assert rebuilt._iterators().settings.auto
+        assert rebuilt._iterators().settings.auto_workers
 
 
 @pytest.fixture

@@ -286,7 +286,7 @@ def test_in_memory_datasets_are_not_read_sample_by_sample(monkeypatch, options):
     assert epoch(unstall.DataLoader(dataset, 3, **options)) == [plain([torch.tensor([4, 2, 8])])]
 
 
-def test_a_subclass_of_a_stock_dataset_is_read_sample_by_sample():
+def test_a_subclass_of_a_torch_dataset_is_read_sample_by_sample():
     class Negated(data.TensorDataset):
         def __getitem__(self, index):
             return -self.tensors[0][index]

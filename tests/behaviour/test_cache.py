@@ -67,7 +67,7 @@ def test_workers_stay_and_load_ahead_as_the_cache_fills():
         assert [values(loader) for _ in range(3)] == [list(range(8))] * 3
         assert starts(loader) == 1
     found = unstall._inspect.fingerprint.fingerprint_main([loader.dataset], 0.1)
-    assert (found.live, found.doubt) == (False, None)
+    assert (found.has_shared_memory, found.unverifiable_reason) == (False, None)
 
 
 def test_a_generator_on_the_transform_is_seeded_for_each_sample():
@@ -335,7 +335,7 @@ def test_what_loading_changes_is_no_change(read):
     assert dataset.loads == 0
 
 
-def test_a_change_to_a_dataset_that_is_dear_to_check_shows_at_the_next_epoch():
+def test_a_change_to_a_dataset_that_is_expensive_to_check_shows_at_the_next_epoch():
     dataset = Counted(100)
     dataset.ballast = [str(number) for number in range(300_000)]
     cached = unstall.cache(dataset)

@@ -87,7 +87,7 @@ def test_the_digest_is_stable_until_something_changes(name):
     dataset = Apply(1)
     dataset.held = make()
     first, second = fingerprint_main([dataset], 1), fingerprint_main([dataset], 1)
-    assert (first.digest, first.doubt, first.live) == (second.digest, None, False)
+    assert (first.digest, first.unverifiable_reason, first.live) == (second.digest, None, False)
     change(dataset.held)
     assert fingerprint_main([dataset], 1).digest != first.digest
 
@@ -115,7 +115,7 @@ def reads_surroundings(index):
     ],
     ids=["global", "global of another module", "environment"],
 )
-def test_surroundings_are_watched(system, monkeypatch, change):
+def test_a_change_to_the_surroundings_is_noticed(system, monkeypatch, change):
     monkeypatch.setattr(toys, "OFFSET", 0, raising=False)
     loader = unstall.DataLoader(Apply(2, reads_surroundings), num_workers=1)
     assert values(loader) == values(loader) == [0, 1]
@@ -150,7 +150,7 @@ def test_a_dataset_that_edits_itself_starts_clean_each_pass(system, shuffle, sec
         torch.rand(count)
 
 
-def test_persistent_workers_keep_their_state_and_see_the_trainers_changes():
+def test_persistent_workers_keep_their_state_and_see_the_main_process_changes():
     calls = []
     dataset = Apply(2, lambda _: calls.append(0) or len(calls))
     loader = unstall.DataLoader(dataset, num_workers=1, persistent_workers=True)
@@ -210,8 +210,8 @@ def test_what_cannot_be_verified_gets_new_workers(held, reason):
 def test_generators_and_shared_memory_are_found_behind_something_too_large():
     dataset = Apply(1)
     dataset.a, dataset.b = [0] * 5_000_000, [[np.random.default_rng(), torch.zeros(1).share_memory_()]]
-    survey = fingerprint_main([dataset], 0.1)
-    assert (len(survey.generators), survey.live) == (1, True)
+    fingerprint = fingerprint_main([dataset], 0.1)
+    assert (len(fingerprint.generators), fingerprint.has_shared_memory) == (1, True)
 
 
 def test_refresh_shows_a_rewritten_file_even_in_mid_epoch(system, tmp_path):
@@ -250,7 +250,7 @@ def test_an_edit_in_mid_epoch_reaches_an_in_memory_dataset_as_in_torch(options):
         "return helper(config)",
     ],
 )
-def test_a_config_module_is_watched_however_it_is_reached(tmp_path, body):
+def test_a_config_module_is_checked_for_changes_however_it_is_reached(tmp_path, body):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/config.py").write_text("SCALE = 0")
     source = f"from . import config\ndef helper(module): return module.SCALE\ndef load(_): {body}"
@@ -299,7 +299,7 @@ def test_handles_inside_a_lazily_made_reader_keep_the_workers():
     assert ([values(loader) for _ in range(3)], starts(loader)) == ([[0, 1, 2, 3]] * 3, 1)
 
 
-def test_the_watch_does_not_decode_an_image(tmp_path):
+def test_change_detection_does_not_decode_an_image(tmp_path):
     Image.new("RGB", (64, 64)).save(tmp_path / "a.jpg")
     with Image.open(tmp_path / "a.jpg") as image:
         dataset = Apply(1, lambda _: (image.draft("RGB", (16, 16)), image.width)[1])

@@ -144,7 +144,7 @@ def test_workers_that_die_at_the_start_are_not_started_for_ever(system):
         list(build(int, worker_init_fn=lambda _: kill_self()))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs the nursery")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
 def test_the_loss_of_all_workers_and_their_parent_changes_no_batch():
     def history(kill):
         seen = []

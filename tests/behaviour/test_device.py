@@ -162,10 +162,10 @@ def device(request):
 
 
 def moved(batch, device):
-    """The second time, by when the mover knows what an object's own `to` does."""
-    mover = Transfers().get(device, False, "")
-    mover.move(batch)
-    return mover.start(batch)()
+    """The second time, by when the transfer knows what an object's own `to` does."""
+    transfer = Transfers().get(device, False, "")
+    transfer.move(batch)
+    return transfer.start(batch)()
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
@@ -181,10 +181,10 @@ def test_a_container_arrives_as_its_own_type_and_the_original_stays(device, name
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_a_container_goes_by_the_side_stream(gpu, name):
     wrap, unwrap = CONTAINERS[name]
-    mover = Transfers().get("cuda", False, "")
-    mover.move(wrap(torch.zeros(3)))
+    transfer = Transfers().get("cuda", False, "")
+    transfer.move(wrap(torch.zeros(3)))
     gpu.blocking_copies = 0
-    assert gpu.value(unwrap(mover.move(wrap(torch.arange(3))))) == [0, 1, 2]
+    assert gpu.value(unwrap(transfer.move(wrap(torch.arange(3))))) == [0, 1, 2]
     assert gpu.blocking_copies == 0
 
 
@@ -234,9 +234,9 @@ def test_a_to_that_edits_its_tensors_gets_what_it_would_get_alone(gpu):
             self.y[:1] *= 2
             self.y = self.y.to(device)
 
-    mover = Transfers().get("cuda", False, "")
+    transfer = Transfers().get("cuda", False, "")
     for _ in range(2):
-        arrived = mover.move(Edits())
+        arrived = transfer.move(Edits())
         assert gpu.value(arrived.y) == [2]
         assert arrived.first is not arrived.second
     assert gpu.side_copies == 2

@@ -34,7 +34,7 @@ class Rows:
 
 
 @contextlib.contextmanager
-def trainer(tmp_path, source):
+def main_process(tmp_path, source):
     """Runs until it has printed a line, in a process group of its own."""
     (tmp_path / "temporary").mkdir()
     (tmp_path / "train.py").write_text(HEADER + textwrap.dedent(source))
@@ -60,7 +60,7 @@ def test_nothing_is_left_even_with_a_stuck_worker(system, tmp_path, ending):
         for batch in unstall.DataLoader(Rows(stuck_from=4), 4, num_workers=3):
             print("started", flush=True)
     """
-    with trainer(tmp_path, source) as process:
+    with main_process(tmp_path, source) as process:
         family = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, getattr(signal, ending, signal.SIGUSR1))
         errors = process.communicate(timeout=30)[1]
@@ -69,7 +69,7 @@ def test_nothing_is_left_even_with_a_stuck_worker(system, tmp_path, ending):
     assert not list((tmp_path / "temporary").iterdir())
 
 
-def test_a_trainer_that_handles_sigterm_to_its_group_can_take_batches_and_save(system, tmp_path):
+def test_a_main_process_that_handles_sigterm_to_its_group_can_take_batches_and_save(system, tmp_path):
     source = """
         loaders = [unstall.DataLoader(Rows(), 4, num_workers=2, mode=mode) for mode in ("shared", "torch")]
         epochs = [iter(loader) for loader in loaders]
@@ -82,7 +82,7 @@ def test_a_trainer_that_handles_sigterm_to_its_group_can_take_batches_and_save(s
             loader.load_state_dict(loader.state_dict())
             print(torch.cat([*batches, *loader]).flatten().tolist() == list(range(400)))
     """
-    with trainer(tmp_path, source) as process:
+    with main_process(tmp_path, source) as process:
         os.killpg(process.pid, signal.SIGTERM)
         assert process.communicate(timeout=60) == ("True\nTrue\n", "")
 

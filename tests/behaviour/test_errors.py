@@ -163,10 +163,10 @@ def test_a_stream_whose_worker_died_never_ends_as_if_whole(system):
             next(batches)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs the nursery")
-def test_a_nursery_that_dies_twice_is_an_error():
-    trainer = os.getpid()
-    dataset = Apply(100, lambda index: kill_descendant(os.getppid(), trainer) or time.sleep(60))
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
+def test_a_fork_server_that_dies_twice_is_an_error():
+    main_pid = os.getpid()
+    dataset = Apply(100, lambda index: kill_descendant(os.getppid(), main_pid) or time.sleep(60))
     with pytest.raises(RuntimeError, match="SIGKILL"), pytest.warns(UserWarning, match="New workers go on"):
         list(unstall.DataLoader(dataset, num_workers=1))
 

@@ -103,7 +103,7 @@ def test_a_shared_connection_or_pipe_is_named():
         list(unstall.DataLoader(Holder(decoder), num_workers=2))
 
 
-def test_the_trainer_may_read_the_file_after_the_fork(system, tmp_path):
+def test_the_main_process_may_read_the_file_after_the_fork(system, tmp_path):
     (tmp_path / "rows").write_bytes(bytes(range(256)) * 400)
     with open(tmp_path / "rows", "rb") as file:
         file.read(1)

@@ -168,7 +168,7 @@ def test_code_that_looks_things_up_by_name_gets_new_workers(project, name):
     assert "looks things up by name" in decisions(loader, "workers-started")[-1]
 
 
-def test_a_project_in_site_packages_is_watched(project):
+def test_a_project_in_site_packages_is_checked_for_changes(project):
     source = """
         def helper(): return settings.SIZES[0][0]
         class Rows(torch.utils.data.Dataset):

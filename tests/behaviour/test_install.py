@@ -1,4 +1,4 @@
-"""``install()``: stock loaders on the engine."""
+"""``install()``: torch's own loaders, run by unstall."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall.integrations._install import shadow_of
+from unstall.integrations._install import delegate_of
 
 from toys import Apply, Diary, Shards, descendants, draws, epoch, pid, values, wait_until
 
@@ -47,7 +47,7 @@ def test_batches_and_draws_are_torchs(options):
     def observe():
         torch.manual_seed(0)
         loader = data.DataLoader(**{"dataset": Apply(7), **options})
-        return [epoch(loader) for _ in range(3)], torch.rand(()).item(), shadow_of(loader) is not None
+        return [epoch(loader) for _ in range(3)], torch.rand(()).item(), delegate_of(loader) is not None
 
     *ours, served = observe()
     unstall.uninstall()
@@ -75,7 +75,7 @@ def test_an_epoch_under_way_survives_uninstall():
     assert [items.tolist() for items, _ in batches] == [[2, 3]]
 
 
-def test_the_loader_stays_a_stock_one():
+def test_the_loader_stays_torchs_own():
     loader = pids()
     public = {name for name in dir(loader) if name[0] != "_"}
     list(loader)
@@ -178,11 +178,11 @@ class Asking(data.DataLoader):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Labelled, Wrapping, Asking])
-def test_a_subclass_that_wraps_the_stock_iterator_runs_on_the_engine(kind, persistent):
+def test_a_subclass_that_wraps_torchs_iterator_runs_on_unstall(kind, persistent):
     loader = pids(kind, persistent_workers=persistent)
     assert len(workers_seen(loader)) == (3 if persistent and kind is Asking else 1)  # as torch's `_get_iterator`
     assert len(values(loader)) == 4
-    assert shadow_of(loader) is not None
+    assert delegate_of(loader) is not None
 
 
 class Rewinding(data.DataLoader):
@@ -221,7 +221,7 @@ def stateful(*args, **kwargs):
 def test_a_subclass_with_its_own_iterator_is_left_alone(kind):
     loader = kind(Apply(4), 2)
     assert values(loader) == values(loader) == [0, 1, 2, 3]
-    assert shadow_of(loader) is None
+    assert delegate_of(loader) is None
 
 
 def test_a_loader_with_a_librarys_own_context_is_left_alone():
@@ -229,7 +229,7 @@ def test_a_loader_with_a_librarys_own_context_is_left_alone():
         pass
 
     loader = data.DataLoader(Apply(4), 2, num_workers=1, multiprocessing_context=Own())
-    assert (values(loader), shadow_of(loader)) == ([0, 1, 2, 3], None)
+    assert (values(loader), delegate_of(loader)) == ([0, 1, 2, 3], None)
 
 
 def test_a_loader_inside_a_worker_does_not_restart_it():
@@ -253,7 +253,7 @@ def test_augmentations_are_those_of_our_own_loader():
 
 def test_a_patch_on_top_of_ours_survives_uninstall_and_install():
     unstall.uninstall()
-    stock, calls = data.DataLoader.__iter__, []
+    torchs, calls = data.DataLoader.__iter__, []
     unstall.install()
     ours = data.DataLoader.__iter__
     data.DataLoader.__iter__ = functools.wraps(ours)(lambda loader: calls.append(1) or ours(loader))
@@ -265,7 +265,7 @@ def test_a_patch_on_top_of_ours_survives_uninstall_and_install():
         assert len(calls) == 6
     finally:
         unstall.uninstall()
-        data.DataLoader.__iter__ = stock
+        data.DataLoader.__iter__ = torchs
 
 
 def test_a_subclass_may_rewind_its_iterator_as_torch_does():
@@ -282,7 +282,7 @@ def test_a_subclass_may_rewind_its_iterator_as_torch_does():
     def history():
         torch.manual_seed(0)
         loader = Rewinding(Apply(8), 2, True, num_workers=1, persistent_workers=True)
-        return [values(loader) for _ in range(3)], shadow_of(loader) is not None
+        return [values(loader) for _ in range(3)], delegate_of(loader) is not None
 
     served, is_served = history()
     unstall.uninstall()

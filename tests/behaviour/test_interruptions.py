@@ -276,7 +276,7 @@ def test_the_epoch_after_an_interrupted_sampler_is_whole():
 def test_ctrl_c_does_not_hide_the_exception_that_it_interrupts(monkeypatch):
     batches = iter(unstall.DataLoader(Apply(2, lambda index: 1 // index), None))
     with monkeypatch.context() as patch:
-        patch.setattr("unstall._iterator.iterator._is_left_behind", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("unstall._iterator.iterator._is_daemon_at_exit", mock.Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             next(batches)
     with pytest.raises(ZeroDivisionError):

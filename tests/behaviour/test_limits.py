@@ -163,7 +163,7 @@ def test_the_address_space_is_named(system, output):
         attempt(Apply(4, lambda index: bytes(1 << 30)), num_workers=0, timeout=0)
         attempt(Apply(400, slowly()), threads_per_worker=200)
         attempt(Apply(4, lambda index: os.abort()))  # as native code does
-        attempt(Apply(40, lambda index: torch.ones(10_000_000)))  # more than the trainer can keep
+        attempt(Apply(40, lambda index: torch.ones(10_000_000)))  # more than the main process can keep
     """)
     assert [bool(re.search(ADDRESS_SPACE, line)) for line in lines] == [True] * 5, lines
 
@@ -215,7 +215,7 @@ def test_every_shortage_of_processes_and_threads_is_named(system, output):
         assert line == "ran" or f"limited to {most} (RLIMIT_NPROC): raise it with `ulimit -u`" in line
 
 
-@pytest.mark.parametrize("refused", ["the trainer's fork", "the nursery's fork", "a worker's thread"])
+@pytest.mark.parametrize("refused", ["the main process's fork", "the fork server's fork", "a worker's thread"])
 def test_a_cgroups_limit_on_processes_is_named(monkeypatch, tmp_path, refused):
     def no_fork(*_):
         raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
@@ -228,9 +228,9 @@ def test_a_cgroups_limit_on_processes_is_named(monkeypatch, tmp_path, refused):
     (tmp_path / "pids.current").write_text("300\n")
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
-    if refused == "the trainer's fork":
+    if refused == "the main process's fork":
         monkeypatch.setattr(os, "fork", no_fork)
-    elif refused == "the nursery's fork":
+    elif refused == "the fork server's fork":
         monkeypatch.setattr(fork_server, "start_process", no_fork)
     else:
         monkeypatch.setattr(threading.Thread, "start", no_thread)

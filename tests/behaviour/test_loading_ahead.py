@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall._worker.fetching.fetch import can_split
+from unstall._inspect.batching import can_split
 
 from toys import Apply, Diary, decisions, pid, slowly, starts, values
 
@@ -31,7 +31,7 @@ def diary(tmp_path):
         lambda: {"sampler": data.SubsetRandomSampler(range(8))},
     ],
 )
-def test_tiny_epochs_are_forecast_several_ahead(system, diary, options):
+def test_tiny_epochs_are_predicted_several_ahead(system, diary, options):
     loader = unstall.DataLoader(Apply(8, diary.write), 4, num_workers=2, **options())
     for number in range(10):
         getattr(loader.sampler, "set_epoch", int)(number)
@@ -40,7 +40,7 @@ def test_tiny_epochs_are_forecast_several_ahead(system, diary, options):
     assert (starts(loader), decisions(loader, "forecast-missed")) == (1, [])
 
 
-def test_samples_are_loaded_ahead_when_the_order_cannot_be_forecast(system, diary):
+def test_samples_are_loaded_ahead_when_the_order_cannot_be_predicted(system, diary):
     loader = unstall.DataLoader(Apply(12, slowly(diary.write)), 4, True, num_workers=2)
 
     def train():
@@ -65,7 +65,7 @@ def test_samples_are_loaded_ahead_when_the_order_cannot_be_forecast(system, diar
     [lambda: list(data.DataLoader(range(2))), lambda: torch.randn(3), lambda: torch.rand(5000)],
     ids=["validation", "few draws", "many draws"],
 )
-def test_draws_that_are_alike_in_each_epoch_do_not_hinder_the_forecast(diary, between, persistent):
+def test_draws_that_are_alike_in_each_epoch_do_not_hinder_the_prediction(diary, between, persistent):
     def history(make, load, persistent):
         torch.manual_seed(0)
         loader = make(Apply(40, load), 2, True, num_workers=1, persistent_workers=persistent)
@@ -89,7 +89,7 @@ def test_a_change_in_those_draws_costs_one_miss_and_no_batch():
     assert len(decisions(loader, "forecast-missed")) == 2
 
 
-def test_a_sampler_that_is_edited_beats_the_forecast():
+def test_a_sampler_that_is_edited_beats_the_prediction():
     sampler = data.WeightedRandomSampler([1, 0, 0], 6)
     loader = unstall.DataLoader(Apply(3), 2, sampler=sampler, num_workers=1)
     for index in (0, 0, 2, 1):
@@ -97,7 +97,7 @@ def test_a_sampler_that_is_edited_beats_the_forecast():
         assert values(loader) == [index] * 6
 
 
-def test_a_sampler_that_is_edited_in_mid_epoch_beats_the_forecast():
+def test_a_sampler_that_is_edited_in_mid_epoch_beats_the_prediction():
     def history(make):
         torch.manual_seed(0)
         indices = list(range(60))
@@ -162,7 +162,7 @@ def test_nothing_crosses_the_boundary_without_lasting_workers(diary, options):
 
 @pytest.mark.parametrize("collate_fn", [None, torch.tensor])
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: data.Subset(dataset, range(64))])
-def test_workers_share_a_dear_batch(system, collate_fn, wrap):
+def test_workers_share_a_expensive_batch(system, collate_fn, wrap):
     loader = unstall.DataLoader(wrap(Apply(64, slowly(pid, 0.004))), 16, num_workers=3, collate_fn=collate_fn)
     list(loader)
     assert max(len(batch.unique()) for batch in loader) > 1
@@ -174,7 +174,7 @@ def test_cheap_batches_travel_whole():
     assert {len(batch.unique()) for batch in loader} == {1}
 
 
-def test_an_arrow_dataset_is_watched_and_gives_torchs_batches():
+def test_an_arrow_dataset_is_checked_for_changes_and_gives_torchs_batches():
     datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_dict({"x": list(range(40))}).with_format("torch")
     loader = unstall.DataLoader(dataset, 8, num_workers=2)

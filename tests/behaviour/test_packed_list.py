@@ -150,7 +150,7 @@ def test_descriptors_are_bounded_and_given_back(system):
     assert psutil.Process().num_fds() <= before
 
 
-def test_the_watch_finds_it_free_to_verify_and_sees_it_replaced():
+def test_change_detection_finds_it_free_to_verify_and_sees_it_replaced():
     class Rows:
         rows = unstall.PackedList(range(300_000))
 
@@ -161,7 +161,7 @@ def test_the_watch_finds_it_free_to_verify_and_sees_it_replaced():
             return self.rows[index]
 
     found = fingerprint_main([unstall.PackedList(paths(200_000))], 1e-4)
-    assert (found.doubt, found.live) == (None, False)
+    assert (found.unverifiable_reason, found.has_shared_memory) == (None, False)
     with unstall.DataLoader(dataset := Rows(), 2, num_workers=1) as loader:
         assert (values(loader), values(loader), starts(loader)) == ([0, 1, 2, 3], [0, 1, 2, 3], 1)
         dataset.rows = unstall.PackedList(range(1, 300_001))
@@ -187,7 +187,7 @@ def test_unrelated_processes_that_make_the_same_list_share_one_block(tmp_path):
 
 
 @linux_only
-def test_a_collection_in_a_worker_does_not_copy_the_trainers_objects():
+def test_a_collection_in_a_worker_does_not_copy_the_main_process_objects():
     class Collects:
         def __len__(self):
             return 1

@@ -33,15 +33,15 @@ class Unsized:
 
     def __init__(self, *sizes, bad=()):
         self.sizes, self.bad = sizes, bad
-        self.position = self.laps = self.calls = 0
+        self.position = self.passes = self.calls = 0
 
     def __iter__(self):
         return self
 
     def __next__(self):
         self.calls += 1
-        if self.position == self.sizes[self.laps % len(self.sizes)]:
-            self.position, self.laps = 0, self.laps + 1
+        if self.position == self.sizes[self.passes % len(self.sizes)]:
+            self.position, self.passes = 0, self.passes + 1
             raise StopIteration
         self.position += 1
         if self.position - 1 in self.bad:
@@ -140,7 +140,7 @@ def test_iter_twice_costs_no_pass():
     source = SelfResetting(50)
     loader = unstall.prefetch(source)
     iter(loader), iter(loader)
-    assert (next(iter(loader)), source.laps) == (0, 0)
+    assert (next(iter(loader)), source.passes) == (0, 0)
 
 
 @pytest.mark.parametrize("count", [3, 9])
@@ -566,14 +566,14 @@ def test_bad_arguments_are_refused(arguments, error, text):
         (Shards(3, 2), {"batch_size": 2, "num_workers": 2}),
     ],
 )
-def test_a_stock_loader_comes_back_as_the_same_loader_on_the_engine(dataset, options):
-    stock = data.DataLoader(dataset, **options)
-    stock.note = "mine"
-    loader = unstall.prefetch(stock)
-    assert (type(loader), type(stock), loader.note) == (unstall.DataLoader, data.DataLoader, "mine")
-    assert (loader.batch_sampler, loader.prefetch_factor) == (stock.batch_sampler, stock.prefetch_factor)
+def test_a_torch_loader_comes_back_as_the_same_loader_on_unstall(dataset, options):
+    torchs = data.DataLoader(dataset, **options)
+    torchs.note = "mine"
+    loader = unstall.prefetch(torchs)
+    assert (type(loader), type(torchs), loader.note) == (unstall.DataLoader, data.DataLoader, "mine")
+    assert (loader.batch_sampler, loader.prefetch_factor) == (torchs.batch_sampler, torchs.prefetch_factor)
     seen = []
-    for one in (stock, loader):
+    for one in (torchs, loader):
         torch.manual_seed(0)
         seen.append([epoch(one), epoch(one)])
     assert seen[0] == seen[1]

@@ -87,13 +87,13 @@ def test_close_ends_a_stuck_worker(system, newcomers, tmp_path):
 
 
 def test_an_interrupted_wait_loses_nothing(system, tmp_path):
-    trainer = os.getpid()
+    main_pid = os.getpid()
 
     def load(index):
         if index == 0 and not (tmp_path / "sent").exists():
             (tmp_path / "sent").touch()
             time.sleep(0.3)
-            os.kill(trainer, signal.SIGUSR1)
+            os.kill(main_pid, signal.SIGUSR1)
             time.sleep(600)
         return index
 
@@ -145,14 +145,14 @@ def test_exit_in_mid_epoch_is_silent(system, run, tmp_path):
     assert not list((tmp_path / "temporary").iterdir())
 
 
-def test_workers_end_when_the_trainer_is_killed(system, tmp_path):
+def test_workers_end_when_the_main_process_is_killed(system, tmp_path):
     command = [sys.executable, "-c", "if 1:" + STUCK, "600"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as trainer:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as main_process:
         try:
-            trainer.stdout.readline()
-            family = psutil.Process(trainer.pid).children(recursive=True)
+            main_process.stdout.readline()
+            family = psutil.Process(main_process.pid).children(recursive=True)
         finally:
-            trainer.kill()
+            main_process.kill()
     assert len(family) >= 2
     wait_until(lambda: not any(map(unstall._worker.process.is_running, family)))
     assert not list(tmp_path.iterdir())
@@ -222,7 +222,7 @@ def test_without_fork_the_dataset_is_pickled_once_for_each_change(system, run, m
     *results, imports = done.stdout.rsplit(maxsplit=1)
     assert results == ["[6, 24] [336, 354] [1336, 354] False 2"], done.stderr
     if system == "linux":
-        assert imports == "2", "the trainer's, and one for all workers and epochs"
+        assert imports == "2", "the main process's, and one for all workers and epochs"
 
 
 def test_spawned_workers_give_the_batches_of_forked_ones(system):

@@ -19,7 +19,7 @@ import unstall
 from unstall._doctor.recording.digests import digest_of
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Trace
-from unstall._inspect.python_objects import heaviest
+from unstall._inspect.python_objects import heaviest_attribute
 from unstall._transport.messages import Cost
 from unstall._worker.profiler import Profiler
 
@@ -277,10 +277,10 @@ def test_the_heaviest_attribute_is_found_at_any_depth():
     dataset = Apply(1)
     dataset.pixels, dataset.names = np.zeros(10**7), ["same"] * 50_000
     dataset.splits = {"train": [{"path": f"image_{i}", "box": [i + 999, i + 1000]} for i in range(20_000)]}
-    holding = heaviest(data.Subset(dataset, [0]))
+    holding = heaviest_attribute(data.Subset(dataset, [0]))
     assert holding.name == "dataset.dataset.splits['train']"
     assert (holding.objects, holding.bytes) == (pytest.approx(100_000, rel=0.1), pytest.approx(7.5e6, rel=0.3))
 
     dataset.frame = pd.DataFrame({"text": pd.Series([f"{i:500}" for i in range(20_000)], dtype=object)})
-    assert heaviest(dataset).name == "dataset.frame['text']"
-    assert heaviest(data.TensorDataset(torch.zeros(10_000))) is None
+    assert heaviest_attribute(dataset).name == "dataset.frame['text']"
+    assert heaviest_attribute(data.TensorDataset(torch.zeros(10_000))) is None

@@ -28,7 +28,7 @@ def assert_all_differ(drawn):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_draws_depend_on_neither_workers_nor_timing_nor_lifetime(system, shuffle):
     def run(load, **options):
-        counts = iter([*range(1, 10), *[1] * 12])  # at first no order can be forecast, and then each can
+        counts = iter([*range(1, 10), *[1] * 12])  # at first no order can be predicted, and then each can
         return history(Apply(24, load), 7, lambda: torch.rand(next(counts)), shuffle=shuffle, **options)
 
     expected = run(draws, num_workers=1)

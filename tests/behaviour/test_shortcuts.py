@@ -103,7 +103,7 @@ def test_their_errors_are_still_raised(mean, std, error):
         list(unstall.DataLoader(Apply(1, lambda _: compose(picture("L"))), num_workers=1))
 
 
-def test_a_replaced_function_is_still_called_and_the_trainer_is_left_alone(monkeypatch):
+def test_a_replaced_function_is_still_called_and_the_main_process_is_left_alone(monkeypatch):
     monkeypatch.setattr(transforms.functional, "normalize", lambda tensor, *_: tensor * 0 + 7)
     compose, call = (
         transforms.Compose([transforms.ToTensor(), transforms.Normalize([0], [1])]),

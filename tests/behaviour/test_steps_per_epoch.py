@@ -17,7 +17,9 @@ WORKERS = [
 
 
 @pytest.mark.parametrize("options", WORKERS, ids=str)
-@pytest.mark.parametrize("dataset", [Apply(10), Apply(10, slowly()), torch.arange(10)], ids=["cheap", "dear", "tensor"])
+@pytest.mark.parametrize(
+    "dataset", [Apply(10), Apply(10, slowly()), torch.arange(10)], ids=["cheap", "expensive", "tensor"]
+)
 @pytest.mark.parametrize("steps", [2, 7])
 def test_the_stream_is_torchs_epochs_end_to_end(dataset, options, steps):
     def with_draws(batches):

@@ -179,7 +179,7 @@ def test_untying_that_goes_on_for_long_is_explained():
 
 
 class Records(data.Dataset):
-    """It has more objects than a survey can visit, and a pair of generators at two depths."""
+    """It has more objects than a walk can visit, and a pair of generators at two depths."""
 
     def __init__(self, records):
         self.records = records
@@ -283,7 +283,7 @@ def test_a_dropped_loader_causes_no_such_warning():
 
 @pytest.mark.parametrize("persistent", [None, True, False])
 @pytest.mark.parametrize("between", [lambda generator, _: generator.random(), random.Random.seed], ids=["draw", "seed"])
-def test_a_resumed_run_has_the_same_draws_whatever_the_trainer_does_between_epochs(persistent, between):
+def test_a_resumed_run_has_the_same_draws_whatever_the_loop_does_between_epochs(persistent, between):
     def run(epochs, state=None):
         generator = random.Random()
         loader = loader_of(lambda _: generator.random(), persistent_workers=persistent)

@@ -113,16 +113,16 @@ def sigchld_ignored():
 
 
 @pytest.mark.parametrize("reaper", ["kernel", "program"])
-def test_a_killed_nursery_is_noticed_whoever_reaps_it(request, reaper):
+def test_a_killed_fork_server_is_noticed_whoever_reaps_it(request, reaper):
     if reaper == "kernel":
         request.getfixturevalue("sigchld_ignored")
     dataset = Apply(200, slowly(lambda index: (index, os.getppid())))
     with unstall.DataLoader(dataset, 4, num_workers=2, timeout=30) as loader:
         batches = iter(loader)
-        nursery = next(batches)[1][0].item()
-        kill_descendant(nursery, os.getpid())
+        fork_server = next(batches)[1][0].item()
+        kill_descendant(fork_server, os.getpid())
         with contextlib.suppress(ChildProcessError):
-            os.waitpid(nursery, 0)
+            os.waitpid(fork_server, 0)
         with pytest.warns(UserWarning, match="New workers go on"):
             assert values(indices for indices, _ in batches) == list(range(4, 200))
 
@@ -208,12 +208,12 @@ def arena_without_holes(monkeypatch):
     arena.close()
 
 
-def test_boards_in_a_used_block_begin_empty(arena_without_holes):
+def test_statuses_in_a_used_block_begin_empty(arena_without_holes):
     used = arena_without_holes.take(1, reusable=False)
     block = used.block
     view_of(used.address, block.size)[:] = b"\1" * block.size
     del used
-    config = types.SimpleNamespace(threads=1, most_workers=2)
+    config = types.SimpleNamespace(threads=1, max_workers=2)
     config._replace = lambda status: types.SimpleNamespace(threads=1, status=status)
     statuses = WorkerStatuses(arena_without_holes, config)
     assert statuses.config.status == block
@@ -221,18 +221,18 @@ def test_boards_in_a_used_block_begin_empty(arena_without_holes):
 
 
 @pytest.mark.parametrize("have_ended", [True, False])
-def test_the_boards_block_serves_again_only_if_all_workers_have_ended(monkeypatch, have_ended):
+def test_the_status_block_serves_again_only_if_all_workers_have_ended(monkeypatch, have_ended):
     monkeypatch.setattr(kernel, "MADV_REMOVE", -1)
     wait = pool._wait_for_hang_up
     monkeypatch.setattr(pool, "_wait_for_hang_up", lambda *arguments: wait(*arguments) and have_ended)
     with unstall.DataLoader(Apply(4), num_workers=1) as loader:
         list(loader)
         workers = loader._iterators().state.worker_manager
-        board = workers._dispatcher.supervisor._pool._statuses.config.status
+        status_block = workers._dispatcher.supervisor._pool._statuses.config.status
         loader.refresh()
         gc.collect()
-        slots = [workers._arena.take(board.size, reusable=False) for _ in range(100)]
-        assert (board in [slot.block for slot in slots]) == have_ended
+        slots = [workers._arena.take(status_block.size, reusable=False) for _ in range(100)]
+        assert (status_block in [slot.block for slot in slots]) == have_ended
 
 
 # Windows

@@ -136,7 +136,7 @@ def test_workers_stay_unless_loading_edits_the_dataset():
     assert ([values(plain) for _ in range(4)], starts(plain)) == ([list(range(16))] * 4, 1)
 
 
-def test_the_trainers_threads_stop_with_the_iterator_and_never_cross_the_boundary(tmp_path):
+def test_the_main_process_threads_stop_with_the_iterator_and_never_cross_the_boundary(tmp_path):
     diary, before = Diary(tmp_path / "loads"), threading.active_count()
     loader = unstall.DataLoader(Apply(12, diary.write), 4, threads_per_worker=32)
     assert values(loader) == sorted(diary.settled())
@@ -149,7 +149,7 @@ def test_the_trainers_threads_stop_with_the_iterator_and_never_cross_the_boundar
     assert values(held) == list(range(4, 12))
 
 
-def test_the_trainers_threads_keep_to_the_byte_bound(tmp_path):
+def test_the_main_process_threads_keep_to_the_byte_bound(tmp_path):
     diary = Diary(tmp_path / "loads")
     dataset = Apply(100, lambda index: torch.zeros(250_000) + diary.write(index))
     batches = iter(unstall.DataLoader(dataset, 2, threads_per_worker=16, max_buffer_bytes=4_500_000))
@@ -205,7 +205,7 @@ def test_a_workers_threads_may_all_use_torch_first():
         load_on_threads(1)
 
 
-def test_the_threads_of_a_forked_trainer_may_all_use_torch_first():
+def test_the_threads_of_a_forked_main_process_may_all_use_torch_first():
     def train():
         torch.set_num_threads(1)
         for _ in range(15):

@@ -34,7 +34,7 @@ def take(loader, count):
 
 @pytest.mark.parametrize("dispatch", [False, True])
 @pytest.mark.parametrize("make", [unstall.DataLoader, data.DataLoader])
-def test_the_engine_is_kept_also_after_skipping(make, dispatch):
+def test_unstall_is_kept_also_after_skipping(make, dispatch):
     prepared = prepare(accelerator(dispatch_batches=dispatch), make(Apply(8, pid), 2, num_workers=1))
     skipped = accelerate.skip_first_batches(prepared, 3)
     for loader, count in ((prepared, 8), (skipped, 2)):
@@ -62,7 +62,7 @@ def test_the_loaders_device_has_the_last_word():
 
 @pytest.mark.parametrize("configuration", [{}, {"use_seedable_sampler": True}, {"dispatch_batches": True}])
 @pytest.mark.parametrize("options", [{"dataset": Apply(9), "shuffle": True}, {"dataset": Shards(5, 4)}])
-def test_batches_are_those_of_a_prepared_stock_loader(configuration, options):
+def test_batches_are_those_of_a_prepared_torch_loader(configuration, options):
     def observe(prepare_one, make):
         torch.manual_seed(0)
         loader = prepare_one(accelerator(**configuration), make(batch_size=2, num_workers=2, **options))
@@ -71,7 +71,7 @@ def test_batches_are_those_of_a_prepared_stock_loader(configuration, options):
     assert observe(prepare, unstall.DataLoader) == observe(accelerate.Accelerator.prepare, data.DataLoader)
 
 
-def test_a_stock_loader_is_prepared_as_ever():
+def test_a_torch_loader_is_prepared_as_ever():
     prepare(accelerator(), unstall.DataLoader(Apply(2)))
     prepared = accelerator().prepare(data.DataLoader(Apply(2)))
     assert (type(prepared), type(prepared.base_dataloader)) == (accelerate.data_loader.DataLoaderShard, data.DataLoader)

@@ -39,7 +39,7 @@ def reference(*args, **options):
 
 
 def test_batches_depend_on_nothing_but_the_seed(make):
-    """Cheap, dear and large batches travel in different ways: bundled, in parts, and whole."""
+    """Cheap, expensive and large batches travel in different ways: bundled, in parts, and whole."""
 
     class Sample(typing.NamedTuple):
         draws: torch.Tensor
@@ -165,7 +165,7 @@ def test_errors_and_timeouts_name_the_sample_and_iteration_goes_on(make):
         next(iter(loader))
 
 
-def test_bad_and_deadly_samples_are_replaced_alike(make):
+def test_bad_and_poisoned_samples_are_replaced_alike(make):
     def load(index):
         if index == 10:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -72,7 +72,7 @@ def test_workers_use_the_gpu_though_importing_the_script_starts_the_driver(print
     assert printed(source) == ["[0, 1]"] * 2
 
 
-def test_a_nursery_may_fork_until_the_driver_has_started(printed):
+def test_a_fork_server_may_fork_until_the_driver_has_started(printed):
     source = """
         import torch, unstall
         from unstall._pool.linux.fork_safety import is_safe_to_fork

@@ -31,16 +31,16 @@ def test_lightning_takes_every_step_on_both_ranks(example):
 
 
 def test_the_trainer_has_the_same_loss_with_fewer_workers(example):
-    stock, ours = re.findall(r"32 steps, loss (\S+), workers started: (\d)", example("transformers_trainer.py"))
-    assert (stock[1], ours) == ("4", (stock[0], "1"))
+    torchs, ours = re.findall(r"32 steps, loss (\S+), workers started: (\d)", example("transformers_trainer.py"))
+    assert (torchs[1], ours) == ("4", (torchs[0], "1"))
 
 
 def test_albumentations_trains_and_repeats_no_augmentation(example):
-    stock, ours = re.findall(
+    torchs, ours = re.findall(
         r"accuracy (\S+), (\d+) different augmentations in 3072", example("albumentations_jpegs.py")
     )
     assert float(ours[0]) > 0.9
-    assert int(ours[1]) == 3072 > int(stock[1])
+    assert int(ours[1]) == 3072 > int(torchs[1])
 
 
 @pytest.mark.skipif(
@@ -48,7 +48,7 @@ def test_albumentations_trains_and_repeats_no_augmentation(example):
 )
 def test_fashion_mnist_has_torchs_steps_and_accuracy(example, tmp_path):
     table = example("fashion_mnist.py", "--data", tmp_path, "--images", 4096)
-    stock, shared, exact = re.findall(r"64 of 64 +(\S+) +(yes|no)", table)
-    assert exact == stock
-    assert float(stock[0]) > 0.7
-    assert float(shared[0]) == pytest.approx(float(stock[0]), abs=0.02)
+    torchs, shared, exact = re.findall(r"64 of 64 +(\S+) +(yes|no)", table)
+    assert exact == torchs
+    assert float(torchs[0]) > 0.7
+    assert float(shared[0]) == pytest.approx(float(torchs[0]), abs=0.02)

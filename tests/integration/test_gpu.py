@@ -137,7 +137,7 @@ def test_pinning_leaves_the_current_gpu_alone(make, workers):
 
 @needs_two_gpus
 @pytest.mark.parametrize("make", [data.DataLoader, unstall.DataLoader], ids=["torch", "unstall"])
-def test_batches_are_pinned_with_the_trainers_gpu(make):
+def test_batches_are_pinned_with_the_main_process_gpu(make):
     loader = make(Apply(8), collate_fn=NotesItsGpu, pin_memory=True, num_workers=1)
     for gpu in (1, 0):
         with torch.cuda.device(gpu):
@@ -145,7 +145,7 @@ def test_batches_are_pinned_with_the_trainers_gpu(make):
 
 
 @needs_two_gpus
-def test_threads_in_the_trainer_load_with_its_gpu():
+def test_threads_in_the_main_process_load_with_its_gpu():
     with unstall.DataLoader(Apply(8, current_gpu), None, threads_per_worker=3) as loader:
         for gpu in (1, 0):
             with torch.cuda.device(gpu):
@@ -163,7 +163,7 @@ def test_threads_in_a_worker_load_with_the_gpu_that_worker_init_fn_chose():
 
 
 @needs_two_gpus
-def test_a_prefetched_source_runs_with_the_trainers_gpu():
+def test_a_prefetched_source_runs_with_the_main_process_gpu():
     with torch.cuda.device(1):
         assert list(unstall.prefetch(map(current_gpu, range(3)))) == [1] * 3
 
@@ -314,18 +314,18 @@ def test_the_parent_of_a_fork_still_frees_its_batches():
 
 
 class Table(data.Dataset):
-    """Sample i is row i of a tensor on the GPU, as a list. The first worker to load the row `deadly` is killed."""
+    """Sample i is row i of a tensor on the GPU, as a list. The first worker to load the row `poisoned` is killed."""
 
-    def __init__(self, rows, deadly=None, mark=None):
+    def __init__(self, rows, poisoned=None, mark=None):
         self.rows = rows
-        self.deadly = deadly
+        self.poisoned = poisoned
         self.mark = mark
 
     def __len__(self):
         return len(self.rows)
 
     def __getitem__(self, index):
-        if index == self.deadly and not self.mark.exists():
+        if index == self.poisoned and not self.mark.exists():
             self.mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         assert self.rows.is_cuda
@@ -346,13 +346,13 @@ def test_workers_read_a_dataset_on_the_gpu_in_each_epoch(method):
 
 
 def test_a_replaced_worker_reads_a_dataset_on_the_gpu(system, tmp_path):
-    dataset = Table(table_rows().cuda(), deadly=3, mark=tmp_path / "killed")
+    dataset = Table(table_rows().cuda(), poisoned=3, mark=tmp_path / "killed")
     loader = unstall.DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")
     with loader, pytest.warns(Warning, match="SIGKILL"):
         assert list(loader) == table_rows().tolist()
 
 
-def test_workers_share_the_trainers_gpu_memory_whatever_tensor_shows_it():
+def test_workers_share_the_main_process_gpu_memory_whatever_tensor_shows_it():
     def write(_index):
         shown = type(tagged).__name__, tagged.tolist(), weight.tolist(), weight.requires_grad, empty.device.type
         row.copy_(torch.tensor([-1, -2]))

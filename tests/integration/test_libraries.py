@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 import unstall
-from unstall.integrations._install import shadow_of
+from unstall.integrations._install import delegate_of
 
 import pipelines
 from toys import Apply, plain
@@ -63,7 +63,7 @@ def test_three_epochs_are_torchs_but_for_fresh_augmentations(build, way, tmp_pat
     else:
         with installed():
             epochs, loader = history(data.DataLoader, pipeline)
-            assert shadow_of(loader) is not None
+            assert delegate_of(loader) is not None
     assert all(5 <= len(epoch) <= 8 for epoch in expected)
     assert without(pipeline.augmented, epochs) == without(pipeline.augmented, expected)
     for key in pipeline.augmented:

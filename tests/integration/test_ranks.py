@@ -25,7 +25,7 @@ def noted(folder, name):
     return [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in (0, 1)]
 
 
-def assert_sharded_on_the_engine(folder, name):
+def assert_sharded_on_unstall(folder, name):
     """Three epochs of eight samples on each rank."""
     first, second = noted(folder, name)
     epochs = [[index for index, _, _ in first[at : at + 8] + second[at : at + 8]] for at in (0, 8, 16)]
@@ -65,14 +65,14 @@ LIGHTNING = """
 
 def test_ddp_under_unstall_run_with_a_resume_in_mid_epoch(tmp_path):
     main = """
-    fit("stock", torch.utils.data.DataLoader, "ddp")
+    fit("plain-torch", torch.utils.data.DataLoader, "ddp")
     import unstall
     fit("whole", unstall.DataLoader, "ddp")
     fit("rest", unstall.DataLoader, "ddp", "middle.ckpt")
     """
     launch(tmp_path, ROWS + LIGHTNING + main, launcher=RUN)
-    assert_sharded_on_the_engine(tmp_path, "stock")
-    assert_sharded_on_the_engine(tmp_path, "whole")
+    assert_sharded_on_unstall(tmp_path, "plain-torch")
+    assert_sharded_on_unstall(tmp_path, "whole")
     assert_resumed(tmp_path, "rest", "whole", 12)
 
 
@@ -81,10 +81,10 @@ def test_install_reaches_the_ranks_of_ddp_spawn(tmp_path):
     if __name__ == "__main__":
         import unstall
         unstall.install()
-        fit("stock", torch.utils.data.DataLoader, "ddp_spawn")
+        fit("plain-torch", torch.utils.data.DataLoader, "ddp_spawn")
     """
     launch(tmp_path, ROWS + LIGHTNING + main)
-    assert_sharded_on_the_engine(tmp_path, "stock")
+    assert_sharded_on_unstall(tmp_path, "plain-torch")
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def under_torchrun(tmp_path_factory):
 
 
 def test_torchrun(under_torchrun):
-    assert_sharded_on_the_engine(under_torchrun, "plain")
+    assert_sharded_on_unstall(under_torchrun, "plain")
 
 
 def test_a_distributed_checkpoint_of_two_ranks_loads(under_torchrun):
@@ -166,8 +166,8 @@ def test_a_rank_that_loads_the_state_of_one_with_another_shuffle_warns(under_tor
     assert noted(under_torchrun, "seeded-unlike") == [[0], [1]]
 
 
-def test_plain_accelerate_keeps_the_engine_though_imported_later(under_torchrun):
-    assert_sharded_on_the_engine(under_torchrun, "shard")
+def test_plain_accelerate_keeps_unstall_though_imported_later(under_torchrun):
+    assert_sharded_on_unstall(under_torchrun, "shard")
 
 
 @pytest.mark.parametrize("name", ["shard", "dispatch"])

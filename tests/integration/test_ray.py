@@ -120,7 +120,7 @@ def test_ray_restarts_a_killed_actor_and_one_that_is_gone_for_good_is_replaced(t
 
 @pytest.mark.filterwarnings("ignore:DataLoader worker", "ignore:Ray has no room")
 def test_the_others_go_on_when_a_node_is_lost_and_nothing_can_replace_it(nodes, monkeypatch):
-    monkeypatch.setattr(pool, "ABSENCE_SECONDS", 1.0)
+    monkeypatch.setattr(pool, "UNNEEDED_WORKER_WAIT_SECONDS", 1.0)
     doomed, lasting = (nodes.add(0, resources={"decoder": 1}) for _ in range(2))
 
     def load(index):
@@ -131,14 +131,14 @@ def test_the_others_go_on_when_a_node_is_lost_and_nothing_can_replace_it(nodes, 
     with remote(
         dataset, 4, True, num_workers=2, ray_options=options, generator=torch.Generator().manual_seed(0)
     ) as loader:
-        for lap in range(3):
+        for epoch_number in range(3):
             for number, (ours, theirs) in enumerate(zip(loader, local, strict=True)):
                 assert all(map(torch.equal, ours, theirs))
-                if (lap, number) == (1, 5):
+                if (epoch_number, number) == (1, 5):
                     nodes.kill(doomed)
         assert len(decisions(loader, "worker-replaced")) == 1
         nodes.kill(lasting)
-        monkeypatch.setattr(pool, "PLACING_SECONDS", 2.0)
+        monkeypatch.setattr(pool, "START_TIMEOUT_SECONDS", 2.0)
         with pytest.raises(RuntimeError, match=r"no room for 2 of the DataLoader's 2 workers.*needs 1 decoder"):
             [list(loader) for _ in range(100)]  # some epochs may have been loaded ahead
 
@@ -194,7 +194,7 @@ def test_too_small_a_cluster_is_an_error_at_once():
 
 
 def test_a_cluster_that_others_have_filled_is_an_error_after_a_while(monkeypatch):
-    monkeypatch.setattr(pool, "PLACING_SECONDS", 1.0)
+    monkeypatch.setattr(pool, "START_TIMEOUT_SECONDS", 1.0)
     group = ray.util.placement_group([{"CPU": 2}] * 2)
     try:
         assert group.wait(60)
@@ -238,7 +238,7 @@ def test_a_node_with_another_release_is_refused(monkeypatch):
     if not actor_manager.VERSION:
         pytest.skip("unstall is not installed, and so has no version")
     monkeypatch.setattr(actor_manager, "VERSION", "0.0.1")
-    with pytest.raises(ImportError, match=r"cannot start on Ray node.*the trainer has 0\.0\.1"):
+    with pytest.raises(ImportError, match=r"cannot start on Ray node.*the main process has 0\.0\.1"):
         list(remote(Apply(2)))
 
 
@@ -246,9 +246,9 @@ def test_paths_that_a_module_makes_from_its_own_file_stay_the_nodes(monkeypatch)
     module = types.ModuleType("config")
     vars(module).update(__file__="/node/config.py", ROOT="/node/data", SCRATCH="/scratch")
     monkeypatch.setitem(sys.modules, "config", module)
-    entries = [module_globals.SentGlobal("config", "/trainer/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
-    trainers = {"config.ROOT": "/trainer/data", "config.SCRATCH": "/fast"}
-    module_globals.restore(module_globals.GlobalsManifest(entries, []), trainers, hash)
+    entries = [module_globals.SentGlobal("config", "/main/config.py", (), name, 0) for name in ("ROOT", "SCRATCH")]
+    main_values = {"config.ROOT": "/main/data", "config.SCRATCH": "/fast"}
+    module_globals.restore(module_globals.GlobalsManifest(entries, []), main_values, hash)
     assert (module.ROOT, module.SCRATCH) == ("/node/data", "/fast")
 
 
@@ -318,7 +318,7 @@ def test_a_file_that_only_the_node_lacks_is_never_skipped(tmp_path, monkeypatch)
         batches = iter(loader)
         with pytest.warns(UserWarning, match="index 1"):
             assert next(batches).tolist() == [0]
-        with pytest.raises(FileNotFoundError, match=r"Ray node .* cannot read '3', though the trainer can"):
+        with pytest.raises(FileNotFoundError, match=r"Ray node .* cannot read '3', though the main process can"):
             next(batches)
 
 
@@ -373,7 +373,7 @@ def test_two_ddp_ranks_join_by_address_and_train_as_with_local_workers(nodes, ru
     assert len({actor for _, ours in ranks for actor in ours["actors"]} - {""}) == 2
 
 
-def test_the_ray_train_example_keeps_the_engine(nodes, run, tmp_path):
+def test_the_ray_train_example_keeps_unstall(nodes, run, tmp_path):
     source = (paths.ROOT / "examples/ray_train.py").read_text()
     arguments = "--loaders", 1, "--epochs", 2, "--storage", tmp_path
     done = run(source, *arguments, RAY_ADDRESS=nodes.address, GLOO_SOCKET_IFNAME="lo")
@@ -406,7 +406,7 @@ os.kill(os.getpid(), 9)
 """
 
 
-def test_no_ray_no_cluster_a_shutdown_and_a_killed_trainer(nodes, run):
+def test_no_ray_no_cluster_a_shutdown_and_a_killed_main_process(nodes, run):
     lines = [line for line in run(ABSENCES, nodes.address).stdout.splitlines() if not line.startswith(("[", "\x1b"))]
     no_ray, no_cluster, shut_down, restarted_by_itself, first = lines
     assert no_ray.startswith("ImportError")

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import time
 import warnings
 
@@ -8,6 +9,7 @@ from torch.utils import data
 
 import unstall
 
+from paths import SAVED
 from toys import Apply, slowly
 
 with warnings.catch_warnings():
@@ -184,3 +186,10 @@ def test_it_suits_lightning_under_its_other_name():
     trainer, complaints = fit(Claims(2), package=pytest.importorskip("pytorch_lightning"), logger=False, max_epochs=1)
     assert "ended after 2 of 4 batches" in complaints[0]
     assert 0 < trainer.callback_metrics["unstall/wait_share_epoch"] < 1
+
+
+def test_a_monitor_that_an_earlier_version_pickled_still_warns():
+    saved = pickle.loads((SAVED / "pickles-1" / "stall-monitor.pickle").read_bytes())
+    _, found = fit(Claims(4, 2), callbacks=[saved])
+    assert len(found) == 2  # one from each monitor
+    assert found[0] == found[1]

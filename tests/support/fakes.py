@@ -23,10 +23,10 @@ def make_settings(**changes):
         drop_last=False,
         collate_fn=list,
         workers=2,
-        auto=False,
+        auto_workers=False,
         threads=1,
         prefetch_factor=None,
-        lead=4,
+        read_ahead=4,
         persistent=None,
         torch_mode=False,
         in_order=True,
@@ -37,7 +37,7 @@ def make_settings(**changes):
         max_buffer_bytes=None,
         on_error="raise",
         max_errors=None,
-        ray=None,
+        ray_options=None,
     )
     return defaults._replace(**changes)
 
@@ -200,5 +200,5 @@ class FakeLauncher:
     def is_alive(self):
         return True
 
-    def lasting_part(self):
+    def reusable_part(self):
         return None

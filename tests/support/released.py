@@ -91,6 +91,10 @@ def write_pickles(folder):
         prepared = accelerator.prepare(unstall.DataLoader(range(4), 2))
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(prepared))
 
+    from unstall.integrations.lightning import StallMonitor
+
+    (folder / "stall-monitor.pickle").write_bytes(pickle.dumps(StallMonitor()))
+
 
 def draws():
     """The worker's seed less its id, and a draw from each global generator."""

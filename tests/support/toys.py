@@ -64,7 +64,7 @@ class Diary:
 
 
 def slowly(function=int, seconds=0.002):
-    """Makes samples dear enough for workers to share a batch."""
+    """Makes samples expensive enough for workers to share a batch."""
 
     def load(index):
         time.sleep(seconds)

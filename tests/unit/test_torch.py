@@ -106,7 +106,7 @@ def test_typed_storage():
     assert torch.equal(pickle.loads(dumps(parameter)), parameter)
 
 
-def test_the_doctors_hooks_into_stock_iterators(run):
+def test_the_doctors_hooks_into_torchs_iterators(run):
     done = run(
         """
         import os

@@ -90,7 +90,7 @@ class PrefetchFactor:
             vars(loader)["prefetch_factor"] = DefaultFactor()
 
 
-def given_factor(loader: Any) -> Any:
+def given_prefetch_factor(loader: Any) -> Any:
     """The ``prefetch_factor`` that the user chose, or None."""
     if type(vars(loader).get("prefetch_factor")) is DefaultFactor:
         return None
@@ -122,7 +122,7 @@ def read_watched_attributes(loader: Any) -> tuple[Any, ...]:
 def read_settings(loader: Any, index_sampler: Any) -> Settings:
     """The loader's arguments as they stand. It does not check them."""
     given = given_workers(loader)
-    factor = given_factor(loader)
+    factor = given_prefetch_factor(loader)
     is_auto = type(given) is AutoWorkers
     workers = int(given)
     if is_auto:  # it holds the latest number of workers, which must not change the settings
@@ -139,16 +139,16 @@ def read_settings(loader: Any, index_sampler: Any) -> Settings:
         drop_last=loader.drop_last,
         collate_fn=loader.collate_fn,
         workers=workers,
-        auto=is_auto,
+        auto_workers=is_auto,
         prefetch_factor=factor,
-        lead=_sampler_read_ahead(workers, factor, is_auto),
+        read_ahead=_sampler_read_ahead(workers, factor, is_auto),
         persistent=None if persistent is None else bool(persistent),
         in_order=loader.in_order,
         timeout=loader.timeout,
         worker_init_fn=loader.worker_init_fn,
         context=loader.multiprocessing_context,
         generator=loader.generator,
-        ray=_actor_options(loader),
+        ray_options=_actor_options(loader),
         **read_option_settings(loader),
     )
 

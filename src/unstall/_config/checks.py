@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch.utils import data
 
-from unstall._config.arguments import AutoWorkers, given_factor, given_workers
+from unstall._config.arguments import AutoWorkers, given_prefetch_factor, given_workers
 from unstall._config.options import OPTIONS, check_choice, check_whole_number
 
 
@@ -25,7 +25,7 @@ def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
 def check_for_iteration(loader: Any) -> None:
     """Check a loader again before an epoch, since most of its attributes can be assigned at any time."""
     workers = given_workers(loader)
-    factor = given_factor(loader)
+    factor = given_prefetch_factor(loader)
     check_added_arguments(loader, loader.dataset, workers)
     check_whole_number("num_workers", workers, minimum=0)
     if workers and factor is not None:

@@ -25,11 +25,11 @@ class Settings(NamedTuple):
     batch_size: int | None
     drop_last: bool
     collate_fn: Callable[[Any], Any]
-    workers: int  # with `auto`, how many to begin with
-    auto: bool  # num_workers="auto"
+    workers: int  # with `auto_workers`, how many to begin with
+    auto_workers: bool  # num_workers="auto"
     threads: int  # threads_per_worker
     prefetch_factor: int | None  # None unless the user chose one
-    lead: int  # how many batches ahead of the training loop torch would read the sampler
+    read_ahead: int  # how many batches ahead of the training loop torch would read the sampler
     persistent: bool | None  # persistent_workers
     torch_mode: bool  # mode="torch"
     in_order: bool
@@ -40,10 +40,10 @@ class Settings(NamedTuple):
     max_buffer_bytes: int | None
     on_error: OnError
     max_errors: int | None
-    ray: dict[str, Any] | None  # the actors' options; None for local workers
+    ray_options: dict[str, Any] | None  # the actors' options; None for local workers
 
     @property
-    def epoch_holder(self) -> Any:
+    def set_epoch_target(self) -> Any:
         """The object that ``set_epoch`` is called on: an iterable dataset, or else the sampler."""
         return self.dataset if self.iterable else self.index_sampler
 

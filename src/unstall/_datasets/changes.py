@@ -162,7 +162,7 @@ def _are_surely_equal(old: Any, new: Any) -> bool:
     """Equal digests are not enough: they prove nothing of values that are opaque, or too large to read."""
     before = fingerprint_worker([old], _BUDGET_SECONDS, hashing=True)
     after = fingerprint_worker([new], _BUDGET_SECONDS, hashing=True)
-    return before.digest == after.digest and before.doubt is None and after.doubt is None
+    return before.digest == after.digest and before.unverifiable_reason is None and after.unverifiable_reason is None
 
 
 def _object_starting_workers() -> "weakref.ref[Any] | None":

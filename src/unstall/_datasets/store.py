@@ -14,7 +14,7 @@ from unstall._datasets.in_memory import FILE_LABEL, InMemory
 from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.samples import SampleCodec, SampleId
 from unstall._errors import UsageError, name_index
-from unstall._inspect.draws import Generators
+from unstall._inspect.draws import DrawDetector
 from unstall._inspect.kinds import NotInspected
 from unstall._system import free_bytes
 from unstall._system.topology import local_ranks
@@ -61,7 +61,7 @@ class Store(HoldsFiles, NotInspected):
         if memory is not None:
             self._opened["memory"] = memory
         self._codec = SampleCodec()
-        self._generators: Generators | None = None
+        self._draw_detector: DrawDetector | None = None
         self._has_warned = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -152,17 +152,17 @@ class Store(HoldsFiles, NotInspected):
 
         Raises `UsageError` if the sample is random.
         """
-        generators = self._generators
-        if generators is None or generators.pid != os.getpid():  # worker_init_fn may have stored new ones
-            generators = Generators(dataset)
-            self._generators = generators
+        detector = self._draw_detector
+        if detector is None or detector.pid != os.getpid():  # worker_init_fn may have stored new ones
+            detector = DrawDetector(dataset)
+            self._draw_detector = detector
         if self._deterministic:
-            with generators.put_back():  # or the transform's draws would depend on whether the sample was cached
+            with detector.undoing_draws():  # or the transform's draws would depend on whether the sample was cached
                 sample = dataset[index]
             may_be_random = False
         else:
-            sample, generator_moved = _load_checking_draws(generators, dataset, index)
-            may_be_random = generators.have_grown(dataset) or (generator_moved and generators.should_retry())
+            sample, generator_moved = _load_checking_draws(detector, dataset, index)
+            may_be_random = detector.have_grown(dataset) or (generator_moved and detector.should_retry())
 
         try:
             data = self._codec.encode(sample)
@@ -174,25 +174,25 @@ class Store(HoldsFiles, NotInspected):
             return sample, None
 
         if may_be_random:
-            second_sample, generator_moved = _load_checking_draws(generators, dataset, index)
+            second_sample, generator_moved = _load_checking_draws(detector, dataset, index)
             if generator_moved and self._codec.encode(second_sample) != data:
-                generators.has_drawn = True
+                detector.has_drawn = True
                 raise _random_dataset_error(index, "twice gave two different samples")
         return copy, data
 
 
-def _load_checking_draws(generators: Generators, dataset: Any, index: Any) -> tuple[Any, bool]:
+def _load_checking_draws(detector: DrawDetector, dataset: Any, index: Any) -> tuple[Any, bool]:
     """The sample, and whether a generator moved that another thread may have drawn from.
 
     Raises `UsageError` if the draw was surely the dataset's, or if the dataset has been found to draw before.
     """
-    draw_check = generators.watch()
+    draw_check = detector.begin_check()
     sample = dataset[index]
     moved_generator = draw_check.moved()
     if not moved_generator:
         return sample, False
-    if generators.has_drawn or draw_check.was_alone():
-        generators.has_drawn = True
+    if detector.has_drawn or draw_check.was_alone():
+        detector.has_drawn = True
         raise _random_dataset_error(index, f"drew random numbers from {moved_generator}")
     return sample, True
 

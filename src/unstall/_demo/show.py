@@ -16,7 +16,7 @@ from rich.table import Table
 
 from unstall._demo import pictures
 from unstall._demo.training import TrainingResult, train
-from unstall._executor.worker_factory import default_context
+from unstall._executor.inspection import default_context
 from unstall._loader import DataLoader
 
 _BATCH_SIZE = 32

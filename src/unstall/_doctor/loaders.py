@@ -6,17 +6,17 @@ from typing import Any
 from torch.utils import data
 
 from unstall import _system
-from unstall._config.arguments import given_factor
+from unstall._config.arguments import given_prefetch_factor
 from unstall._datasets.caching import CachedDataset
 from unstall._doctor.diagnosis import diagnose
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Setup
 from unstall._doctor.report import Report
-from unstall._inspect.python_objects import heaviest
+from unstall._inspect import batching
+from unstall._inspect.python_objects import heaviest_attribute
 from unstall._sampling import samplers
 from unstall._system.topology import current_topology, local_ranks
-from unstall._worker.fetching import fetch
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
 
@@ -76,16 +76,16 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
         cached=is_cached,
         torch_mode=is_ours and loader.mode == "torch",
         persistent=loader.persistent_workers,
-        has_prefetch_factor=is_ours and given_factor(loader) is not None,
+        has_prefetch_factor=is_ours and given_prefetch_factor(loader) is not None,
         sampler=_sampler_name(sampler_layers),
         collate_fn=collate_fn,
-        python_objects=heaviest(dataset) if loader.num_workers else None,
+        python_objects=heaviest_attribute(dataset) if loader.num_workers else None,
         **common,
     )
 
 
 def _loads_whole_batches(loader: Any) -> bool:
-    return loader.batch_sampler is not None and fetch.takes_batches(loader.dataset)
+    return loader.batch_sampler is not None and batching.takes_batches(loader.dataset)
 
 
 def _sampler_name(layers: list[Any]) -> str:
@@ -97,9 +97,9 @@ def _sampler_name(layers: list[Any]) -> str:
 
 
 def _rank() -> int:
-    rank, ranks = current_topology()
+    rank, world_size = current_topology()
     from_launcher = os.environ.get("RANK", "")  # the script may make no process group
-    if ranks == 1 and from_launcher.isdecimal():
+    if world_size == 1 and from_launcher.isdecimal():
         return int(from_launcher)
     return rank
 

@@ -58,12 +58,12 @@ class Delivery:
 def _decode(outcome: EncodedBatch | Uncollated, slot: Slot) -> Any:
     if isinstance(outcome, Uncollated):
         samples = [
-            sample.open(sample_slot.address, sample_slot.locate)
+            sample.decode(sample_slot.address, sample_slot.locate)
             for sample, sample_slot in zip(outcome.samples, outcome.slots, strict=True)
         ]
         return fetch.in_main_process(fetch.collate, _default_collate, samples, outcome.keys)
-    batch = outcome.open(slot.address, slot.fetch)
-    slot.unopened = max(0, slot.unopened - 1)
+    batch = outcome.decode(slot.address, slot.fetch)
+    slot.undelivered = max(0, slot.undelivered - 1)
     return batch
 
 

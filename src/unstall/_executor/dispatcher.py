@@ -54,7 +54,7 @@ class Dispatcher:
         self._autoscaler = autoscaler
         self._has_served_pass = False
         # Nothing is loaded beyond the epoch from live data, or by workers that will not stay.
-        self._stops_at_epoch_end = factory.inspection.fingerprint.live or not factory.policy.keeps_workers
+        self._stops_at_epoch_end = factory.inspection.fingerprint.has_shared_memory or not factory.policy.keeps_workers
 
         self.supervisor = self._start_workers(reason)
         self.scheduler = Scheduler(cost_model, _limits_for(factory, self.supervisor.workers), factory.arena.take)
@@ -178,7 +178,7 @@ class Dispatcher:
         # The arena keeps as many unused slots as the buffer may come to need.
         sizing = scheduler.sizing
         max_slots = self.factory.max_buffer_bytes // (self._cost_model.batch_bytes * sizing.bundle_size + 1)
-        self.factory.arena.spare = max(2, min(sizing.depth + _EXTRA_SLOTS, max_slots))
+        self.factory.arena.max_free_blocks = max(2, min(sizing.depth + _EXTRA_SLOTS, max_slots))
 
     def _withdraw_unneeded_tasks(self) -> None:
         """Take the tasks of dropped batches out of the workers' queue. Those that have been begun run to their end."""
@@ -305,5 +305,5 @@ def _limits_for(factory: WorkerFactory, workers: int) -> Limits:
         has_default_collation=_torch.is_default_collation(settings.collate_fn),
         max_bytes=factory.max_buffer_bytes,
         is_max_bytes_strict=settings.max_buffer_bytes is not None,
-        max_batches=settings.lead if settings.prefetch_factor else None,
+        max_batches=settings.read_ahead if settings.prefetch_factor else None,
     )

@@ -26,7 +26,7 @@ _MAX_SMALL_DATASET_BYTES = 32 << 20
 
 def is_small(settings: Settings, fast_fetcher: FastFetcher) -> bool:
     """Return whether the main process should load this dataset itself, although the user asked for workers."""
-    if settings.batch_size is None or settings.worker_init_fn is not None or settings.ray is not None:
+    if settings.batch_size is None or settings.worker_init_fn is not None or settings.ray_options is not None:
         return False
     return fast_fetcher.fits(_MAX_SMALL_DATASET_BYTES, _MAX_SMALL_BATCH_BYTES // settings.batch_size)
 
@@ -39,7 +39,7 @@ def freeze_if_small(settings: Settings) -> FastFetcher | None:
     return fast_fetcher.frozen()
 
 
-def load_here(settings: Settings, frozen: FastFetcher | None, keys: Any, events: Events) -> Any:
+def load_in_process(settings: Settings, frozen: FastFetcher | None, keys: Any, events: Events) -> Any:
     """Load and collate one batch on this thread, from the frozen copy if there is one. A bad sample raises."""
     dataset = settings.dataset if frozen is None else frozen.dataset()
     start = perf_counter()
@@ -75,13 +75,13 @@ class InProcessState:
     def __init__(
         self,
         settings: Settings,
-        own: InProcessStream,
+        own_stream: InProcessStream,
         stream: fetch.StreamBatches | None = None,
         resumed: WorkerState | None = None,
     ) -> None:
-        """`own` lasts from pass to pass. `stream` has this pass's batches, and `resumed` is the state it began from."""
+        """`own_stream` lasts from pass to pass. `stream` has this pass's batches, and began from `resumed`."""
         self._settings = settings
-        self._own_stream = own
+        self._own_stream = own_stream
         self._stream = stream
         self._resumed = resumed
         self._generator_saver: GeneratorSaver | None = None
@@ -104,7 +104,7 @@ class InProcessState:
             return self._resumed or self._own_stream.state_before_pass(dataset)
         if stream.in_mid_batch or self.batches_read > delivered:
             return WorkerState(problem="its state was taken while a batch was being read")
-        return save_stream(dataset, stream.spent, None)
+        return save_stream(dataset, stream.exhausted, None)
 
 
 class InProcessExecutor:
@@ -118,11 +118,11 @@ class InProcessExecutor:
         transfer: Transfer | None,
         frozen: FastFetcher | None = None,
         saved: WorkerStates | None = None,
-        own: InProcessStream | None = None,
+        own_stream: InProcessStream | None = None,
     ) -> None:
         """With `frozen`, it stands in for workers, and loads from that copy of the dataset.
 
-        `saved` is a state to resume from. `own` is the loader's record of how far an iterable dataset has been read.
+        `saved` is a state to resume from. `own_stream` records how far an iterable dataset has been read.
         """
         self.closed = False
         self._settings = settings
@@ -130,7 +130,7 @@ class InProcessExecutor:
         self._events = events
         self._transfer = transfer
         self._frozen = frozen
-        self._own_stream = own or InProcessStream()
+        self._own_stream = own_stream or InProcessStream()
         self._stream: fetch.StreamBatches | None = None
         self._has_fast_fetcher = frozen is not None
         if frozen is None:
@@ -156,7 +156,7 @@ class InProcessExecutor:
         cursor = self._cursor
         request = None
         if self._stream is None:
-            if len(cursor.window) <= self._settings.lead:
+            if len(cursor.window) <= self._settings.read_ahead:
                 cursor.advance()
             if not cursor.window:
                 raise StopIteration
@@ -186,7 +186,7 @@ class InProcessExecutor:
             self._state.batches_read -= 1
             raise
         finally:
-            self._own_stream.stage = "spent" if self._stream.spent else "going"
+            self._own_stream.stage = "spent" if self._stream.exhausted else "going"
         seconds = perf_counter() - start
         self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu_start), None)
         return batch
@@ -202,7 +202,7 @@ class InProcessExecutor:
             if batch is not None:
                 return batch
         if settings.on_error == "raise" and settings.threads == 1:
-            return load_here(settings, self._frozen, request.keys, self._events)
+            return load_in_process(settings, self._frozen, request.keys, self._events)
         return self._load_with_fetcher(request)
 
     def _load_with_fetcher(self, request: BatchRequest) -> Any:
@@ -222,7 +222,9 @@ class InProcessExecutor:
         while True:
             bad: Bad = []
             try:
-                samples, keys = fetch.in_main_process(fetcher.load, cursor.wanted(request), 0, preloaded_samples, bad)
+                samples, keys = fetch.in_main_process(
+                    fetcher.load, cursor.batch_spec(request), 0, preloaded_samples, bad
+                )
                 break
             except Exception as error:
                 if not try_wider_replacements(request, error, bad, cursor):

@@ -11,12 +11,12 @@ from unstall._executor.worker_policy import (
     choose_worker_policy,
     needs_fingerprint,
 )
+from unstall._inspect import batching
 from unstall._inspect.fingerprint import fingerprint_main, thread_modes
 from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of
 from unstall._sampling import samplers
 from unstall._transport.messages import UserObjects
-from unstall._worker.fetching import fetch
 
 # Change detection may cost about as much as the restart that it saves.
 _FORK_BUDGET_SECONDS = 0.1
@@ -41,11 +41,11 @@ class Inspection:
         self.settings = settings
         self.context = settings.context or default_context()
         self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
-        self.forks = settings.ray is None and self.context.get_start_method() == "fork"
-        if settings.ray is not None:
-            from unstall._pool.ray.cluster import join
+        self.forks = settings.ray_options is None and self.context.get_start_method() == "fork"
+        if settings.ray_options is not None:
+            from unstall._pool.ray.cluster import connect
 
-            join()  # before the fingerprint, since it sets environment variables
+            connect()  # before the fingerprint, since it sets environment variables
 
         self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
         self.fingerprint = self._take_fingerprint()
@@ -56,11 +56,11 @@ class Inspection:
         self._facts = DatasetFacts(
             stores_generator=stores_generator,
             is_unshuffled=stores_generator and samplers.is_unshuffled(settings.index_sampler),
-            why_changes_may_be_missed=self.fingerprint.doubt,
+            why_changes_may_be_missed=self.fingerprint.unverifiable_reason,
         )
         # Two inspections are compared by these decisions. They do not depend on the facts that `choose_policy` adds.
         policy = choose_worker_policy(settings, self._facts)
-        self.shared = policy.assignment is Assignment.ANY_WORKER
+        self._shares_tasks = policy.assignment is Assignment.ANY_WORKER
         self._why_not_keep = policy.why_not_keep
 
     def _take_fingerprint(self) -> Fingerprint:
@@ -75,9 +75,9 @@ class Inspection:
         Only this asks whether batches can be split, since the answer may take a look at every chunk of an Arrow table.
         """
         facts = self._facts
-        if self.shared and self.settings.batched:
+        if self._shares_tasks and self.settings.batched:
             dataset = self.settings.dataset
-            facts = facts._replace(can_split=fetch.can_split(dataset), takes_batches=fetch.takes_batches(dataset))
+            facts = facts._replace(can_split=batching.can_split(dataset), takes_batches=batching.takes_batches(dataset))
         return choose_worker_policy(self.settings, facts)
 
     def why_restart(self, earlier: "Inspection") -> str | None:
@@ -100,9 +100,15 @@ class Inspection:
     def _worker_arguments(self) -> tuple[Any, ...]:
         """Return the arguments that are fixed when workers start, for comparing."""
         settings = self.settings
-        pool = (settings.workers, settings.auto, settings.threads, self.context.get_start_method(), settings.ray)
-        buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self.shared else ()
-        return pool, settings.on_error, self.shared, buffer
+        pool = (
+            settings.workers,
+            settings.auto_workers,
+            settings.threads,
+            self.context.get_start_method(),
+            settings.ray_options,
+        )
+        buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self._shares_tasks else ()
+        return pool, settings.on_error, self._shares_tasks, buffer
 
 
 def _digest_generators(generators: list[Any], settings: Settings) -> tuple[int, ...]:

@@ -165,7 +165,7 @@ class Planner:
         return LookAheadFacts(
             can_predict=self._predictor is not None or origin.core is not None,
             trusts_prediction=self._trusts_prediction,
-            is_dataset_live=factory.inspection.fingerprint.live,
+            is_dataset_live=factory.inspection.fingerprint.has_shared_memory,
             keeps_workers=factory.policy.keeps_workers,
             loading_changes_dataset=factory.loading_changes_dataset,
             has_failed=self._has_failed,

@@ -11,7 +11,7 @@ from unstall._executor.delivery import Delivery
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_manager import WorkerManager, carry_over
 from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
-from unstall._rng.seeds import mix
+from unstall._rng.seeds import as_base_seed, mix
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
 from unstall._sampling.reader import BatchRequest
@@ -119,7 +119,7 @@ class RoundRobinExecutor:
             self._first_turn = saved.turn
         elif cursor.delivered:
             # Workers that start in the middle of a pass must not repeat the draws of those that began it.
-            self._base_seed = mix(cursor.base_seed, cursor.delivered) >> 2
+            self._base_seed = as_base_seed(mix(cursor.base_seed, cursor.delivered))
 
         self._supervisor: Supervisor | None = self._get_workers()
         self._pending: deque[_PendingBatch] = deque()  # in the order of their turns
@@ -267,7 +267,7 @@ class RoundRobinExecutor:
         """Assign batches to workers until the buffer is full, or the sampler has given no more."""
         cursor = self._cursor
         depth = self._depth()
-        self._factory.arena.spare = depth + _EXTRA_SLOTS
+        self._factory.arena.max_free_blocks = depth + _EXTRA_SLOTS
         while self._turns and len(self._pending) < depth:
             if self._settings.iterable:
                 request = None
@@ -284,7 +284,7 @@ class RoundRobinExecutor:
         """Return how many batches to load ahead: as many as torch would, unless they take too much memory."""
         settings = self._settings
         batch_bytes = self._worker_manager.cost_model.batch_bytes
-        depth = settings.lead
+        depth = settings.read_ahead
         if self._cursor.steps_left is not None:
             depth = min(depth, self._cursor.steps_left)
         has_user_limit = settings.max_buffer_bytes is not None
@@ -317,5 +317,5 @@ class RoundRobinExecutor:
         if batch.request is None:
             task = ReadStream(task_id, batch.slot.block, cursor.number, cursor.pipe_seed)
         else:
-            task = LoadBatches(task_id, batch.slot.block, None, [cursor.wanted(batch.request)])
+            task = LoadBatches(task_id, batch.slot.block, None, [cursor.batch_spec(batch.request)])
         supervisor.submit(task, batch.worker)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.in_process import InProcessExecutor
+from unstall._inspect import batching
 from unstall._inspect.fingerprint import scan_contents
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
@@ -16,9 +17,8 @@ from unstall._sampling.predictor import OrderPredictor, PassOrigin
 from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._system import default_buffer_bytes
 from unstall._transport.device.transfer import Transfer
-from unstall._transport.pickling import weigh
-from unstall._worker.fetching import fetch
-from unstall._worker.fetching.threads import Preload, Threads
+from unstall._transport.pickling import estimate_bytes
+from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.handles import warning_for_threads
 
 _MEASURE_EVERY_BATCHES = 16
@@ -47,9 +47,9 @@ class ThreadedExecutor(InProcessExecutor):
     ) -> None:
         super().__init__(settings, cursor, events, transfer, saved=saved)
         self._origin = origin
-        self._takes_batches = settings.batched and fetch.takes_batches(settings.dataset)
+        self._takes_batches = settings.batched and batching.takes_batches(settings.dataset)
         unread_statuses = [[0, 0, 0] for _ in range(settings.threads)]  # only a supervisor would read them
-        self._threads = Threads(settings.dataset, unread_statuses)
+        self._threads = LoadingThreads(settings.dataset, unread_statuses)
         self._submitted: deque[_SubmittedBatch] = deque()  # the batch that is due comes first
         self._can_predict = origin.core is not None
         self._predictor: OrderPredictor | None = None
@@ -57,7 +57,7 @@ class ThreadedExecutor(InProcessExecutor):
         self._batch_bytes = 0  # until it has been measured
 
         fingerprint = scan_contents([settings.dataset])
-        self._is_dataset_live = fingerprint.live
+        self._is_dataset_live = fingerprint.has_shared_memory
         warning = warning_for_threads(fingerprint)
         if warning:
             warnings.warn(warning, stacklevel=2)
@@ -83,7 +83,7 @@ class ThreadedExecutor(InProcessExecutor):
         self._submitted[0].done.wait()
         preload = self._submitted.popleft().preload
         if not self._batch_bytes or request.number % _MEASURE_EVERY_BATCHES == 0:
-            self._batch_bytes = 1 + weigh(preload.results)
+            self._batch_bytes = 1 + estimate_bytes(preload.results)
         return preload
 
     def _submit_later_batches(self, request: BatchRequest) -> None:

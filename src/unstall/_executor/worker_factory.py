@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.inspection import Inspection
-from unstall._executor.inspection import default_context as default_context  # for the demo
 from unstall._executor.worker_policy import Seeding, WorkerPolicy
 from unstall._pool.base import Launcher
 from unstall._pool.round_trips import RoundTripEstimator
@@ -25,7 +24,7 @@ _MAX_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would ma
 
 def max_auto_workers(settings: Settings) -> int:
     """Return the number of workers beyond which ``num_workers="auto"`` does not grow."""
-    if settings.ray is not None:
+    if settings.ray_options is not None:
         return _MAX_AUTO_ACTORS
     # Workers that wait on storage need no core each. Beyond this, threads are the cheaper way to wait.
     return max(32, 2 * int(cores_of_this_rank()))
@@ -49,11 +48,10 @@ class WorkerFactory:
         settings = inspection.settings
         self.inspection = inspection
         self.policy = policy
-        self.keeps = policy.keeps_workers
         self.arena = arena
         self.events = events
         self.max_buffer_bytes = settings.max_buffer_bytes or default_buffer_bytes()
-        self.max_workers = max_auto_workers(settings) if settings.auto else settings.workers
+        self.max_workers = max_auto_workers(settings) if settings.auto_workers else settings.workers
         # Once a worker has found its copy changed, nothing is loaded for a pass before that pass begins.
         self.loading_changes_dataset = False
         # Once an exception has reached the user, the next epoch starts anew from the main process.
@@ -66,38 +64,38 @@ class WorkerFactory:
             register_classes((id(cls), cls) for cls in classes if "<locals>" in cls.__qualname__)
         self.ray_launcher: RayLauncher | None = None
         launcher: Launcher
-        if settings.ray is None:
+        if settings.ray_options is None:
             launcher = _local_launcher(inspection, arena)
         else:
             self.ray_launcher = _ray_launcher(inspection, arena, round_trips)
             launcher = self.ray_launcher
         self._launcher: Launcher | None = launcher
         # Whatever makes the next factory quicker to start, for as long as something refers to it.
-        self.lasting_part = None if inspection.forks else launcher.lasting_part()
+        self.reusable_part = None if inspection.forks else launcher.reusable_part()
 
     def _make_config(self) -> WorkerConfig:
         settings = self.inspection.settings
         fingerprint = self.inspection.fingerprint
         policy = self.policy
         # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
-        is_walk_useful = bool(fingerprint.generators) or fingerprint.doubt is None
-        rank, ranks = settings.topology
+        is_walk_useful = bool(fingerprint.generators) or fingerprint.unverifiable_reason is None
+        rank, world_size = settings.topology
         return WorkerConfig(
             workers=settings.workers,
-            most_workers=self.max_workers,
+            max_workers=self.max_workers,
             threads=policy.threads,
             on_error=settings.on_error,
             iterable=settings.iterable,
             batched=settings.batched,
             batch_size=settings.batch_size,
             drop_last=settings.drop_last,
-            shared=policy.seeding is Seeding.PER_SAMPLE,
-            verify=policy.keeps_workers,
+            seeds_each_sample=policy.seeding is Seeding.PER_SAMPLE,
+            checks_for_changes=policy.keeps_workers,
             keeps_state=policy.keeps_state,
             inspection_budget=2 * self.inspection.budget if is_walk_useful else 0.0,
-            spare_bytes=self.max_buffer_bytes // self.max_workers,
+            max_kept_heap_bytes=self.max_buffer_bytes // self.max_workers,
             rank=rank,
-            ranks=ranks,
+            world_size=world_size,
         )
 
     @property
@@ -155,7 +153,7 @@ class WorkerFactory:
             supervisor.close()
         self._launcher = None
         self.ray_launcher = None
-        self.lasting_part = None
+        self.reusable_part = None
 
 
 # Each kind of pool is imported only where it is used: Ray is an extra, and Linux's pool needs Linux.

@@ -58,11 +58,11 @@ class WorkerManager:
             self._events.decide("torch-mode", "the loader does not shuffle, and its dataset stores a generator")
         if self._arena is None:
             self._arena = Arena()
-        if inspection.settings.ray is None:  # round trips to earlier Ray workers no longer count
+        if inspection.settings.ray_options is None:  # round trips to earlier Ray workers no longer count
             self.cost_model.round_trips = RoundTripEstimator()
         factory = WorkerFactory(inspection, policy, self._arena, self._events, self.cost_model.round_trips)
         self._all_factories.add(factory)
-        self._lasting_part = factory.lasting_part
+        self._lasting_part = factory.reusable_part
         if policy.keeps_workers:
             self._factory = factory
         elif policy.why_not_keep:
@@ -83,7 +83,7 @@ class WorkerManager:
         """Start shared workers that only the caller owns."""
         settings = cursor.settings
         max_workers = max_auto_workers(settings)
-        if not settings.auto:
+        if not settings.auto_workers:
             self.autoscaler = None
         elif self.autoscaler is None or self.autoscaler.max_workers != max_workers:
             self.autoscaler = Autoscaler(settings.workers, max_workers)
@@ -131,21 +131,21 @@ class WorkerManager:
         if self._factory is not None and not self._factory.policy.keeps_state:
             self._factory.has_failed = True
 
-    def let_go(self, reason: str) -> None:
+    def release_workers(self, reason: str) -> None:
         """Give the next pass new workers. The present ones end with the passes that use them."""
         self._release_workers()
         self._start_reason = reason
 
-    def stop(self, reason: str, spare_streams: bool = False) -> None:
+    def stop(self, reason: str, keep_streams: bool = False) -> None:
         """Stop all the loader's workers now.
 
-        An iterable dataset's workers cannot be replaced in the middle of a pass. With `spare_streams`, the iterator
+        An iterable dataset's workers cannot be replaced in the middle of a pass. With `keep_streams`, the iterator
         that uses them keeps them.
         """
         for factory in list(self._all_factories):
-            if not (spare_streams and factory.inspection.settings.iterable):
+            if not (keep_streams and factory.inspection.settings.iterable):
                 factory.close()
-        self.let_go(reason)
+        self.release_workers(reason)
 
     def close(self) -> None:
         """Stop all workers and free the shared memory. A later epoch can start anew."""

@@ -43,9 +43,7 @@ class WorkerPolicy:
     why_not_keep: str | None  # set exactly when they may not
     keeps_state: bool  # what loading changes in a worker carries over, as with torch's persistent workers
     replaces_dead_workers: bool
-    keeps_noise_fixed: (
-        bool  # workers are used as torch uses them, so that each epoch repeats a stored generator's draws
-    )
+    keeps_noise_fixed: bool  # they are used as in torch, so that each epoch repeats a stored generator's draws
 
 
 def needs_fingerprint(settings: Settings) -> bool:

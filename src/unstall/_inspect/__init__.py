@@ -24,5 +24,9 @@ Single questions:
 - ``draws``: whether loading a sample drew random numbers.
 - ``first_use``: when a stored generator is first used.
 - ``call_trace``: what one call of the user's code stores.
+- ``worker_init``: whether what ``worker_init_fn`` did may outlast the epoch.
+- ``batching``: whether a dataset loads a batch in one call, and whether the batch can be split.
+- ``main_script``: which of the script's definitions a spawned worker gets by importing it.
 - ``module_globals``: copies the globals of the user's modules to Ray's actors.
+- ``bytecode``: digests of the user's functions, to compare those of Ray's actors with.
 """

@@ -6,8 +6,8 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
-from unstall._inspect.code import is_foundation
 from unstall._inspect.first_use import deferrable, trigger_for
+from unstall._inspect.ownership import is_core_module
 
 
 class CallTrace:
@@ -48,7 +48,7 @@ class CallTrace:
         for code, namespace in self._globals_of_code.items():
             # A constructor fills a new object, which a comparison does see.
             fills_new_object = code.co_name in ("__init__", "<module>")
-            if not fills_new_object and not is_foundation(namespace.get("__name__")):
+            if not fills_new_object and not is_core_module(namespace.get("__name__")):
                 self._read_assignments(code, namespace)
 
     def _on_profile_event(self, frame: FrameType, event: str, c_function: Any) -> None:
@@ -56,7 +56,7 @@ class CallTrace:
             self._globals_of_code[frame.f_code] = frame.f_globals
         elif event == "c_call":
             self.unused_generators.discard(id(getattr(c_function, "__self__", None)))
-            if c_function is setattr and not is_foundation(frame.f_globals.get("__name__")):
+            if c_function is setattr and not is_core_module(frame.f_globals.get("__name__")):
                 self.stores_items = True
 
     def _read_assignments(self, code: CodeType, namespace: dict[str, Any]) -> None:

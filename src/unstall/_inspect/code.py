@@ -8,11 +8,6 @@ import sys
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
-from unstall._inspect import ownership
-
-is_foundation = ownership.is_core_module
-is_own = ownership.is_user_module
-
 
 class LocalImport(NamedTuple):
     """An import statement inside a function, or one name of it."""

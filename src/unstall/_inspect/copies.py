@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from unstall._errors import Raised
+from unstall._inspect.children import attributes_of, slots_of
 from unstall._inspect.fingerprint import reachable_values
-from unstall._inspect.kinds import PRIMITIVES, attributes_of
-from unstall._inspect.visits import slots_of
+from unstall._inspect.kinds import PRIMITIVES
 from unstall._transport.pickling import dumps
 
 _PICKLED_BY_NAME = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, torch.dtype, torch.layout)

@@ -27,7 +27,7 @@ _RETRY_INTERVAL = 16
 _THREAD_CPU_CLOCK = 6
 
 
-class Generators:
+class DrawDetector:
     """The global generators and those that one dataset stores.
 
     A cache's store makes one in each process that loads a sample, and keeps it.
@@ -40,12 +40,12 @@ class Generators:
         self._has_searched_again = False
         self._unexplained_moves = 0
 
-    def watch(self) -> "DrawCheck":
+    def begin_check(self) -> "DrawCheck":
         """Note the generators' states, just before a sample is loaded."""
         return DrawCheck(self._generators)
 
     @contextlib.contextmanager
-    def put_back(self) -> Iterator[None]:
+    def undoing_draws(self) -> Iterator[None]:
         """Undo what the block draws, unless another thread may have drawn too: it would get its numbers again."""
         cpu_times = _cpu_times_of_other_threads()
         states = list(map(get_state, self._generators))

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from unstall._inspect import kinds
-from unstall._inspect.code import is_foundation
 from unstall._inspect.kinds import Kind
+from unstall._inspect.ownership import is_core_module
 from unstall._rng.generators import bit_generator_of
 from unstall._util.package import package_of
 
@@ -184,7 +184,7 @@ def _may_point_to_bits(value: Any) -> bool:
     if kinds.kind_of(type(value)) not in (Kind.PICKLED, Kind.OPAQUE) or kinds.is_known_handle(value):
         return False
     module = type(value).__module__
-    return not is_foundation(module) and package_of(module) not in _PACKAGES_WITHOUT_POINTERS
+    return not is_core_module(module) and package_of(module) not in _PACKAGES_WITHOUT_POINTERS
 
 
 @functools.cache

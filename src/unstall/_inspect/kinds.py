@@ -23,7 +23,6 @@ import numpy as np
 import torch
 
 from unstall._inspect.children import COLLECTION_TYPES, child_values
-from unstall._inspect.children import attributes_of as attributes_of
 from unstall._inspect.mappings import is_shared
 from unstall._inspect.ownership import is_core_module, is_user_module
 from unstall._rng.generators import GENERATORS

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from unstall._inspect import code
 from unstall._inspect.fingerprint import fingerprint_worker
+from unstall._inspect.ownership import is_user_module
 from unstall._transport.messages import UserObjects
 
 _WALK_SECONDS = 0.2  # code lies near the top of a dataset, and the walk is breadth first
@@ -110,7 +111,7 @@ def _globals_among(
         value = namespace.get(name)
         if type(value) is not types.ModuleType:
             yield _GlobalName(str(namespace.get("__name__")), (), name)
-        elif id(value) not in seen and code.is_own(value.__name__):
+        elif id(value) not in seen and is_user_module(value.__name__):
             seen.add(id(value))
             yield from _globals_among(vars(value), attributes, attributes, seen)
 
@@ -129,7 +130,7 @@ def is_imported_afresh(module: Any) -> bool:
     """Whether a module, by name, is one of the user's that an actor imports from its own copy of the file."""
     namespace = getattr(sys.modules.get(module), "__dict__", {})
     has_file = isinstance(namespace.get("__file__"), str)
-    return has_file and module not in _MAIN_MODULES and code.is_own(module)
+    return has_file and module not in _MAIN_MODULES and is_user_module(module)
 
 
 def _should_send(path: tuple[str, ...], value: Any) -> bool:

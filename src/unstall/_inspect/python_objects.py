@@ -37,7 +37,7 @@ class _Footprint(NamedTuple):
     bytes: float
 
 
-def heaviest(dataset: Any) -> PythonObjects | None:
+def heaviest_attribute(dataset: Any) -> PythonObjects | None:
     """Of the long containers that the dataset holds at any depth, the one with the most bytes. None if it has none."""
     candidates = []
     seen: set[int] = set()

@@ -48,8 +48,8 @@ class Fingerprint:
 
     Attributes:
         digest: Changes when the objects do. It can be compared only within one process.
-        doubt: Why an equal digest would not prove that nothing has changed. None if it would.
-        live: Whether anything lies in memory that other processes can write.
+        unverifiable_reason: Why an equal digest would not prove that nothing has changed. None if it would.
+        has_shared_memory: Whether anything lies in memory that other processes can write.
         names: Every global and attribute that the user's functions mention.
         generators: The stored random generators, in the order in which they were found.
         classes: The user's own classes.
@@ -59,8 +59,8 @@ class Fingerprint:
     """
 
     digest: int = 0
-    doubt: str | None = None
-    live: bool = False
+    unverifiable_reason: str | None = None
+    has_shared_memory: bool = False
     names: set[str] = dataclasses.field(default_factory=set)
     generators: list[Any] = dataclasses.field(default_factory=list)
     classes: list[type] = dataclasses.field(default_factory=list)
@@ -243,7 +243,7 @@ class Walk:
 
     def add_live(self, value: Any) -> None:
         """Add an object that processes share. Its contents do not count, since workers see each change to them."""
-        self.fingerprint.live = True
+        self.fingerprint.has_shared_memory = True
         self.add_by_identity(value)
 
     def add_opaque(self, value: Any) -> None:
@@ -295,8 +295,8 @@ class Walk:
 
     def _note_reason(self, reason: str) -> None:
         """Only the first reason is kept."""
-        if self.fingerprint.doubt is None:
-            self.fingerprint.doubt = reason
+        if self.fingerprint.unverifiable_reason is None:
+            self.fingerprint.unverifiable_reason = reason
 
     # Questions that the visits ask
 

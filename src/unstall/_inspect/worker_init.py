@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from unstall._inspect import kinds
 from unstall._inspect.call_trace import CallTrace
+from unstall._inspect.children import attributes_of
 from unstall._inspect.fingerprint import fingerprint_data, fingerprint_worker
 from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of, global_generators
@@ -60,7 +61,7 @@ class InitCheck:
         # What it stored may happen to equal what was there, as an epoch's number does at first.
         if _assigned_data(self.trace, before, after):
             return True
-        if self.trace.stores_items and (used_chance or before.live):
+        if self.trace.stores_items and (used_chance or before.has_shared_memory):
             return True
         return after.digest != before.digest or not self.trace.is_complete
 
@@ -80,7 +81,7 @@ def _assigned_data(trace: CallTrace, before: Fingerprint, after: Fingerprint) ->
     values = [namespace.get(name) for namespace, name in trace.assigned_globals if name in after.names]
     if trace.assigned_attributes:
         for owner in after.objects.values():
-            attributes = kinds.attributes_of(owner)
+            attributes = attributes_of(owner)
             values += [attributes[name] for name in trace.assigned_attributes if name in attributes]
     return any(_is_data(value, before) for value in values)
 

@@ -62,7 +62,7 @@ class Checkpointer:
                 settings,
                 history=self._state.history.saved_history(),
                 generators=get_states(samplers.own_generators(settings)),
-                epochs=samplers.epochs_of(settings.epoch_holder),
+                epochs=samplers.epochs_of(settings.set_epoch_target),
                 position=position,
                 worker_states=self._worker_states(settings, progress, position),
                 saved_by=rank_and_shuffle_seed(settings),
@@ -90,7 +90,7 @@ class Checkpointer:
         saved = applicable_state(decode_state(state_dict), settings)
         warn_if_from_another_rank(saved, settings)
         with self._state.lock:
-            samplers.restore_epochs(settings.epoch_holder, saved.epochs)
+            samplers.restore_epochs(settings.set_epoch_target, saved.epochs)
             self._state.refresh(_REFRESH_REASON)
             self._restore_random_state(saved, settings)
             self.loaded = saved
@@ -109,7 +109,7 @@ class Checkpointer:
             self._restore_random_state(saved, settings)
         saved = applicable_state(saved, settings)  # the arguments may have been changed since it was loaded
         if saved.position is not None and follows_set_epoch:
-            epochs = samplers.epochs_of(settings.epoch_holder)
+            epochs = samplers.epochs_of(settings.set_epoch_target)
             if epochs not in (saved.epochs, saved.position.epochs):
                 warn_if_earlier_epoch(saved, epochs)
                 saved = without_position(saved)

@@ -2,13 +2,11 @@
 
 import warnings
 
-import torch
-
 from unstall._config.settings import Settings
 from unstall._errors import warn_user
 from unstall._iterator.state_format import LoaderShape, SavedState
 from unstall._rng.generators import untouched
-from unstall._sampling import samplers
+from unstall._sampling import adapters, samplers
 from unstall._sampling.position import Position, WorkerStates
 from unstall._util.lengths import length_of
 
@@ -27,9 +25,9 @@ def shape_of(settings: Settings) -> LoaderShape:
             sampler="",
             generators=(),
         )
-    core = samplers.known_core(sampler, settings.batched)
+    adapter = adapters.adapter_for(sampler, settings.batched)
     batch_size = getattr(sampler, "batch_size", None) if settings.batched else None
-    if core is None:
+    if adapter is None:
         # A sampler of the user's own may shuffle to count its batches.
         with untouched(samplers.generators_of(settings)):
             batches = length_of(sampler)
@@ -37,7 +35,7 @@ def shape_of(settings: Settings) -> LoaderShape:
         generator_names: tuple[str, ...] = ()
     else:
         batches = length_of(sampler)
-        sampler_name = type(core).__name__
+        sampler_name = type(adapter.sampler).__name__
         generator_names = tuple(samplers.generators_of(settings))
     return LoaderShape(
         iterable=False,
@@ -141,10 +139,12 @@ def rank_and_shuffle_seed(settings: Settings) -> tuple[int, int] | None:
     rank, world_size = settings.topology
     if world_size == 1 or settings.iterable:
         return None
-    core = samplers.known_core(settings.index_sampler, settings.batched)
-    if type(core) not in samplers.DRAWING:
+    adapter = adapters.adapter_for(settings.index_sampler, settings.batched)
+    if adapter is None:
         return None
-    generator = getattr(core, "generator", None) or torch.default_generator
+    generator = adapter.generator()
+    if generator is None:
+        return None
     return rank, generator.initial_seed()
 
 

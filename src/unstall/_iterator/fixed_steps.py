@@ -61,7 +61,7 @@ class RepeatedPasses:
         if saved.position is None:
             self._begin_pass(steps_left, saved.worker_states)
         else:
-            samplers.restore_epochs(settings.epoch_holder, saved.epochs)
+            samplers.restore_epochs(settings.set_epoch_target, saved.epochs)
             resumed_pass = Pass(
                 self._state,
                 settings,
@@ -158,7 +158,7 @@ class RepeatedPasses:
         return new_pass
 
     def _begin_pass(self, steps: int, worker_states: WorkerStates | None = None) -> Pass:
-        samplers.set_epoch(self._settings.epoch_holder, self.pass_number + 1)
+        samplers.set_epoch(self._settings.set_epoch_target, self.pass_number + 1)
         self.active_pass = None  # first, so that two sets of workers never run at once
         new_pass = Pass(self._state, self._settings, self._transfer, steps=steps, worker_states=worker_states)
         self.pass_number += 1

@@ -15,7 +15,7 @@ from torch.utils.data import BatchSampler, RandomSampler, TensorDataset
 
 from unstall import _torch
 from unstall._config.settings import Settings
-from unstall._executor.in_process import freeze_if_small, is_small, load_here
+from unstall._executor.in_process import freeze_if_small, is_small, load_in_process
 from unstall._iterator.loader_state import LoaderState
 from unstall._sampling.position import Position
 from unstall._sampling.shuffle import has_default_order
@@ -57,7 +57,7 @@ def _can_preload(settings: Settings) -> bool:
     batch_sampler: Any = settings.index_sampler
     if not _is_plain_tensors(settings.dataset) or batch_sampler.sampler.data_source is not settings.dataset:
         return False
-    return 0 < len(batch_sampler) <= settings.lead
+    return 0 < len(batch_sampler) <= settings.read_ahead
 
 
 def _is_plain_tensors(dataset: Any) -> bool:
@@ -254,7 +254,7 @@ class IndexedPass:
         batch = None if fast_fetcher is None else fast_fetcher.fetch(keys)
         self._offset = start + self._batch_size
         if batch is None:  # the shortcut has stopped applying, or has declined this batch
-            return load_here(settings, self._frozen, keys.tolist(), self._state.events)
+            return load_in_process(settings, self._frozen, keys.tolist(), self._state.events)
         return batch
 
     def undo_point(self) -> int:

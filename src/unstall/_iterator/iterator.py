@@ -86,7 +86,7 @@ class LoaderIterator(Iterator[Any], NotInspected):
             except Exception:  # if Ctrl-C takes its place here, the next call must raise it again
                 self._checkpointer.active_call = None
                 self._state.worker_manager.note_error()
-                if _is_left_behind():
+                if _is_daemon_at_exit():
                     undo_points.clear()  # this exit is no interruption, so nothing is rewound
                     raise SystemExit from None
                 raise
@@ -194,6 +194,6 @@ class LoaderIterator(Iterator[Any], NotInspected):
         raise NotImplementedError("A DataLoader's iterator cannot be pickled. Pickle the loader instead.")
 
 
-def _is_left_behind() -> bool:
+def _is_daemon_at_exit() -> bool:
     """Whether this is a daemon thread whose workers were stopped because the program is ending."""
     return threading.current_thread().daemon and multiprocessing.util.is_exiting()

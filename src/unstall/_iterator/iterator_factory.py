@@ -94,7 +94,7 @@ class IteratorFactory(NotInspected):
             return
         history.kept_seed = None
         self._stateful_iterator = None
-        self.state.worker_manager.let_go("a new iterator was asked for")
+        self.state.worker_manager.release_workers("a new iterator was asked for")
 
     def _open_source(self, settings: Settings, transfer: Transfer | None, steps: int | None) -> BatchSource[Any]:
         if self.checkpointer.loaded is not None:

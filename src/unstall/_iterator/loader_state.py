@@ -47,7 +47,7 @@ class LoaderState(NotInspected):
     def refresh_now(self, reason: str) -> None:
         """Like `refresh`, for a caller that already holds the lock and has set `is_busy`."""
         self.generation += 1
-        self.worker_manager.stop(reason, spare_streams=True)
+        self.worker_manager.stop(reason, keep_streams=True)
 
     def close(self) -> None:
         """Stop all workers, and free the buffers."""

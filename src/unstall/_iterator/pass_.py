@@ -10,6 +10,7 @@ from unstall._executor.in_process import InProcessExecutor, freeze_if_small
 from unstall._executor.round_robin import RoundRobinExecutor
 from unstall._executor.shared import SharedExecutor
 from unstall._executor.threaded import ThreadedExecutor
+from unstall._executor.worker_policy import Assignment
 from unstall._iterator.loader_state import LoaderState
 from unstall._pool.base import ForkServerLostError
 from unstall._sampling.cursor import SamplerCursor
@@ -177,7 +178,7 @@ class Pass:
             executor = ThreadedExecutor(settings, self.cursor, state.events, origin, self._transfer, worker_states)
             return self._register(executor)
         return InProcessExecutor(
-            settings, self.cursor, state.events, self._transfer, saved=worker_states, own=state.in_process_stream
+            settings, self.cursor, state.events, self._transfer, saved=worker_states, own_stream=state.in_process_stream
         )
 
     def _executor_with_workers(self, worker_states: WorkerStates | None) -> Executor:
@@ -185,14 +186,14 @@ class Pass:
         cursor = self.cursor
         manager = self._state.worker_manager
         factory = manager.factory(settings)
-        if not factory.inspection.shared:
-            if settings.auto or settings.threads > 1:
+        if factory.policy.assignment is Assignment.ROUND_ROBIN:
+            if settings.auto_workers or settings.threads > 1:
                 warnings.warn(
                     "num_workers='auto' and threads_per_worker are off, to keep the noise fixed: the loader does "
                     "not shuffle, and its dataset stores a random generator.",
                     stacklevel=3,
                 )
-            self.holds_stateful_workers = factory.keeps
+            self.holds_stateful_workers = factory.policy.keeps_workers
             delivery = Delivery(self._transfer)
             return self._register(RoundRobinExecutor(settings, cursor, manager, factory, delivery, worker_states))
         if self._origin is None:

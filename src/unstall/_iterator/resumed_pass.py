@@ -43,7 +43,7 @@ class ResumedPass:
         """Give up the saved pass for a whole one, if ``set_epoch`` has named another epoch."""
         if not self.progress.has_new_epoch():
             return
-        warn_if_earlier_epoch(self._saved, samplers.epochs_of(self._settings.epoch_holder))
+        warn_if_earlier_epoch(self._saved, samplers.epochs_of(self._settings.set_epoch_target))
         self._state.refresh_now("set_epoch was called after a state was loaded")
         self._begin_whole_pass(without_position(self._saved).worker_states)
 

@@ -64,5 +64,5 @@ class Launcher(Protocol):
     def is_alive(self) -> bool:
         """Whether it can still start pools. If not, a new launcher is needed."""
 
-    def lasting_part(self) -> object:
+    def reusable_part(self) -> object:
         """Whatever makes the next launcher quicker to start, for as long as something refers to it."""

@@ -18,11 +18,11 @@ def describe_position(task: Task, position: TaskPosition, config: WorkerConfig) 
     if isinstance(task, ReadStream):
         return "reading the iterable dataset"
     keys = _keys_at(task, position, config)
-    if position.place >= len(keys):
+    if position.sample >= len(keys):
         return f"loading a replacement for one of {name_indices(keys)}"
-    if position.place >= 0:
-        return f"loading {name_index(keys[position.place])}"
-    if position.place == COLLATING:
+    if position.sample >= 0:
+        return f"loading {name_index(keys[position.sample])}"
+    if position.sample == COLLATING:
         return f"making the batch of {name_indices(keys)}"
     return f"loading {name_indices(keys)}"
 
@@ -69,7 +69,7 @@ class CrashTracker:
                 blamed = position
             elif self._deaths[position.task] >= _MAX_DEATHS_IN_A_TASK:
                 times = self._deaths[position.task]
-                blamed = position._replace(place=COLLATING)
+                blamed = position._replace(sample=COLLATING)
             else:
                 continue
             doing = describe_position(tasks[position.task], blamed, self._config)

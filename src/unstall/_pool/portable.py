@@ -67,7 +67,7 @@ class PortableLauncher:
     def is_alive(self) -> bool:
         return True
 
-    def lasting_part(self) -> object:
+    def reusable_part(self) -> object:
         return None
 
 

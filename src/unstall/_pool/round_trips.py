@@ -7,7 +7,7 @@ from unstall._util.smoothing import smooth
 # A worker may idle for this share of its time. A second task that it holds could be stuck behind a straggler.
 _MAX_IDLE_SHARE = 0.001
 _SAFETY_FACTOR = 2.0  # round trips vary, and so do tasks
-MOST_SPARE_TASKS = 16  # that a worker holds beyond those that it is working on
+MAX_EXTRA_TASKS = 16  # that a worker holds beyond those that it is working on
 # Large results queue for the link, which lengthens the trip. More of them on the way would only fill the object store.
 _MAX_EXTRA_BYTES = 16 << 20
 
@@ -38,7 +38,7 @@ class RoundTripEstimator:
             self._task_seconds = smooth(self._task_seconds, service)
             self._result_bytes = size
 
-    def window(self, at_once: int) -> int:
+    def tasks_to_hold(self, at_once: int) -> int:
         """Return how many tasks a worker should hold, if it works on `at_once` of them at a time."""
         if self._task_seconds is None:
             return at_once
@@ -47,4 +47,4 @@ class RoundTripEstimator:
             return at_once
         extra_by_time = math.ceil(_SAFETY_FACTOR * tasks_per_trip)
         extra_by_bytes = 1 + _MAX_EXTRA_BYTES // (self._result_bytes + 1)
-        return at_once + min(extra_by_time, extra_by_bytes, MOST_SPARE_TASKS)
+        return at_once + min(extra_by_time, extra_by_bytes, MAX_EXTRA_TASKS)

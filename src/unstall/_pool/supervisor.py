@@ -163,7 +163,7 @@ class Supervisor:
         cause = name_exit(exited.code)
         self.pids.pop(worker, None)
         activity = self._pool.activity(worker)
-        positions = self._unanswered(activity.spots)
+        positions = self._unanswered(activity.positions)
         message = self._describe_death(exited, positions, cause)
 
         self._deaths_without_progress += 1
@@ -209,7 +209,7 @@ class Supervisor:
         errors = dict(task.header.poisoned or {})
         for position, error in poisoned.items():
             if position.task == task.id:
-                errors[position.batch, position.place] = error
+                errors[position.batch, position.sample] = error
         self._sent_again[task.id] = worker
         header = task.header._replace(poisoned=errors)
         self.submit(task._replace(header=header), worker)
@@ -245,7 +245,7 @@ class Supervisor:
         busy = {}
         on_tasks = {}
         for worker in range(self.workers):
-            positions = self._unanswered(self._pool.activity(worker).spots)
+            positions = self._unanswered(self._pool.activity(worker).positions)
             if positions:
                 busy[worker] = positions
             awaited_positions = [position for position in positions if position.task in task_ids]

@@ -88,15 +88,15 @@ def restored_if_moved(generators: Sequence[Any]) -> Iterator[None]:
                 set_state(generator, state)
 
 
-def name_of(place: object, generator: Any) -> str:
-    """Return the name that a generator's state is saved under. `place` tells it apart from others of its kind.
+def name_of(position: object, generator: Any) -> str:
+    """Return the name that a generator's state is saved under. `position` tells it apart from others of its kind.
 
     The name includes the type and the device, so a state is only ever restored to a generator that it fits.
     """
     # Not `bit_generator_of`: in saved states a RandomState goes by its own type, whatever its algorithm.
     bits = getattr(generator, "bit_generator", generator)
     device = getattr(generator, "device", "cpu")
-    return f"{place}:{type(bits).__name__}:{device}"
+    return f"{position}:{type(bits).__name__}:{device}"
 
 
 def global_generators() -> list[Any]:

@@ -140,8 +140,6 @@ _ADAPTERS: dict[type[Any], type[SamplerAdapter]] = {
     range: SamplerAdapter,
 }
 
-DRAWING = tuple(kind for kind, adapter_class in _ADAPTERS.items() if issubclass(adapter_class, _DrawingAdapter))
-
 
 def adapter_for(index_sampler: Any, batched: bool) -> SamplerAdapter | None:
     """Return the adapter for a loader's sampler of single indices, or None if that or its batching is not known.

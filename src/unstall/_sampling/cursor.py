@@ -91,7 +91,7 @@ class SamplerCursor:
         """Do what torch's iterator does as it is made, in its order: pipe seed, ``iter(sampler)``, base seed."""
         settings = self.settings
         self.pipe_seed = self._draw_pipe_seed() if settings.iterable else None
-        self.epochs = samplers.epochs_of(settings.epoch_holder)
+        self.epochs = samplers.epochs_of(settings.set_epoch_target)
         draws_base_seed = self._history.will_draw_base_seed(settings)
         iterator = self._open_sampler() if draws_base_seed else None
         self.base_seed = self._history.begin(settings)
@@ -123,10 +123,10 @@ class SamplerCursor:
                 self.reader = SamplerReader(self._early_iterator, settings)
             else:
                 self.reader = SamplerReader(self._open_sampler(), settings)
-            while len(self.window) < settings.lead and not self.ended:
+            while len(self.window) < settings.read_ahead and not self.ended:
                 self._read()
         # These may differ from `epochs`, since some samplers advance their own as they are read.
-        self._epochs_after_start = samplers.epochs_of(settings.epoch_holder)
+        self._epochs_after_start = samplers.epochs_of(settings.set_epoch_target)
 
     def _read(self) -> BatchRequest | None:
         if self.states_at_first_read is None:
@@ -177,13 +177,13 @@ class SamplerCursor:
             self._identity = self._history.identify(current, self.drawn_seed, self.reader.first_keys)
         return self._identity
 
-    def wanted(self, request: BatchRequest) -> BatchSpec:
+    def batch_spec(self, request: BatchRequest) -> BatchSpec:
         """Describe a batch for loading, with the replacements for bad samples that shared workers would be given."""
         if self.settings.on_error == "raise":
-            return request.wanted(0)
+            return request.batch_spec(0)
         ranks = samplers.ranks_of(self.settings)
         pass_info = self._history.pass_info(self.identity(), ranks, by_index=False)
-        return request.wanted(pass_info.seed)
+        return request.batch_spec(pass_info.seed)
 
     def upcoming(self, after: int = -1) -> Iterator[Any]:
         """Yield the keys of the undelivered batches whose number is above `after`.
@@ -217,7 +217,7 @@ class SamplerCursor:
 
         Setting a resumed pass to the epoch that it was saved in is no change.
         """
-        epochs = samplers.epochs_of(self.settings.epoch_holder)
+        epochs = samplers.epochs_of(self.settings.set_epoch_target)
         if epochs == self._epochs_after_start:
             return False
         return self.resumed is None or epochs != self.epochs
@@ -235,7 +235,7 @@ class SamplerCursor:
         self.window.clear()
         # torch reads the sampler once. So if `start` has read ahead, a second reading must leave no trace.
         shared_generators = {}
-        if settings.lead:
+        if settings.read_ahead:
             shared_generators["global"] = torch.default_generator
             shared_generators["loader"] = settings.generator or torch.default_generator
         with untouched(shared_generators):

@@ -95,19 +95,19 @@ class OrderPredictor:
     A dispatcher or a threaded executor keeps one until it is wrong. The origin must be settled, and have a `core`.
     """
 
-    def __init__(self, origin: PassOrigin, skip: int, stride: int | None = None) -> None:
+    def __init__(self, origin: PassOrigin, skip: int, rng_offset: int | None = None) -> None:
         """
         Args:
             origin: The real pass to begin in.
             skip: The number of the first batch to predict.
-            stride: The RNG offset: how far the sampler's generator moves from one pass to the next. With None, the
+            rng_offset: The RNG offset: how far the sampler's generator moves from one pass to the next. With None, the
                 loader is taken to be the only one that draws from it.
         """
         self.pass_info = origin.pass_info  # of the pass that is being predicted
         self.between_passes = False  # that pass has ended, and `next_pass` has not been called
         self._origin = origin
         self._skip = skip
-        self._rng_offset = stride
+        self._rng_offset = rng_offset
         self._passes_ahead = 0  # of the origin
         self._reader: SamplerReader | None = None
         self._state_at_pass_start = origin.state  # kept up to date only with an RNG offset

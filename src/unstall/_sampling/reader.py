@@ -35,7 +35,7 @@ class BatchRequest:
         self.earlier: Sequence[list[Any]] = ()  # the keys of the batches just before it, unless on_error is "raise"
         self.wide_replacements: list[Any] | None = None  # see `SamplerCursor.widen_replacements`
 
-    def wanted(self, seed: int) -> BatchSpec:
+    def batch_spec(self, seed: int) -> BatchSpec:
         """Describe the batch for a task, with keys that may take the place of bad samples.
 
         Those are the keys of one earlier batch, which the pass's `seed` chooses.

@@ -52,7 +52,7 @@ class RngOffset:
         self._latest_distance: int | None = None  # that led to that pass, if it was measured
         self._failures = 0  # measurements since a pass was last predicted
 
-    def observe(self, number: int, state: torch.Tensor, was_forecast: bool) -> bool:
+    def observe(self, number: int, state: torch.Tensor, was_predicted: bool) -> bool:
         """Note that a pass has begun with the generator in this state, and whether its order had been predicted.
 
         Returns True if the order was not predicted, but `steps`, as it is after this call, would have led to it.
@@ -63,7 +63,7 @@ class RngOffset:
             return False
         previous_distance = self._latest_distance
         self._latest_distance = None
-        if was_forecast:
+        if was_predicted:
             self._failures = 0
             return False
         if previous_pass.number != number - 1 or not self._is_worth_measuring(number):

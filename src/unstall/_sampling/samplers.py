@@ -14,8 +14,6 @@ from unstall._config.settings import Settings
 from unstall._rng.generators import GENERATORS, global_generators, is_global_generator, name_of
 from unstall._sampling import adapters
 
-DRAWING = adapters.DRAWING  # the known types of sampler that draw from a generator
-
 # These end a search in which samplers refer to each other.
 _MAX_LAYERS = 8
 _MAX_SEARCHED_SAMPLERS = 32
@@ -98,12 +96,6 @@ def rank_of(sampler: Any) -> int:
 def ranks_of(settings: Settings) -> tuple[int, int]:
     """Return this process's rank and the sampler's. The pair goes into seeds, so it must stay a plain tuple."""
     return settings.topology.rank, rank_of(settings.index_sampler)
-
-
-def known_core(index_sampler: Any, batched: bool) -> Any:
-    """Return the sampler of single indices if it has an adapter, and otherwise None."""
-    adapter = adapters.adapter_for(index_sampler, batched)
-    return None if adapter is None else adapter.sampler
 
 
 def copy_sampler(settings: Settings, generator: torch.Generator | None, epochs: tuple[int, ...] | None = None) -> Any:

@@ -24,18 +24,18 @@ def register_setup(setup: str) -> None:
     It is not called sooner, since a script may set ``OMP_NUM_THREADS`` or ``CUDA_VISIBLE_DEVICES`` before it imports
     torch. A forked process inherits what the call did, and does not repeat it.
     """
-    pass_on(setup)
+    register_for_descendants(setup)
     schedule_setups()
 
 
-def pass_on(setup: str) -> None:
+def register_for_descendants(setup: str) -> None:
     """Like `register_setup`, but only for the processes that are launched from here on, and not for this one."""
     _prepend(_SETUPS_VARIABLE, _SETUPS_SEPARATOR, setup)
     _prepend("PYTHONPATH", os.pathsep, _SITE_FOLDER)
 
 
-def withdraw(setup: str) -> None:
-    """Undo `pass_on`, for the processes that are launched from here on."""
+def unregister_for_descendants(setup: str) -> None:
+    """Undo `register_for_descendants`, for the processes that are launched from here on."""
     _remove(_SETUPS_VARIABLE, _SETUPS_SEPARATOR, setup)
     if _SETUPS_VARIABLE not in os.environ:
         _remove("PYTHONPATH", os.pathsep, _SITE_FOLDER)

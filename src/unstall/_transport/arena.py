@@ -19,9 +19,9 @@ from unstall._transport import forks
 from unstall._transport.file_store import FileStore
 from unstall._transport.memory import Block, Mapping, MemfdStore, round_up_finely, round_up_to_power_of_two
 
-SMALLEST_SLOT = 1 << 20
+MIN_SLOT_BYTES = 1 << 20
 # Smaller tensors are copied out: that is as fast as lending them, and a kept label then holds no slot.
-SMALLEST_LOAN = 128 << 10
+MIN_LENT_BYTES = 128 << 10
 # Beyond this many slots in the user's hands, batches are copied out. Linux allows 65,530 mappings in all.
 _MAX_LENT_SLOTS = 8192
 # The same limit, for blocks of which the store cannot lend many.
@@ -56,7 +56,7 @@ class Slot:
         self._mapping = mapping
         self._reusable = reusable
         self._loans: list[weakref.ref[_Loan]] = []
-        self.unopened = 0  # how many batches in this slot are still to be delivered
+        self.undelivered = 0  # how many batches in this slot are still to be delivered
 
     def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # The functions are default arguments because a loader can outlive the modules' globals.
@@ -76,7 +76,7 @@ class Slot:
 
         If they are lent, the result is an array that keeps this slot alive. Otherwise it is an address to copy from.
         """
-        if size < SMALLEST_LOAN:
+        if size < MIN_LENT_BYTES:
             return self.address + start
         if not self._loans and not self._arena.try_lend(self):
             return self.address + start
@@ -89,7 +89,7 @@ class Slot:
 
         It does nothing while an undelivered batch or a forked child may need the others.
         """
-        if self.unopened or not forks.all_gone(self.children):
+        if self.undelivered or not forks.all_gone(self.children):
             return
         position = 0
         for start, stop in self._ranges_in_use():
@@ -126,7 +126,7 @@ class Arena:
     def __init__(self) -> None:
         self.owner_pid = os.getpid()
         self.store = MemfdStore() if use_linux_features() else FileStore()
-        self.spare = 4  # how many unused blocks to keep; the executors adjust it to their depth
+        self.max_free_blocks = 4  # how many unused blocks to keep; the executors adjust it to their depth
         self.abandoned: set[Block] = set()
         self._max_lent_bytes = limits.mapping_budget() // 2
         is_limited = limits.is_address_space_short() or limits.soft_limit("RLIMIT_FSIZE") != limits.UNLIMITED
@@ -179,7 +179,7 @@ class Arena:
                 self._mappings.discard(mapping)  # unmap it here, and leave its pages to the children
             else:
                 self._inherited.append(_InheritedBlock(block, mapping, children, reusable))
-        elif reusable and not self._closed and len(self._free) < self.spare:
+        elif reusable and not self._closed and len(self._free) < self.max_free_blocks:
             self._free.append((block, mapping))
         else:
             self._discard(block, mapping)
@@ -195,7 +195,7 @@ class Arena:
         self.store.close()
 
     def _block_size_for(self, size: int) -> int:
-        size = max(SMALLEST_SLOT, size)
+        size = max(MIN_SLOT_BYTES, size)
         if self._pays_for_unwritten_pages:
             return round_up_finely(size)
         return round_up_to_power_of_two(size)

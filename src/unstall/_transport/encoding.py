@@ -28,18 +28,18 @@ Span = tuple[int, int] | bytes
 class EncodedBatch(NamedTuple):
     """A batch or a single sample, as a worker's reply names it. It is valid for as long as its slot lives."""
 
-    stream: Span  # the pickle
+    pickled: Span  # the pickle
     spans: list[Span]  # the bytes of each tensor and array, in the order in which the pickle asks for them
 
-    def open(self, address: int, fetch: Callable[[int, int], ByteSource]) -> Any:
+    def decode(self, address: int, fetch: Callable[[int, int], ByteSource]) -> Any:
         """Rebuild the value from the block that is mapped at `address`.
 
         `fetch` is called with the offset and the size of each tensor, and decides whether it is copied or lent.
         """
-        if isinstance(self.stream, bytes):
-            pickled: bytes | memoryview = self.stream
+        if isinstance(self.pickled, bytes):
+            pickled: bytes | memoryview = self.pickled
         else:
-            offset, size = self.stream
+            offset, size = self.pickled
             pickled = view_of(address + offset, size)
         buffers = [span if isinstance(span, bytes) else fetch(*span) for span in self.spans]
         return pickle.loads(pickled, buffers=buffers)
@@ -63,7 +63,7 @@ class Region:
         return offset
 
 
-class Placed:
+class PlacedTensor:
     """Stands in a batch for a contiguous tensor whose bytes lie in the block already.
 
     `BatchWriter` encodes it as that tensor, which spares the worker the making of a real one.
@@ -77,9 +77,9 @@ class Placed:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         self.layout = (str(dtype), shape, strides)  # the remaining arguments of `rebuild_tensor`
 
-    def again(self) -> "Placed":
+    def copy(self) -> "PlacedTensor":
         """A copy that stands for a second tensor with the same bytes. Pickle makes only one tensor of one object."""
-        duplicate = Placed.__new__(Placed)  # the constructor would work out the layout again
+        duplicate = PlacedTensor.__new__(PlacedTensor)  # the constructor would work out the layout again
         duplicate.address = self.address
         duplicate.size = self.size
         duplicate.layout = self.layout
@@ -100,12 +100,12 @@ class BatchWriter(Pickler):
         self._base = region.mapping.address
         self._block_size = region.mapping.size
         self._spans: list[Span] = []
-        self.packed_bytes = 0  # the room that the latest value needs, whether or not it fitted
+        self.encoded_bytes = 0  # the room that the latest value needs, whether or not it fitted
 
-    def pack(self, value: Any) -> EncodedBatch:
+    def encode(self, value: Any) -> EncodedBatch:
         """Encode one batch or sample."""
         self._spans = []
-        self.packed_bytes = 0
+        self.encoded_bytes = 0
         self._file.seek(0)
         self._file.truncate()
         try:
@@ -113,13 +113,13 @@ class BatchWriter(Pickler):
         finally:
             self.clear_memo()
         pickled = self._file.getvalue()
-        self.packed_bytes += len(pickled)
+        self.encoded_bytes += len(pickled)
         if len(pickled) <= _MAX_INLINE_PICKLE:
             return EncodedBatch(pickled, self._spans)
         return EncodedBatch(self._write(pickled, len(pickled)), self._spans)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Placed:
+        if type(value) is PlacedTensor:
             return rebuild_tensor, (self.place(value.address, value.size), *value.layout)
         if value is rebuild_tensor:  # every batch holds it, so it skips the base class's checks
             return NotImplemented
@@ -131,7 +131,7 @@ class BatchWriter(Pickler):
             self._spans.append((offset, size))
         else:
             self._spans.append(self.store(address, size))
-        self.packed_bytes += round_up(size, ALIGNMENT)
+        self.encoded_bytes += round_up(size, ALIGNMENT)
         return _NEXT_SPAN
 
     def store(self, address: int, size: int) -> Span:

@@ -68,7 +68,7 @@ class WorkerConfig(NamedTuple):
     # How many workers start.
     workers: int
     # How many there may come to be. It is more than `workers` only with ``num_workers="auto"``.
-    most_workers: int
+    max_workers: int
     # How many threads load samples in each worker.
     threads: int
     # What to do about a sample that raises an exception.
@@ -81,19 +81,19 @@ class WorkerConfig(NamedTuple):
     batch_size: int | None
     drop_last: bool
     # Whether each sample gets its own seed, so that any worker can do any task. If not, this is torch's mode.
-    shared: bool
+    seeds_each_sample: bool
     # Whether a worker checks its copy of the dataset at each new `TaskHeader.attempt`, and refuses it after a change.
-    verify: bool
+    checks_for_changes: bool
     # Whether the user asked for ``persistent_workers=True``, so that changes to a worker's copy are meant to last. It
     # then refuses only passes that have not begun, whose loading may be in vain.
     keeps_state: bool
     # How long a worker may take to fingerprint the dataset, in estimated seconds.
     inspection_budget: float
     # How many bytes of freed memory each worker may keep for its next batches.
-    spare_bytes: int
+    max_kept_heap_bytes: int
     # The main process's rank in a distributed run, and the world size.
     rank: int
-    ranks: int
+    world_size: int
     # The block that holds every worker's `WorkerStatus`. Without one, a worker keeps its status in private memory.
     status: Block | None = None
     # As in torch: a worker starts with this seed plus its id.
@@ -206,7 +206,7 @@ class Cost(NamedTuple):
 
     samples: int = 0  # how many were loaded; 0 for `Collate` and `ReadStream`
     loading: float = 0.0  # the time in the dataset's code
-    shipping: float = 0.0  # the time that sharing the batch added: that of encoding samples for another worker
+    encoding: float = 0.0  # the time that sharing the batch added: that of encoding samples for another worker
     total: float = 0.0  # the time for the whole task
     largest: int = 0  # the bytes of the largest outcome
     outside_rows: int = 0  # the bytes of the largest sample, less what went in its rows
@@ -239,8 +239,8 @@ class Retry(NamedTuple):
     id: int
     # "changed": the worker's copy of the dataset is no longer as a new worker's would be.
     # "unseeded": the dataset drew from a generator that had not been seeded for that sample.
-    # "unshippable": a sample cannot be copied faithfully to the worker that is to collate it.
-    reason: Literal["changed", "unseeded", "unshippable"]
+    # "uncopyable": a sample cannot be copied faithfully to the worker that is to collate it.
+    reason: Literal["changed", "unseeded", "uncopyable"]
 
 
 class Started(NamedTuple):

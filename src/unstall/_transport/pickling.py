@@ -183,7 +183,7 @@ class _CountingPickler(Pickler):
         self.placed_bytes += size
 
 
-def weigh(value: Any) -> int:
+def estimate_bytes(value: Any) -> int:
     """Estimate the bytes that a value holds. The count stops at the first part that cannot be pickled."""
     file = io.BytesIO()
     pickler = _CountingPickler(file, pickle.HIGHEST_PROTOCOL)

@@ -33,14 +33,14 @@ class TaskPosition(NamedTuple):
 
     task: int  # the task's id
     batch: int  # the position of the batch in the task
-    place: int  # the word at POSITION. A value past the batch's last sample means a replacement for a bad one
+    sample: int  # the word at POSITION. A value past the batch's last sample means a replacement for a bad one
 
 
 class Activity(NamedTuple):
     """What a worker was doing at the moment when its status was read."""
 
     tasks: list[int]  # the ids of the tasks that it has taken, and may not have answered
-    spots: list[TaskPosition]  # where each of its busy threads is
+    positions: list[TaskPosition]  # where each of its busy threads is
 
 
 class WorkerStatus:
@@ -79,7 +79,7 @@ class WorkerStatus:
     @staticmethod
     def bytes_for(config: WorkerConfig) -> int:
         """The size of a block with a row for every worker that there may come to be."""
-        return _row_bytes(config.threads) * config.most_workers
+        return _row_bytes(config.threads) * config.max_workers
 
     def clear(self) -> None:
         """Set every word to 0, which shows no task."""

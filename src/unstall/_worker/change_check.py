@@ -38,7 +38,7 @@ class ChangeCheck:
         """Whether `admit` will check the dataset for this task. No other thread may use the dataset meanwhile."""
         if isinstance(task, ReadStream) or task.header is None:
             return False
-        if not self._begins_attempt(task, task.header) or not self._config.verify:
+        if not self._begins_attempt(task, task.header) or not self._config.checks_for_changes:
             return False
         # A worker that is meant to keep its state refuses only a pass that has not begun, whose loading may be in vain.
         return task.header.early or not self._config.keeps_state
@@ -54,6 +54,6 @@ class ChangeCheck:
         if self._changed:
             return True
         current = fingerprint_worker(self._roots, self._config.inspection_budget, hashing=True, baseline=self._baseline)
-        may_hide_change = current.doubt is not None and not self._config.keeps_state
+        may_hide_change = current.unverifiable_reason is not None and not self._config.keeps_state
         self._changed = may_hide_change or current.digest != self._baseline.digest
         return self._changed

@@ -78,7 +78,7 @@ class InheritedHandles:
     """
 
     def __init__(self, config: WorkerConfig, forked: bool) -> None:
-        self._has_other_workers = config.most_workers > 1
+        self._has_other_workers = config.max_workers > 1
         self._inherited = _open_descriptors()
         self._forked = forked
         # In torch, forked streams that neither seek nor shard share their offset in a file: each gets other lines.

@@ -15,7 +15,7 @@ def run_worker_init_fn(user_objects: UserObjects, config: WorkerConfig, worker_i
     if worker_init_fn is None:
         return InitEffects()
     # Such a worker may serve another epoch, where torch would start a new one and call the function again.
-    checks_stores = config.shared and config.verify and not config.keeps_state
+    checks_stores = config.seeds_each_sample and config.checks_for_changes and not config.keeps_state
     tracks_generators = bool(config.own_seeds)
     if not checks_stores and not tracks_generators:
         worker_init_fn(worker_id)

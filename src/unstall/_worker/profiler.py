@@ -72,7 +72,7 @@ class Profiler:
         sampler.end(now, working_seconds)
 
         notes = None
-        if sampler.sightings or sampler.long_stays or sampler.vitals or self._import_seconds is not None:
+        if sampler.sightings or sampler.long_samples or sampler.vitals or self._import_seconds is not None:
             notes = self._take_notes(seconds, queued_seconds, since)
         was_warm = self._is_warm
         stream_batch = self._stream_batch
@@ -127,7 +127,7 @@ class Profiler:
     def _take_notes(self, task_seconds: float, queued_seconds: float, since: float) -> Notes:
         """Collect what has not been reported yet, and forget it."""
         sampler = self._stack_sampler
-        locations = Counter(sighting.spot for sighting in _drain(sampler.sightings) if sighting.when >= since)
+        locations = Counter(sighting.location for sighting in _drain(sampler.sightings) if sighting.when >= since)
         long_samples = self._take_long_samples(queued_seconds, since)
         private_bytes, busy_threads = sampler.vitals or (None, None)
         sampler.vitals = None
@@ -139,7 +139,7 @@ class Profiler:
 
     def _take_long_samples(self, queued_seconds: float, since: float) -> list[tuple[int | str, float]]:
         """Return the key and the time of each sample that took long. Those of a first task do not count."""
-        candidates = [sample for sample in _drain(self._stack_sampler.long_stays) if sample.when >= since]
+        candidates = [sample for sample in _drain(self._stack_sampler.long_samples) if sample.when >= since]
         if not candidates or not self._is_warm:
             return []
         queued_share = queued_seconds / len(candidates)  # waiting for a core is no fault of a sample's

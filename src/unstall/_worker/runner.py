@@ -127,7 +127,7 @@ class Runner:
         try:
             outcomes, cost = self._do_work(task, context, preloaded)
         except NotCopyableError:
-            return Retry(task.id, "unshippable")
+            return Retry(task.id, "uncopyable")
         if isinstance(task, Collate) and worker.has_default_collation:
             worker.heap.record_batch(0)  # it was collated within shared memory
         elif not isinstance(task, LoadSamples):

@@ -42,12 +42,12 @@ class GeneratorSaver:
 
 
 @calls_user_code("other")
-def save_stream(dataset: Any, spent: bool, generators: str | None) -> WorkerState:
+def save_stream(dataset: Any, exhausted: bool, generators: str | None) -> WorkerState:
     """Return a state that holds an iterable dataset's ``state_dict()``, or else the reason why it cannot.
 
     `spent` says that the dataset has given the last item of its pass.
     """
-    worker_state = WorkerState(generators, stage="spent" if spent else "going")
+    worker_state = WorkerState(generators, stage="spent" if exhausted else "going")
     if not _has_method(dataset, "state_dict") or not _has_method(dataset, "load_state_dict"):
         return worker_state._replace(problem="the dataset has no state_dict and load_state_dict methods")
     try:
@@ -81,20 +81,20 @@ class InProcessStream:
         """Return the state to save for a pass that has not begun. There is none if the last pass was left midway."""
         if self.stage == "going":  # only the dataset knows whether its next pass goes on from there
             return None
-        worker_state = save_stream(dataset, spent=True, generators=None).carried_over()
+        worker_state = save_stream(dataset, exhausted=True, generators=None).carried_over()
         if self.stage == "unread":
             return worker_state._replace(stage="unread")
         return worker_state
 
-    def applicable(self, mark: WorkerState | None) -> WorkerState | None:
+    def applicable(self, saved: WorkerState | None) -> WorkerState | None:
         """Return a saved state if it should be loaded into the dataset, or else None.
 
         A state from before the first pass serves only to rewind, so an unread dataset does not load it. It may show
         that the user peeked at the stream, which a new pass would undo.
         """
-        if mark is not None and mark.stage == "unread" and self.stage == "unread":
+        if saved is not None and saved.stage == "unread" and self.stage == "unread":
             return None
-        return mark
+        return saved
 
 
 class _ResumedStream:

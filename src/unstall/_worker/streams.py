@@ -45,7 +45,7 @@ class StreamReader:
         """Return the state to send with a batch. It leaves the generators out where the last one sent still holds."""
         generators = self._unsent_generators
         self._unsent_generators = None
-        is_exhausted = self._batches is None or self._batches.spent
+        is_exhausted = self._batches is None or self._batches.exhausted
         if is_exhausted and self._config.keeps_state:  # the next pass goes on from these
             generators = self._generator_saver.generators()
         return save_stream(self._user_objects.dataset, is_exhausted, generators)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from unstall._transport.messages import Done, ReadStream, Retry, Task
 from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply
-from unstall._worker.fetching.threads import Preload, Threads
+from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.runner import Runner
 from unstall._worker.worker_context import WorkerContext
 
@@ -36,7 +36,7 @@ class ThreadedWorker:
         self._loading_tasks: dict[int, tuple[Task, memoryview]] = {}  # by id, each with its cell
         self._backlog_emptied = threading.Event()
         self._task_accepted = threading.Semaphore(0)
-        self._threads = Threads(worker.dataset, status.thread_statuses[1:], self._backlog_emptied.set)
+        self._threads = LoadingThreads(worker.dataset, status.thread_statuses[1:], self._backlog_emptied.set)
 
     def serve(self, receive: Callable[[memoryview], bytes | None], send: Callable[[bytes], None]) -> None:
         """Answer tasks until `receive` gives None. The caller is the main thread; a new thread calls `receive`."""

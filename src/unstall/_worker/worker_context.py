@@ -46,7 +46,7 @@ class WorkerContext:
         self.thread_status = thread_status
         self.has_slow_samples = False  # whether it is worth pausing between them; the runner keeps this up to date
 
-        self.heap = Heap(config.spare_bytes)
+        self.heap = Heap(config.max_kept_heap_bytes)
         self._seed_and_shard()
         self.profiler = Profiler(worker_id)
         init_effects = run_worker_init_fn(user_objects, config, worker_id)
@@ -68,8 +68,8 @@ class WorkerContext:
         self.stream_reader: StreamReader | None = None
         self._generator_saver: GeneratorSaver | None = None
         roots = [self.dataset, self.collate_fn]
-        if config.shared:
-            self.fingerprint = fingerprint_worker(roots, config.inspection_budget, hashing=config.verify)
+        if config.seeds_each_sample:
+            self.fingerprint = fingerprint_worker(roots, config.inspection_budget, hashing=config.checks_for_changes)
             stored_seeds = config.own_seeds or {}
             self.seeder = Seeder(self.fingerprint, stored_seeds, init_effects.unused_generators, config.threads > 1)
         else:
@@ -83,7 +83,7 @@ class WorkerContext:
 
     def publish_worker_info(self, base_seed: int) -> None:
         """Set what ``get_worker_info()`` returns in this process."""
-        _torch.publish_worker_info(self.id, self.config.most_workers, base_seed + self.id, self.dataset)
+        _torch.publish_worker_info(self.id, self.config.max_workers, base_seed + self.id, self.dataset)
 
     def fetcher_for(self, context: TaskContext) -> Fetcher:
         """Make a fetcher that seeds the samples of one task, and avoids that task's poisoned positions."""
@@ -112,7 +112,7 @@ class WorkerContext:
         self.publish_worker_info(config.base_seed)
         _torch.seed_pipe(self.dataset, config.pipe_seed)
         _torch.shard_pipe(
-            self.dataset, shard=self.id * config.ranks + config.rank, shards=config.workers * config.ranks
+            self.dataset, shard=self.id * config.world_size + config.rank, shards=config.workers * config.world_size
         )
 
     def _set_up_saved_state(self, user_objects: UserObjects) -> None:

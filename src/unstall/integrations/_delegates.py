@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from unstall import _torch
-from unstall._config.arguments import given_factor
+from unstall._config.arguments import given_prefetch_factor
 from unstall._inspect.kinds import NotInspected
 from unstall._loader import DataLoader
 
@@ -45,7 +45,7 @@ _holders: weakref.WeakSet[_DelegateHolder] = weakref.WeakSet()
 _used_once: list[weakref.ref[_DelegateHolder]] = []  # the latest last
 
 
-def shadow_of(loader: object) -> DataLoader[Any] | None:
+def delegate_of(loader: object) -> DataLoader[Any] | None:
     """The delegate that has served one of torch's loaders, if there is any."""
     holder = vars(loader).get(_HOLDER_ATTRIBUTE)
     if isinstance(holder, _DelegateHolder) and holder.owner() is loader:
@@ -58,7 +58,7 @@ def begin_delegated_epoch(loader: Any, is_inside_iter: bool) -> Any:
 
     `is_inside_iter` says that torch's ``__iter__`` asks, and not code that calls ``_get_iterator()`` directly.
     """
-    is_new = shadow_of(loader) is None
+    is_new = delegate_of(loader) is None
     if is_new:
         vars(loader)[_HOLDER_ATTRIBUTE] = _DelegateHolder(loader)
     holder = vars(loader)[_HOLDER_ATTRIBUTE]
@@ -82,7 +82,7 @@ def _copy_attributes(loader: Any, delegate: DataLoader[Any]) -> None:
     # Only torch's own attributes: a subclass's `device` or `mode` is not the option of that name.
     names = [name for name in _torch.loader_attributes() if name != "prefetch_factor" and hasattr(loader, name)]
     vars(delegate).update({name: getattr(loader, name) for name in names})
-    vars(delegate)["prefetch_factor"] = given_factor(loader)
+    vars(delegate)["prefetch_factor"] = given_prefetch_factor(loader)
     # torch's default, False, cannot be told from a choice, and is read as no choice.
     vars(delegate)["persistent_workers"] = loader.persistent_workers or None
 

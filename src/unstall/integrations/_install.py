@@ -17,7 +17,7 @@ from unstall._config.arguments import PrefetchFactor
 from unstall._inspect.code import names_in
 from unstall._iterator.iterator import LoaderIterator
 from unstall._util.package import public
-from unstall.integrations._delegates import begin_delegated_epoch, drop_delegates, shadow_of
+from unstall.integrations._delegates import begin_delegated_epoch, delegate_of, drop_delegates
 
 _SETUP = "unstall:install"  # the function that the Python processes which this one launches are to call
 _ABSENT = object()
@@ -30,14 +30,14 @@ def install() -> None:
     It applies to loaders that exist already or that a library builds, and in the Python processes that this one
     launches. A subclass with an iterator of its own is left alone. Calling it again does nothing.
     """
-    _startup.pass_on(_SETUP)
+    _startup.register_for_descendants(_SETUP)
     _patches.apply()
 
 
 @public
 def uninstall() -> None:
     """Give torch's loaders back to torch, and stop their workers. An epoch under way ends on unstall's loader."""
-    _startup.withdraw(_SETUP)
+    _startup.unregister_for_descendants(_SETUP)
     _patches.revert()
     drop_delegates()
 
@@ -106,7 +106,7 @@ def _patched_iter(original: Callable[[Any], Any], loader: Any) -> Any:
         iterator = original(loader)
     finally:
         _inside_iter.loader = outer_loader
-    if shadow_of(loader) is not None:
+    if delegate_of(loader) is not None:
         vars(loader)[_torch.KEPT_ITERATOR] = None  # torch would keep a persistent iterator, and reset it
     return iterator
 
@@ -128,7 +128,7 @@ class _KeptIteratorAttribute:
         if loader is None:
             return self
         kept = vars(loader).get(_torch.KEPT_ITERATOR)
-        delegate = shadow_of(loader)
+        delegate = delegate_of(loader)
         # torch's __iter__ must find none, so that it asks for a new iterator.
         if kept is None and delegate is not None and _inside_iter.loader is not loader:
             return vars(delegate).get(_torch.KEPT_ITERATOR)
@@ -138,7 +138,7 @@ class _KeptIteratorAttribute:
         vars(loader)[_torch.KEPT_ITERATOR] = value
         if value is not None:
             return
-        delegate = shadow_of(loader)
+        delegate = delegate_of(loader)
         if delegate is not None:
             setattr(delegate, _torch.KEPT_ITERATOR, None)
 

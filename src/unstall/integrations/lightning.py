@@ -103,6 +103,11 @@ class StallMonitor(_Callback):
         self._batches: int | None = None  # so far in this epoch; None in one that was resumed, until its first
         self._fetch_gave_no_batch = False  # set after each fetch, and cleared when training on its batch starts
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A checkpoint may hold a monitor, and one from an earlier version lacks some of the attributes.
+        StallMonitor.__init__(self)
+        vars(self).update(state)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._remove_hooks()
         self._since_logged = _Share()

@@ -72,12 +72,12 @@ def test_assigning_any_option_but_the_device_makes_the_settings_stale(name):
 def test_the_defaults_reach_the_settings():
     settings = settings_of()
     assert (settings.torch_mode, settings.on_error, settings.threads) == (False, "raise", 1)
-    assert (settings.max_buffer_bytes, settings.max_errors, settings.ray) == (None, None, None)
+    assert (settings.max_buffer_bytes, settings.max_errors, settings.ray_options) == (None, None, None)
 
 
 def test_chosen_values_reach_the_settings_with_floats_as_integers():
     settings = settings_of(num_workers=1, **CHOSEN)
-    assert (settings.torch_mode, settings.on_error, settings.ray) == (True, "skip", {"num_cpus": 2})
+    assert (settings.torch_mode, settings.on_error, settings.ray_options) == (True, "skip", {"num_cpus": 2})
     assert (repr(settings.max_buffer_bytes), repr(settings.max_errors)) == ("2000000000", "3")
     assert settings_of(threads_per_worker=4).threads == 4
 

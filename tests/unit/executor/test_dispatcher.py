@@ -198,7 +198,7 @@ def test_equal_draws_between_passes_are_predicted_too(make_rig):
 
 
 def test_an_unknown_sampler_is_never_predicted(make_rig):
-    rig = make_rig(sampler=list(ALL_KEYS), lead=2)
+    rig = make_rig(sampler=list(ALL_KEYS), read_ahead=2)
     executor = rig.begin_pass()
     assert rig.loaded(0) == flat(IN_ORDER[:2])
     assert rig.take_all(executor) == IN_ORDER
@@ -206,7 +206,7 @@ def test_an_unknown_sampler_is_never_predicted(make_rig):
 
 
 def test_workers_that_will_not_stay_load_only_their_own_pass(make_rig):
-    rig = make_rig(persistent=False, lead=2)
+    rig = make_rig(persistent=False, read_ahead=2)
     executor = rig.begin_pass()
     assert rig.loaded(0) == ALL_KEYS
     assert rig.take_all(executor) == IN_ORDER
@@ -239,7 +239,7 @@ def test_a_failed_batch_drops_what_was_loaded_for_the_next_pass(make_rig):
 @pytest.mark.parametrize("lead", [2, 8], ids=["with a predictor", "without one"])
 def test_the_samples_of_an_unpredictable_shuffle_are_loaded_early_and_only_once(make_rig, lead):
     expected = torch_passes([1, 2, 3])
-    rig = make_rig(shuffle(), EXPENSIVE, lead=lead)
+    rig = make_rig(shuffle(), EXPENSIVE, read_ahead=lead)
     assert run_passes(rig, [1]) == expected[:1]
     rig.forget_tasks()
     assert run_passes(rig, [2]) == expected[1:2]
@@ -284,7 +284,7 @@ def test_workers_that_do_not_check_their_copy_are_restarted_for_a_reload(make_ri
 
 def test_samples_that_cannot_be_copied_are_loaded_in_whole_batches(make_rig):
     rig = make_rig(sample_seconds=EXPENSIVE)
-    rig.refuse_once("unshippable", loads(5))
+    rig.refuse_once("uncopyable", loads(5))
     assert [rig.run_pass(), rig.run_pass()] == [IN_ORDER, IN_ORDER]
     assert [type(task) for task in rig.tasks(0) if 5 in keys_loaded_by(task)] == [LoadSamples, LoadBatches]
     assert {type(task) for task in rig.tasks(1)} == {LoadBatches}
@@ -378,7 +378,7 @@ def test_a_dispatcher_ends_without_the_help_of_the_collector(make_rig):
     supervisor = weakref.ref(rig.manager._dispatcher.supervisor)
     gc.disable()
     try:
-        rig.manager.let_go("the test is over")
+        rig.manager.release_workers("the test is over")
         assert (dispatcher(), supervisor()) == (None, None)
     finally:
         gc.enable()

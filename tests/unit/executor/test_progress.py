@@ -82,7 +82,7 @@ class UnrulyPool:
         launcher = self.launcher
         is_late = self.has_straggler and not self.tasks
         if self.draw.random() < (0.3 if is_late and launcher.trouble else launcher.trouble):
-            kind = self.draw.choice(["changed", "changed", "unseeded", "unshippable", "death", "untying"])
+            kind = self.draw.choice(["changed", "changed", "unseeded", "uncopyable", "death", "untying"])
             if kind == "untying":
                 pair = 2 * task.id, 2 * task.id + 1
                 return self.done(task)._replace(tie_uses={0: {(pair, (pair[:1],))}})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from unstall._pool.round_trips import MOST_SPARE_TASKS, RoundTripEstimator
+from unstall._pool.round_trips import MAX_EXTRA_TASKS, RoundTripEstimator
 from unstall._transport.messages import Collate, LoadBatches, LoadSamples
 
 from unit.executor.scheduling.test_scheduler import SIZE, Simulation
@@ -50,17 +50,17 @@ def test_large_batches_cross_the_network_once_and_keep_within_the_bytes():
         (0.001, 0.02, 1, 2),
         (0.001, 0.02, 4, 5),
         (0.05, 0.021, 1, 6),
-        (1.0, 1e-4, 1, 1 + MOST_SPARE_TASKS),
+        (1.0, 1e-4, 1, 1 + MAX_EXTRA_TASKS),
     ],
 )
 def test_a_worker_holds_enough_tasks_to_cover_the_trip(trip, service, at_once, window):
     round_trips = RoundTripEstimator()
-    assert round_trips.window(at_once) == at_once
+    assert round_trips.tasks_to_hold(at_once) == at_once
     round_trips.observe(trip, service)
-    assert round_trips.window(at_once) == window
+    assert round_trips.tasks_to_hold(at_once) == window
 
 
 def test_few_large_results_are_on_the_way_at_once():
     round_trips = RoundTripEstimator()
     round_trips.observe(0.2, 0.01, 40 << 20)
-    assert round_trips.window(1) == 2
+    assert round_trips.tasks_to_hold(1) == 2

@@ -4,37 +4,21 @@ import types
 
 from torch.utils import data
 
-from unstall._config.settings import Settings
 from unstall._sampling.cursor import SamplerCursor
+
+from fakes import make_settings
 
 
 def settings_for(sampler, batch_size=2, workers=0, **changes):
     """As a loader would have them. With a batch size of None, the sampler's indices are not batched."""
     batched = batch_size is not None
-    settings = Settings(
+    settings = make_settings(
         dataset=range(100),
-        iterable=False,
         index_sampler=data.BatchSampler(sampler, batch_size, drop_last=False) if batched else sampler,
         batched=batched,
         batch_size=batch_size,
-        drop_last=False,
-        collate_fn=list,
         workers=workers,
-        auto=False,
-        threads=1,
-        prefetch_factor=None,
-        lead=2 * workers,
-        persistent=None,
-        torch_mode=False,
-        in_order=True,
-        timeout=0,
-        worker_init_fn=None,
-        context=None,
-        generator=None,
-        max_buffer_bytes=None,
-        on_error="raise",
-        max_errors=None,
-        ray=None,
+        read_ahead=2 * workers,
     )
     return settings._replace(**changes)
 

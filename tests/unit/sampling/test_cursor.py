@@ -144,9 +144,9 @@ def test_replacements_are_widened_once_to_the_nearest_batches_on_both_sides():
     cursor = started_cursor(settings_for(range(8), on_error="replace"), PassHistory())
     take(cursor, 2)
     request = cursor.advance()
-    assert cursor.wanted(request).replacements in ([0, 1], [2, 3])
+    assert cursor.batch_spec(request).replacements in ([0, 1], [2, 3])
     assert cursor.widen_replacements(request)
-    assert cursor.wanted(request).replacements == [2, 3, 0, 1, 6, 7]
+    assert cursor.batch_spec(request).replacements == [2, 3, 0, 1, 6, 7]
     assert not cursor.widen_replacements(request)
 
 

@@ -14,7 +14,7 @@ NOTHING = ([], [])
 
 def make_config(threads=1, workers=1):
     unused = dict.fromkeys(set(WorkerConfig._fields) - set(WorkerConfig._field_defaults))
-    return WorkerConfig(**unused)._replace(threads=threads, most_workers=workers)
+    return WorkerConfig(**unused)._replace(threads=threads, max_workers=workers)
 
 
 def show(thread_status, task, batch, position):

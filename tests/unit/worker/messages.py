@@ -7,7 +7,7 @@ from unstall._transport.messages import TaskHeader, WorkerConfig
 def make_config(**changes):
     config = WorkerConfig(
         workers=1,
-        most_workers=1,
+        max_workers=1,
         threads=1,
         on_error="raise",
         iterable=False,
@@ -15,10 +15,10 @@ def make_config(**changes):
         batch_size=2,
         drop_last=False,
         shared=True,
-        verify=True,
+        checks_for_changes=True,
         keeps_state=False,
         inspection_budget=1.0,
-        spare_bytes=0,
+        max_kept_heap_bytes=0,
         rank=0,
         ranks=1,
     )

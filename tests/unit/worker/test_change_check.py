@@ -80,7 +80,7 @@ def test_a_worker_that_keeps_its_state_refuses_only_a_pass_that_has_not_begun(da
 
 
 def test_nothing_is_refused_without_verify(dataset):
-    check = check_in_attempt(0, dataset, verify=False)
+    check = check_in_attempt(0, dataset, checks_for_changes=False)
     dataset[1]["label"] = 7
     assert check.admit(load(1))
     assert check.attempt == 1

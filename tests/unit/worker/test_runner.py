@@ -58,7 +58,7 @@ class Rig:
 
     def batch_of(self, task, reply):
         address = self.worker.mappings.open(task.block).address
-        return reply.outcomes[0].open(address, lambda offset, _size: address + offset)
+        return reply.outcomes[0].decode(address, lambda offset, _size: address + offset)
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_each_task_has_its_own_bad_samples_and_poisoned_positions(rig):
 
 def test_a_changed_dataset_gets_a_retry(rig):
     dataset = [0, 1]
-    rig.start(dataset, data.default_collate, verify=True, inspection_budget=1.0)
+    rig.start(dataset, data.default_collate, checks_for_changes=True, inspection_budget=1.0)
     rig.runner.run(rig.task(1, [0, 1], make_header(attempt=0)))
     dataset[0] = 5
     assert rig.runner.run(rig.task(2, [0, 1], make_header(attempt=1))) == Retry(2, "changed")

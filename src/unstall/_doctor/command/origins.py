@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils import data
 
-from unstall._doctor.recording.places import callers, is_users, place_of, users_places
+from unstall._doctor.recording.frames import callers, is_user_frame, location_of, user_locations
 
 Origin = tuple[str, ...]  # the user's lines that led there, innermost first
 
@@ -36,14 +36,14 @@ def origin_of(loader: Any) -> Origin:
 
     One that was never seen made, such as a copy, gets the origin of its dataset's loader, or else the present lines.
     """
-    return _by_loader.get(id(loader)) or _origin_by_dataset(loader) or users_places()
+    return _by_loader.get(id(loader)) or _origin_by_dataset(loader) or user_locations()
 
 
 def _remember(loader: Any) -> None:
     frames = list(itertools.dropwhile(functools.partial(_is_initialising, loader), callers()))
-    origin = tuple(place_of(frame) for frame in frames if is_users(frame))
+    origin = tuple(location_of(frame) for frame in frames if is_user_frame(frame))
     if isinstance(loader, data.DataLoader):
-        is_made_by_user = bool(frames) and is_users(frames[0])
+        is_made_by_user = bool(frames) and is_user_frame(frames[0])
         if is_made_by_user:
             _remember_by_dataset(loader, origin)
         else:  # trainers such as Lightning rebuild the loader that they are given
@@ -57,7 +57,7 @@ def _is_initialising(loader: Any, frame: FrameType) -> bool:
     code = frame.f_code
     if not code.co_argcount:
         return False
-    if is_users(frame) and code.co_name != "__init__":
+    if is_user_frame(frame) and code.co_name != "__init__":
         return False
     first_argument = frame.f_locals.get(code.co_varnames[0])
     return first_argument is loader

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.utils import data
 
+from unstall._inspect import batching
 from unstall._util.user_calls import calls_user_code
-from unstall._worker.fetching import fetch
 from unstall._worker.profiler import Profiler
 
 # Of one batch: its samples, its CPU time, its time in ``collate_fn``, and its trace.
@@ -69,7 +69,7 @@ class ProfiledFetcher:
         if isinstance(fetcher.dataset, data.IterableDataset):
             fetcher.collate_fn = profiler.begin_stream(fetcher.collate_fn, fetcher.auto_collation)
             return
-        loads_whole_batches = fetcher.auto_collation and fetch.takes_batches(fetcher.dataset)
+        loads_whole_batches = fetcher.auto_collation and batching.takes_batches(fetcher.dataset)
         if not loads_whole_batches:
             fetcher.dataset = _KeyRevealingDataset(fetcher.dataset)
 

@@ -16,7 +16,7 @@ import torch
 
 from unstall._doctor.recording import probes
 from unstall._doctor.recording.audit import EpochAudit
-from unstall._doctor.recording.places import users_places
+from unstall._doctor.recording.frames import user_locations
 from unstall._doctor.recording.records import Decision, DecisionKind, Trace
 from unstall._doctor.recording.stats import Stats
 from unstall._doctor.recording.steps import DELIVERED, ENDED, STARTED, Call
@@ -154,8 +154,8 @@ class Events:
                 trace = trace._replace(seconds=cost.total)
             ended = min(reported_at, trace.ended - clock_offset)
             stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, ended)
-            if trace.notes is not None and trace.notes.birth is not None:
-                start = trace.notes.birth
+            if trace.notes is not None and trace.notes.worker_start is not None:
+                start = trace.notes.worker_start
                 stats.steps.worker_starts.append(start._replace(ready=start.ready - clock_offset))
         if self._workers:
             stats.tasks.workers = self._workers
@@ -186,7 +186,7 @@ class Events:
 
         if is_first:
             self._last_cpu_time = time.process_time()
-            self.made_at = next(iter(users_places()), None)
+            self.made_at = next(iter(user_locations()), None)
             if Events.observer is not None:
                 Events.observer(self, loader)
 

@@ -40,11 +40,11 @@ class WorkerStart(NamedTuple):
 class Notes(NamedTuple):
     """What a worker has gathered since its last notes. Most tasks come with none."""
 
-    spots: list[tuple[CodeLocation, int]]  # each location, with how often the worker was seen there
+    locations: list[tuple[CodeLocation, int]]  # each location, with how often the worker was seen there
     long_samples: list[tuple[int | str, float]]  # the index and the seconds of each slow sample
     private_bytes: int | None
     busy_threads: int | None
-    birth: WorkerStart | None
+    worker_start: WorkerStart | None
 
 
 class StreamBatch(NamedTuple):

@@ -43,7 +43,7 @@ class Sighting(NamedTuple):
     """One look that found a thread in the dataset or in ``collate_fn``."""
 
     when: float
-    spot: CodeLocation
+    location: CodeLocation
 
 
 class SampleTiming(NamedTuple):
@@ -73,7 +73,7 @@ class StackSampler:
             between_tasks: Whether to look outside `begin` and `end` too.
         """
         self.sightings: deque[Sighting] = deque(maxlen=_MAX_UNREAD)
-        self.long_stays: deque[SampleTiming] = deque(maxlen=_MAX_UNREAD)  # the slow samples
+        self.long_samples: deque[SampleTiming] = deque(maxlen=_MAX_UNREAD)  # the slow samples
         self.vitals: vitals.Vitals | None = None  # the latest reading, until the profiler takes it
 
         self._in_worker = in_worker
@@ -220,4 +220,4 @@ class StackSampler:
             return
         # One late look is enough, unless many threads took turns at the GIL.
         if sample.looks > 1 or self._thread_count <= _FEW_THREADS:
-            self.long_stays.append(sample)
+            self.long_samples.append(sample)

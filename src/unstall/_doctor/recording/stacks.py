@@ -6,7 +6,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from unstall._doctor.recording.places import is_users, place_of
+from unstall._doctor.recording.frames import is_user_frame, location_of
 from unstall._doctor.recording.records import CodeLocation
 from unstall._util.user_calls import declaration_of
 
@@ -34,10 +34,10 @@ def read_stack(innermost: FrameType) -> tuple[CodeLocation | None, int | str | N
         key = None
         if call.key_variable is not None:
             key = frame.f_locals.get(call.key_variable)
-        shown = next(filter(is_users, inner_frames), innermost)
+        shown = next(filter(is_user_frame, inner_frames), innermost)
         location = CodeLocation(
             collating=call.purpose == "collating",
-            line=f"{place_of(shown)} in {shown.f_code.co_name}",
+            line=f"{location_of(shown)} in {shown.f_code.co_name}",
             transform=_innermost_transform(inner_frames),
         )
         return location, _plain_key(key)

@@ -75,7 +75,7 @@ class TaskStats:
         self.digests[worker] = digests[:_MAX_DIGESTS]
 
     def _add_notes(self, worker: int, notes: Notes, when: float) -> None:
-        for location, count in notes.spots:
+        for location, count in notes.locations:
             self.locations[location] += count
         if len(self.locations) > _MAX_LOCATIONS:
             self.locations = Counter(dict(self.locations.most_common(_MAX_LOCATIONS // 2)))

@@ -8,7 +8,7 @@ import math
 
 from unstall._executor.scheduling.slots import SlotSizes
 from unstall._pool.round_trips import RoundTripEstimator
-from unstall._transport.arena import SMALLEST_SLOT
+from unstall._transport.arena import MIN_SLOT_BYTES
 from unstall._transport.encoding import ALIGNMENT
 from unstall._transport.memory import round_up
 from unstall._transport.messages import Cost
@@ -121,7 +121,7 @@ class CostModel:
         if cost.samples:  # a task that fails as a whole measures none
             self._observe_loading(cost)
         if cost.largest:
-            self._copying_seconds = smooth(self._copying_seconds, cost.shipping / cost.samples)
+            self._copying_seconds = smooth(self._copying_seconds, cost.encoding / cost.samples)
             self.sample_bytes = _recent_peak(self.sample_bytes, cost.largest)
             self._bytes_outside_rows = _recent_peak(self._bytes_outside_rows, cost.outside_rows)
             self.row_sizes = cost.row_sizes
@@ -208,7 +208,7 @@ class CostModel:
         else:
             batches_per_slot = self.bundle_size(batch_size)
             slot_bytes = self.room_for_batches(batches_per_slot)
-        max_slots = max(1, self._slot_sizes.max_mapped_bytes // max(SMALLEST_SLOT, slot_bytes))
+        max_slots = max(1, self._slot_sizes.max_mapped_bytes // max(MIN_SLOT_BYTES, slot_bytes))
         return min(self._useful_depth(batch_size, workers, is_split), max_slots * batches_per_slot)
 
     def _useful_depth(self, batch_size: int, workers: int, is_split: bool) -> int:

@@ -48,14 +48,14 @@ class TaskTable:
         cost_model = self._cost_model
         slot_bytes = cost_model.room_for_batches(max(bundle_size, len(batches)))
         slot = self._take_slot(slot_bytes, bool(cost_model.batch_bytes))
-        slot.unopened = len(batches)
+        slot.undelivered = len(batches)
         for batch in batches:
             batch.sent = True
             batch.slot = slot
         task_id = next(self._ids)
         pass_info = batches[0].pass_info
         header = self._header(pass_info)
-        specs = [batch.request.wanted(pass_info.seed) for batch in batches]
+        specs = [batch.request.batch_spec(pass_info.seed) for batch in batches]
         task = LoadBatches(task_id, slot.block, header, specs)
         self._send(PendingTask(task, batches, None, [slot]))
 
@@ -123,7 +123,7 @@ class TaskTable:
         blocks = [slot.block for slot in sample_slots]
         task_id = next(self._ids)
         header = self._header(batch.pass_info)
-        spec = batch.request.wanted(batch.pass_info.seed)
+        spec = batch.request.batch_spec(batch.pass_info.seed)
         task = Collate(task_id, batch.slot.block, header, spec, blocks, samples, batch.collation_start)
         self._send(PendingTask(task, [batch], None, [batch.slot, *sample_slots]))
 

@@ -9,7 +9,6 @@ Each visit takes the walk and one object. If it raises, the walk takes the objec
 - ``libraries``: the settings of libraries, whose code is not read.
 """
 
-from unstall._inspect.children import slots_of as slots_of
 from unstall._inspect.kinds import Kind
 from unstall._inspect.visits import arrays, containers, definitions, objects
 from unstall._inspect.walk import VisitTable, Walk

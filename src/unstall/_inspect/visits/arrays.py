@@ -33,8 +33,8 @@ def visit_tensor(walk: Walk, tensor: torch.Tensor) -> None:
         walk.tokens.append(tensor.data_ptr())
         walk.add_live(tensor)
         return
-    if not walk.fingerprint.live:
-        walk.fingerprint.live = walk.shared_mappings.hold(tensor)
+    if not walk.fingerprint.has_shared_memory:
+        walk.fingerprint.has_shared_memory = walk.shared_mappings.hold(tensor)
     if tensor.requires_grad and tensor.is_leaf:
         walk.add(tensor.grad)
     size = tensor.nbytes
@@ -65,8 +65,8 @@ def visit_array(walk: Walk, array: Any) -> None:
     walk.tokens += [array.dtype.str, array.dtype.names, array.shape, array.strides]
     if _add_if_shared(walk, array):
         return
-    if not walk.fingerprint.live:
-        walk.fingerprint.live = walk.shared_mappings.hold(array)
+    if not walk.fingerprint.has_shared_memory:
+        walk.fingerprint.has_shared_memory = walk.shared_mappings.hold(array)
     array = np.asarray(array)
     if array.dtype.hasobject:
         if array.size * PER_ENTRY > walk.budget_left:

@@ -112,12 +112,12 @@ def _follow_global(walk: Walk, namespace: Mapping[str, Any], path: tuple[str, ..
 def _follow_module(walk: Walk, module: types.ModuleType, path: tuple[str, ...]) -> None:
     """Add what the rest of a path leads to, from the user's module or a library's."""
     namespace = vars(module)
-    is_users = _is_in_user_code(walk, module)
+    is_user_code = _is_in_user_code(walk, module)
     if not path:  # the code passes the module on whole
         walk.add(module)
         return
     name = path[0]
-    if is_users:
+    if is_user_code:
         if name in namespace:
             _follow_global(walk, namespace, path)
         else:  # the module's `__getattr__` serves it, or it is `__dict__`
@@ -172,8 +172,8 @@ def visit_class(walk: Walk, cls: type) -> None:
     walk.add_by_identity(cls)
     if is_core_module(cls.__module__) and "<locals>" not in cls.__qualname__:
         return
-    is_users = walk.user_code.includes(cls.__module__)
-    if is_users:
+    is_user_code = walk.user_code.includes(cls.__module__)
+    if is_user_code:
         walk.fingerprint.classes.append(cls)
         member_counts = _counts_in_user_class
     else:

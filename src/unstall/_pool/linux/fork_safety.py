@@ -8,7 +8,8 @@ import threading
 import psutil
 import torch
 
-from unstall._inspect import code, kinds
+from unstall._inspect import kinds
+from unstall._inspect.ownership import is_user_module
 from unstall._rng.generators import GENERATORS
 
 _CUDA_DRIVER = "libcuda.so.1"
@@ -51,7 +52,7 @@ def _has_connections() -> bool:
 def _has_global_generator_or_handle() -> bool:
     """Whether one of the user's modules has a random generator, or a handle such as an open file, as a global."""
     for name, module in list(sys.modules.items()):
-        if not code.is_own(name):
+        if not is_user_module(name):
             continue
         for value in getattr(module, "__dict__", {}).values():
             if issubclass(type(value), GENERATORS) or kinds.is_known_handle(value):

@@ -73,7 +73,7 @@ class LinuxLauncher:
     def is_alive(self) -> bool:
         return self._fork_server.process.is_alive()
 
-    def lasting_part(self) -> object:
+    def reusable_part(self) -> object:
         return self._fork_server
 
 

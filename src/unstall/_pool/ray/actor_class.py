@@ -41,7 +41,7 @@ def actor_class() -> Any:
             sys.path += [folder for folder in main_sys_path if folder not in sys.path and os.path.exists(folder)]
             node_version = importlib.import_module("unstall._pool.ray.version").VERSION
             if node_version and main_version and node_version != main_version:
-                raise ImportError(f"it has unstall {node_version}, and the trainer has {main_version}")
+                raise ImportError(f"it has unstall {node_version}, and the main process has {main_version}")
             self.worker = importlib.import_module("unstall._pool.ray.actor_worker").ActorWorker()
             return self.worker.start(*arguments)
 

@@ -204,7 +204,7 @@ class ActorManager:
             self._on_lost(worker, error)
         else:
             # A replacement that Ray cannot place is like one that waits for room: the others go on without it.
-            others_can_go_on = self._config.shared and len(self._ready_workers()) > 0
+            others_can_go_on = self._config.seeds_each_sample and len(self._ready_workers()) > 0
             if not others_can_go_on:
                 raise RuntimeError(f"Ray could not start DataLoader worker {worker.id}: {error}") from error
 
@@ -255,7 +255,7 @@ class ActorManager:
 
     def _has_room(self, worker: RemoteWorker, task: OutgoingTask) -> bool:
         tasks_to_fill_threads = math.ceil(self._config.threads / task.parallel_calls)
-        max_held = self._round_trips.window(tasks_to_fill_threads)
+        max_held = self._round_trips.tasks_to_hold(tasks_to_fill_threads)
         if task.urgent:
             max_held += 1
         return len(worker.held) < max_held
@@ -296,7 +296,7 @@ class ActorManager:
         position = self._result_of(worker, future)
         if position is None:
             return
-        worker.last_position = None if position.place == IDLE else position
+        worker.last_position = None if position.sample == IDLE else position
         self._follow(worker, acknowledge=True)
 
     def _on_lost(self, worker: RemoteWorker, error: BaseException | None) -> None:

@@ -195,7 +195,7 @@ class ActorWorker:
         """Where the worker's busy threads are."""
         if self._status is None:
             return []
-        return self._status.activity().spots
+        return self._status.activity().positions
 
     def stacks(self) -> str:
         """The stacks of the threads that are in the user's code."""

@@ -27,7 +27,7 @@ _RESOURCE_OF_OPTION = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _ROUNDING_SLACK = 1e-6  # amounts may be fractions, and 0.3 / 0.1 is just under 3
 
 
-def join() -> None:
+def connect() -> None:
     """Connect to the cluster at ``RAY_ADDRESS``, unless the program has connected to one already.
 
     It never starts a cluster: one on the main process's own machine would only be slower than local workers.

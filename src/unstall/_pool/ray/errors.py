@@ -62,7 +62,7 @@ def _explain_file_error(failure: Failure, node: str) -> Failure:
         return failure
     names_a_file = isinstance(error.filename, str | bytes | os.PathLike)
     if names_a_file and os.access(error.filename, os.R_OK):
-        text = f"{_RUNS_ON} {node}, which cannot read {error.filename!r}, though the trainer can. {_FILE_ADVICE}"
+        text = f"{_RUNS_ON} {node}, which cannot read {error.filename!r}, though the main process can. {_FILE_ADVICE}"
         return _with_explanation(failure, text)._replace(fatal=True)
     return _with_explanation(failure, f"{_RUNS_ON} {node}. {_FILE_ADVICE}")
 

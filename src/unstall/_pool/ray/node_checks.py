@@ -10,7 +10,8 @@ import ray
 import torch
 import xxhash
 
-from unstall._inspect import bytecode, code
+from unstall._inspect import bytecode
+from unstall._inspect.ownership import is_user_module
 
 _VALUE_DIGITS = 4  # of a variable's digest: enough to tell two values apart, and too few to give a secret away
 _MAX_FUNCTIONS_NAMED = 5
@@ -74,7 +75,7 @@ class NodeExpectations(NamedTuple):
 
 
 def _is_user_function(value: Any) -> bool:
-    return type(value) is types.FunctionType and code.is_own(value.__module__)
+    return type(value) is types.FunctionType and is_user_module(value.__module__)
 
 
 def _versions() -> str:

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from unstall._config.settings import Settings
+from unstall._inspect import batching
 from unstall._pool.base import POLL_SECONDS, STACK_SECONDS
 from unstall._pool.ray import actor_class, errors
 from unstall._pool.ray.actor_manager import ActorManager
@@ -17,7 +18,7 @@ from unstall._pool.ray.cluster import ActorRequirements, RaySession
 from unstall._pool.ray.records import OutgoingTask, RemoteWorker
 from unstall._pool.ray.remote_dataset import RemoteDataset
 from unstall._pool.ray.remote_result import MappedBlocks
-from unstall._pool.round_trips import MOST_SPARE_TASKS, RoundTripEstimator
+from unstall._pool.round_trips import MAX_EXTRA_TASKS, RoundTripEstimator
 from unstall._transport.arena import Arena
 from unstall._transport.messages import (
     Collate,
@@ -34,12 +35,11 @@ from unstall._transport.messages import (
 )
 from unstall._transport.status import Activity
 from unstall._transport.wire import encode_task
-from unstall._worker.fetching import fetch
 
 # Ray places an actor within seconds if it has room. With no `timeout`, waiting this long for it is an error.
-PLACING_SECONDS = 30.0
+START_TIMEOUT_SECONDS = 30.0
 # An epoch does not end before all its workers have started, unless one that is not needed has waited this long.
-ABSENCE_SECONDS = 10.0
+UNNEEDED_WORKER_WAIT_SECONDS = 10.0
 # The calls that an actor may have open beside its ordinary tasks: an urgent task, `next_position`, and queries.
 _MAX_OTHER_CALLS = 4
 
@@ -53,20 +53,20 @@ class RayLauncher:
     def __init__(
         self, user_objects: UserObjects, settings: Settings, arena: Arena, round_trips: RoundTripEstimator
     ) -> None:
-        assert settings.ray is not None
-        self.requirements = ActorRequirements(settings.ray)
+        assert settings.ray_options is not None
+        self.requirements = ActorRequirements(settings.ray_options)
         self.arena = arena
         self.round_trips = round_trips
         self.waits_for_room = bool(settings.timeout)  # with a timeout, the user has said how long to wait
-        self.has_auto_workers = settings.auto
-        self.dataset_takes_batches = fetch.takes_batches(user_objects.dataset)
-        max_calls = settings.threads + MOST_SPARE_TASKS + _MAX_OTHER_CALLS
+        self.has_auto_workers = settings.auto_workers
+        self.dataset_takes_batches = batching.takes_batches(user_objects.dataset)
+        max_calls = settings.threads + MAX_EXTRA_TASKS + _MAX_OTHER_CALLS
         try:
             self.actor_class = actor_class.actor_class().options(
                 **self.requirements.options, max_restarts=-1, max_task_retries=0, max_concurrency=max_calls
             )
         except (TypeError, ValueError) as error:
-            raise ValueError(f"Ray does not accept ray_options={settings.ray!r}: {error}") from error
+            raise ValueError(f"Ray does not accept ray_options={settings.ray_options!r}: {error}") from error
         self._session = RaySession()
         self.remote_dataset = RemoteDataset(user_objects)
 
@@ -90,7 +90,7 @@ class RayLauncher:
     def is_alive(self) -> bool:
         return self._session.is_open() and not self.remote_dataset.is_stale()
 
-    def lasting_part(self) -> object:
+    def reusable_part(self) -> object:
         return None
 
     def room(self) -> float:
@@ -181,7 +181,7 @@ class RayPool:
             task.id, task.block, encode_task(self_contained), urgent, self._count_parallel_calls(task)
         )
         self._unanswered[task.id] = task
-        if worker is not None and not self._config.shared:
+        if worker is not None and not self._config.seeds_each_sample:
             self._workers[worker].private_queue.append(outgoing)
         elif worker is not None or urgent:
             self._manager.urgent_queue.append(outgoing)
@@ -251,16 +251,16 @@ class RayPool:
     def _raise_if_overdue(self, unplaced: list[RemoteWorker], now: float) -> None:
         first_request = min(worker.requested_at for worker in unplaced)
         waiting_since = max(self._manager.last_progress, first_request)
-        if now - waiting_since > PLACING_SECONDS and not self._waits_for_room:
+        if now - waiting_since > START_TIMEOUT_SECONDS and not self._waits_for_room:
             raise RuntimeError(
                 f"Ray has found no room for {len(unplaced)} of the DataLoader's {len(self._workers)} workers in "
-                f"{PLACING_SECONDS:g} seconds. {self._requirements.describe()}{errors.SHORTAGE_ADVICE}"
+                f"{START_TIMEOUT_SECONDS:g} seconds. {self._requirements.describe()}{errors.SHORTAGE_ADVICE}"
             )
 
     def _report_absent(self, unplaced: list[RemoteWorker], now: float) -> list[Started]:
         replies = []
         for worker in unplaced:
-            if now - worker.requested_at > ABSENCE_SECONDS and worker not in self._reported_absent:
+            if now - worker.requested_at > UNNEEDED_WORKER_WAIT_SECONDS and worker not in self._reported_absent:
                 self._reported_absent.add(worker)
                 warning = f"Ray has no room for DataLoader worker {worker.id} yet. The others go on without it."
                 replies.append(Started(worker.id, pid=0, failure=None, warning=warning))

@@ -85,7 +85,7 @@ def segments_of(reply: Reply, memory: Bytes) -> list[Segment]:
     spans = []
     for outcome in reply.outcomes:
         if isinstance(outcome, EncodedBatch):
-            spans += [span for span in (outcome.stream, *outcome.spans) if not isinstance(span, bytes)]
+            spans += [span for span in (outcome.pickled, *outcome.spans) if not isinstance(span, bytes)]
     starts: list[int] = []
     stops: list[int] = []
     for start, size in sorted(spans):
@@ -120,8 +120,8 @@ class MappedBlocks:
         samples: list[Any] = []
         for block, sample in zip(task.blocks, task.samples, strict=True):
             if isinstance(sample, EncodedBatch):
-                stream = self._read(block, sample.stream)
-                samples.append(EncodedBatch(stream, [self._read(block, span) for span in sample.spans]))
+                pickled = self._read(block, sample.pickled)
+                samples.append(EncodedBatch(pickled, [self._read(block, span) for span in sample.spans]))
             else:
                 samples.append(sample)
         return task._replace(samples=samples)

@@ -38,8 +38,8 @@ class SampleWriter(BatchWriter):
         self.bytes_in_rows = 0
         try:
             if self._copy_check is not None:
-                return self.pack(self._copy_check.wrap(sample))
-            return self.pack(sample)
+                return self.encode(self._copy_check.wrap(sample))
+            return self.encode(sample)
         except MemoryError:
             raise
         except Exception as error:

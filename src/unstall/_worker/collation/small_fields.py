@@ -1,7 +1,7 @@
 """``default_collate`` for samples made of plain containers, without the tensors that would only be pickled again.
 
 With small samples, making and pickling the batch's tensors takes longer than loading does. So each field is written
-straight to shared memory, and the batch holds a `Placed` for it, which arrives in the main process as the tensor.
+straight to shared memory, and the batch holds a `PlacedTensor` for it, which arrives in the main process as the tensor.
 """
 
 import math
@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from unstall._transport.arena import SMALLEST_LOAN
-from unstall._transport.encoding import Placed, Region
+from unstall._transport.arena import MIN_LENT_BYTES
+from unstall._transport.encoding import PlacedTensor, Region
 from unstall._transport.memory import view_of
 from unstall._transport.pickling import is_plain
 
@@ -47,10 +47,10 @@ class FieldWriter:
         """`fallback` collates a field that cannot be written directly."""
         self._fallback = fallback
         # The fields of tensors that have been written for this batch, by the id of their first tensor.
-        self._written: dict[int, tuple[Sequence[Any], Placed]] = {}
+        self._written: dict[int, tuple[Sequence[Any], PlacedTensor]] = {}
         # The tensor to stack into, by address, count, shape and dtype. Slots are recycled, so the same fields come to
         # the same addresses again and again.
-        self._views: dict[tuple[int, int, torch.Size, torch.dtype], tuple[torch.Tensor, Placed]] = {}
+        self._views: dict[tuple[int, int, torch.Size, torch.dtype], tuple[torch.Tensor, PlacedTensor]] = {}
 
     def write(self, samples: Sequence[Any], region: Region) -> Any:
         """Return the batch, ready to be encoded. If it raises anything, give the samples to the default collation."""
@@ -82,7 +82,7 @@ class FieldWriter:
         if address is None:
             return self._fallback(values)
         struct.pack_into(f"{count}{number_format.struct_code}", view_of(address, size), 0, *values)
-        return Placed(address, (count,), number_format.dtype)
+        return PlacedTensor(address, (count,), number_format.dtype)
 
     def _write_tensors(self, rows: Sequence[Any], first: torch.Tensor, region: Region) -> Any:
         # Labels are often the inputs themselves, and then their bytes are written once. The main process copies a
@@ -90,8 +90,8 @@ class FieldWriter:
         written = self._written.get(id(first))
         if written is not None:
             written_rows, placed = written
-            if placed.size < SMALLEST_LOAN and all(map(operator.is_, rows, written_rows)):
-                return placed.again()
+            if placed.size < MIN_LENT_BYTES and all(map(operator.is_, rows, written_rows)):
+                return placed.copy()
 
         count = len(rows)
         shape = first.shape
@@ -109,7 +109,7 @@ class FieldWriter:
             if len(self._views) >= _MAX_CACHED_VIEWS:
                 self._views.clear()
             out = torch.frombuffer(view_of(address, size), dtype=dtype).view(count, *shape)
-            view = out, Placed(address, (count, *shape), dtype)
+            view = out, PlacedTensor(address, (count, *shape), dtype)
             self._views[view_key] = view
         out, placed = view
         if torch.stack(rows, out=out) is not out:  # type: ignore[arg-type]
@@ -131,7 +131,7 @@ class FieldWriter:
             return self._fallback(rows)
         out = np.frombuffer(view_of(address, size), dtype).reshape(-1, *shape[2:])
         np.concatenate(rows, out=out)
-        return Placed(address, shape, _TORCH_DTYPES[dtype])
+        return PlacedTensor(address, shape, _TORCH_DTYPES[dtype])
 
 
 def _allocate(region: Region, size: int) -> int | None:

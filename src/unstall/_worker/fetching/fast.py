@@ -25,7 +25,7 @@ class FastFetcher(Protocol):
         `allocate` gives the memory for each tensor of the batch, from its shape and dtype.
         """
 
-    def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
+    def fits(self, max_bytes: int, max_sample_bytes: int) -> bool:
         """Whether the whole dataset, and each of its samples, is within these sizes."""
 
     def frozen(self) -> "FastFetcher":

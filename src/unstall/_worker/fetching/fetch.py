@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from unstall._errors import UserCodeError, name_index, name_indices
-from unstall._inspect.batching import can_split as can_split
-from unstall._inspect.batching import takes_batches as takes_batches
+from unstall._inspect.batching import takes_batches
 from unstall._transport.status import POSITION
 from unstall._util.iteration import next_items
 from unstall._util.user_calls import calls_user_code
@@ -106,7 +105,7 @@ class StreamBatches:
         self._batch_size = batch_size
         self._drop_last = drop_last
         self.begun = False  # a batch has been asked for
-        self.spent = False  # the dataset has given its last item
+        self.exhausted = False  # the dataset has given its last item
         self.in_mid_batch = False  # items may have been read that no batch has delivered; it stays so after Ctrl-C
 
     def __next__(self) -> Any:
@@ -126,7 +125,7 @@ class StreamBatches:
         items = next_items(self._items, size)
         if len(items) < size:
             self._items = iter(())  # an iterator that rewinds by itself must not be asked again
-            self.spent = True
+            self.exhausted = True
             if not items or self._drop_last:
                 raise StopIteration
         return self._collate(items)

@@ -77,25 +77,25 @@ class Fetcher:
             raise UserCodeError(RuntimeError(reason), f"loading {name_keys(keys)}")
 
     def load(
-        self, wanted: BatchSpec, batch: int, given: Sequence[Any] | None, bad: Bad, singly: bool = False
+        self, spec: BatchSpec, batch: int, preloaded: Sequence[Any] | None, bad: Bad, singly: bool = False
     ) -> tuple[Any, Any]:
         """Return what ``collate_fn`` is to be given, and the keys of those samples. Bad samples are added to `bad`.
 
-        `given` is what has been loaded elsewhere: a result for each sample, or one result of ``__getitems__`` if the
-        dataset has that method. `singly` says that there is one for each sample even so.
+        `preloaded` is what has been loaded elsewhere: a result for each sample, or one result of ``__getitems__`` if
+        the dataset has that method. `singly` says that there is one for each sample even so.
         """
         if self._takes_batches and not singly:
-            return self._load_with_getitems(wanted, batch, given, bad)
-        keys = wanted.keys if self._batched else [wanted.keys]
+            return self._load_with_getitems(spec, batch, preloaded, bad)
+        keys = spec.keys if self._batched else [spec.keys]
 
         def load_one(position: int, key: Any) -> Any:
-            return self.load_sample(wanted, batch, position, key, given, is_replacement=position >= len(keys))
+            return self.load_sample(spec, batch, position, key, preloaded, is_replacement=position >= len(keys))
 
         if self._on_error == "raise":
             samples = [load_one(position, key) for position, key in enumerate(keys)]
             used_keys = keys
         else:
-            samples, used_keys = self._skip_or_replace(wanted, list(keys), load_one, bad)
+            samples, used_keys = self._skip_or_replace(spec, list(keys), load_one, bad)
         if self._batched:
             return samples, used_keys
         return samples[0], used_keys[0]
@@ -109,7 +109,7 @@ class Fetcher:
         preloaded: Sequence[Any] | None,
         is_replacement: bool = False,
     ) -> Any:
-        """Return one sample, from `preloaded` if that is given. A replacement is never preloaded."""
+        """Return one sample, from `preloaded` if there is one. A replacement is never preloaded."""
         if preloaded is not None and not is_replacement:
             self.enter(batch, position, name_index, key)
             return _value_of(preloaded[position])
@@ -124,7 +124,7 @@ class Fetcher:
     def load_at_once(
         self, spec: BatchSpec, batch: int, position: int, keys: Any, preloaded: Sequence[Any] | None = None
     ) -> Any:
-        """Return the result of one call of ``__getitems__``. If `preloaded` is given, its only item is that result."""
+        """Return the result of one call of ``__getitems__``. With `preloaded`, that is its only item."""
         if preloaded is not None:
             self.enter(batch, position, name_indices, keys)
             return _value_of(preloaded[0])

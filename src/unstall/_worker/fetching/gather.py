@@ -49,16 +49,16 @@ class Gatherer:
             return None
         return cls(subset_indices, columns, is_tensor_dataset)
 
-    def fits(self, most_bytes: int, most_sample_bytes: int) -> bool:
+    def fits(self, max_bytes: int, max_sample_bytes: int) -> bool:
         total_bytes = 0
         for column in self._columns:
             total_bytes += column.nbytes
-        if total_bytes > most_bytes:
+        if total_bytes > max_bytes:
             return False
-        if total_bytes <= most_sample_bytes:
+        if total_bytes <= max_sample_bytes:
             return True
         row_count: int = self._columns[0].shape[0]
-        return total_bytes <= most_sample_bytes * row_count
+        return total_bytes <= max_sample_bytes * row_count
 
     def frozen(self) -> "Gatherer":
         subset_indices = list(map(_freeze, self._subset_indices))

@@ -48,7 +48,7 @@ class Preload:
         self.ended_calls = itertools.count(1)  # threads can advance this without a lock
 
 
-class Threads:
+class LoadingThreads:
     """A set of loading threads that take calls from one queue. They end when it is closed, or dropped by its owner.
 
     They are daemons, so that a sample that hangs cannot keep the process from ending.

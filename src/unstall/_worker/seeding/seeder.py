@@ -117,26 +117,26 @@ class Seeder:
             self._pass_seed = header.pass_info.seed
             self._active_series.clear()
 
-    def seed(self, purpose: Purpose, place: int, outcome: Outcome) -> None:
+    def seed(self, purpose: Purpose, position: int, outcome: Outcome) -> None:
         """Seed the generators for the next call of the user's code, whose result goes into `outcome`.
 
-        `place` is the call's position among those with its purpose in the pass. Both go into the seeds, so the words
+        `position` is the call's position among those with its purpose in the pass. Both go into the seeds, so the words
         of `Purpose` are a stored format.
         """
         # This runs for each sample, so it makes no call that it can do without.
         if self._on_trial or self._triggered or self._tied_eager:
             self._end_call()
-        self._call = (purpose, place)
+        self._call = (purpose, position)
         self._outcome = outcome
         active_series = self._active_series.get(purpose)
         if active_series is None:
             active_series = [(seeded, seeded.series(self._pass_seed, purpose)) for seeded in self._active]
             self._active_series[purpose] = active_series
         for seeded, series in active_series:
-            seeded.seed(series.at(place))
+            seeded.seed(series.at(position))
         if self._on_trial:
             for reference in self._on_trial:
-                reference.seed(reference.original.series(self._pass_seed, purpose).at(place))
+                reference.seed(reference.original.series(self._pass_seed, purpose).at(position))
             self._call_began = perf_counter()
 
     def end_task(self, task: int) -> dict[int, set[TieUse]] | None:

@@ -32,7 +32,7 @@ def collate(worker: WorkerContext, context: TaskContext, task: Collate) -> tuple
     region = Region(mappings[task.block], task.start, task.block.size)
     maker = BatchMaker(worker, context, region, from_parts=True)
     outcome = maker.make(task.batch, 0, samples)
-    return [outcome], Cost(largest=maker.writer.packed_bytes)
+    return [outcome], Cost(largest=maker.writer.encoded_bytes)
 
 
 def _decode_samples(task: Collate, mappings: dict[Block, Mapping], in_place: bool) -> list[Any]:
@@ -43,7 +43,7 @@ def _decode_samples(task: Collate, mappings: dict[Block, Mapping], in_place: boo
             samples.append(Raised(CapturedError(encoded)))
         else:
             address = mappings[block].address
-            samples.append(encoded.open(address, _span_reader(address, in_place)))
+            samples.append(encoded.decode(address, _span_reader(address, in_place)))
     return samples
 
 

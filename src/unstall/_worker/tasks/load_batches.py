@@ -26,7 +26,7 @@ def load_batches(
         context.outcome = task.id, batch
         samples = preloaded[batch] if preloaded else None
         outcomes.append(maker.make(spec, batch, samples))
-        largest_bytes = max(largest_bytes, maker.writer.packed_bytes)
+        largest_bytes = max(largest_bytes, maker.writer.encoded_bytes)
         if worker.config.batched:
             sample_count += len(spec.keys)
         else:

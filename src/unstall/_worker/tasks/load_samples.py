@@ -57,8 +57,8 @@ def load_samples(
         del sample  # its memory serves the next one
         context.loading_seconds += loaded - start
         quickest_write = min(quickest_write, perf_counter() - loaded)
-        largest_bytes = max(largest_bytes, writer.packed_bytes)
-        largest_outside_rows = max(largest_outside_rows, writer.packed_bytes - writer.bytes_in_rows)
+        largest_bytes = max(largest_bytes, writer.encoded_bytes)
+        largest_outside_rows = max(largest_outside_rows, writer.encoded_bytes - writer.bytes_in_rows)
 
     row_sizes: tuple[int, ...] = ()
     if worker.has_default_collation:
@@ -68,7 +68,7 @@ def load_samples(
         writing_seconds = quickest_write * len(task.keys)
     return outcomes, Cost(
         samples=len(task.keys),
-        shipping=writing_seconds,
+        encoding=writing_seconds,
         largest=largest_bytes,
         outside_rows=largest_outside_rows,
         row_sizes=row_sizes,

@@ -17,7 +17,7 @@ def encode_batch(writer: BatchWriter, batch: Any, keys: Any) -> EncodedBatch:
     If that fails, it raises a `UserCodeError` that names the part of the batch that could not be pickled.
     """
     try:
-        return writer.pack(batch)
+        return writer.encode(batch)
     except Exception as error:
         part = path_to_unpicklable({"batch": batch}, dumps) or "a batch"
         origin = "" if keys is None else f" from {name_indices(keys)}"

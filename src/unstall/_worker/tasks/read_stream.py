@@ -26,4 +26,4 @@ def read_stream(worker: WorkerContext, context: TaskContext, task: ReadStream) -
     except Exception as error:
         outcomes.append(Failure.capture(error, "reading the iterable dataset", worker.id))
     context.loading_seconds = perf_counter() - start
-    return outcomes, Cost(largest=writer.packed_bytes)
+    return outcomes, Cost(largest=writer.encoded_bytes)

@@ -7,12 +7,12 @@ from unstall._inspect.ownership import path_in_library
 from unstall._util import package
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_frame(frame: FrameType) -> bool:
     """Whether the frame runs the user's code, and not a library's."""
     return path_in_library(frame.f_code.co_filename) is None
 
 
-def place_of(frame: FrameType) -> str:
+def location_of(frame: FrameType) -> str:
     """The frame's ``file:line``. A library's file is given by its short path."""
     path = frame.f_code.co_filename
     return f"{path_in_library(path) or path}:{frame.f_lineno}"
@@ -29,6 +29,6 @@ def callers() -> list[FrameType]:
     return frames
 
 
-def users_places() -> tuple[str, ...]:
+def user_locations() -> tuple[str, ...]:
     """The ``file:line`` of each of the user's frames that led to this call, innermost first."""
-    return tuple(place_of(frame) for frame in callers() if is_users(frame))
+    return tuple(location_of(frame) for frame in callers() if is_user_frame(frame))

@@ -45,7 +45,7 @@ class GeneratorSaver:
 def save_stream(dataset: Any, exhausted: bool, generators: str | None) -> WorkerState:
     """Return a state that holds an iterable dataset's ``state_dict()``, or else the reason why it cannot.
 
-    `spent` says that the dataset has given the last item of its pass.
+    `exhausted` says that the dataset has given the last item of its pass.
     """
     worker_state = WorkerState(generators, stage="spent" if exhausted else "going")
     if not _has_method(dataset, "state_dict") or not _has_method(dataset, "load_state_dict"):

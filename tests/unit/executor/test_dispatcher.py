@@ -236,10 +236,10 @@ def test_a_failed_batch_drops_what_was_loaded_for_the_next_pass(make_rig):
 # Sample prefetch
 
 
-@pytest.mark.parametrize("lead", [2, 8], ids=["with a predictor", "without one"])
-def test_the_samples_of_an_unpredictable_shuffle_are_loaded_early_and_only_once(make_rig, lead):
+@pytest.mark.parametrize("read_ahead", [2, 8], ids=["with a predictor", "without one"])
+def test_the_samples_of_an_unpredictable_shuffle_are_loaded_early_and_only_once(make_rig, read_ahead):
     expected = torch_passes([1, 2, 3])
-    rig = make_rig(shuffle(), EXPENSIVE, read_ahead=lead)
+    rig = make_rig(shuffle(), EXPENSIVE, read_ahead=read_ahead)
     assert run_passes(rig, [1]) == expected[:1]
     rig.forget_tasks()
     assert run_passes(rig, [2]) == expected[1:2]

@@ -14,13 +14,13 @@ def make_config(**changes):
         batched=True,
         batch_size=2,
         drop_last=False,
-        shared=True,
+        seeds_each_sample=True,
         checks_for_changes=True,
         keeps_state=False,
         inspection_budget=1.0,
         max_kept_heap_bytes=0,
         rank=0,
-        ranks=1,
+        world_size=1,
     )
     return config._replace(**changes)
 

@@ -79,7 +79,7 @@ def test_a_worker_that_keeps_its_state_refuses_only_a_pass_that_has_not_begun(da
     assert check.admit(load(1))
 
 
-def test_nothing_is_refused_without_verify(dataset):
+def test_nothing_is_refused_without_the_check(dataset):
     check = check_in_attempt(0, dataset, checks_for_changes=False)
     dataset[1]["label"] = 7
     assert check.admit(load(1))

@@ -43,7 +43,7 @@ class Rig:
 
     def start(self, dataset=None, collate_fn=None, **options):
         user_objects = UserObjects(self if dataset is None else dataset, collate_fn or self.collate, None)
-        config = make_config(**{"verify": False, "on_error": "skip", "inspection_budget": 0.0, **options})
+        config = make_config(**{"checks_for_changes": False, "on_error": "skip", "inspection_budget": 0.0, **options})
         self.worker = worker_context.WorkerContext(user_objects, config, 0, None, self.thread_status)
         self.runner = runner.Runner(self.worker, self.run_urgent_tasks)
 

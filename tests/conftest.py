@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import signal
@@ -15,14 +16,25 @@ import loopback
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would its children
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, deadline=None, database=None, max_examples=6, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=500)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.register_profile("slow", settings.get_profile("quick"), max_examples=40)
+settings.register_profile("random", settings.get_profile("quick"), derandomize=False, max_examples=500)
+
+CASE_STEP = 5  # without --slow, a test that is marked `many_cases` runs every fifth of its cases
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests of trainers, Ray, libraries and examples")
+    parser.addoption(
+        "--slow",
+        action="store_true",
+        help="also run the tests of trainers, Ray, libraries and examples, the long tests, and every case of each test",
+    )
+
+
+def pytest_configure(config):
+    default_profile = "slow" if config.getoption("--slow") else "quick"
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", default_profile))
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -32,9 +44,17 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("needs --slow")
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--slow"):
+        return
+    cases_seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("many_cases"):
+            if cases_seen[item.function] % CASE_STEP:
+                item.add_marker("slow")
+            cases_seen[item.function] += 1
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
 
 
 @pytest.fixture(autouse=True, scope="session")

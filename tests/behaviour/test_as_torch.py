@@ -170,6 +170,7 @@ class WholeBatches(Apply):
         return {"indices": indices, "count": len(indices)}
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "options",
     [

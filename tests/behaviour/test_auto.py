@@ -56,6 +56,7 @@ def test_it_grows_again_when_the_data_slows_down():
     assert simulate(1.0, 0, 0.001, 2, storage_rate=25, autoscaler=autoscaler) > before
 
 
+@pytest.mark.slow
 def test_real_workers_are_added_and_no_batch_changes(system):
     def load(index):
         info = data.get_worker_info()

@@ -65,6 +65,7 @@ def test_replacements_take_the_bad_places_and_come_from_this_ranks_pass(way, kin
     assert set(seen) == set(sampler) - bad
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("policy", ["skip", "replace"])
 @pytest.mark.parametrize(("batch_size", "bad"), [(4, range(9)), (4, range(8, 32)), (None, range(3))])
 @pytest.mark.parametrize("way", WAYS)

@@ -51,6 +51,7 @@ SAMPLES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", SAMPLES)
 @pytest.mark.parametrize("seconds", [0, 0.003], ids=["whole", "shared"])
 def test_default_collation_is_torchs(system, name, seconds):
@@ -167,6 +168,7 @@ def test_one_tensor_in_two_fields_becomes_two(size, seconds):
         assert not clean.any()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("seconds", [0, 0.002], ids=["whole", "shared"])
 @pytest.mark.parametrize(
     "keep", [lambda b: b, lambda b: b[:, :3], lambda b: b.numpy()[:, 5:]], ids=["all", "view", "numpy"]
@@ -225,6 +227,7 @@ def shared_megabytes(loader):
     return os.fstat(loader._iterators().state.worker_manager._arena.store.memfd).st_blocks * 512 / 1e6
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 @pytest.mark.parametrize("seconds", [0, 0.002], ids=["whole", "shared"])
 def test_buffers_are_recycled_and_a_kept_field_costs_its_own_size(seconds):
@@ -255,6 +258,7 @@ def test_a_forked_child_keeps_the_batch_that_it_inherited():
     assert child.exitcode == 19
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "dataset",
     [
@@ -325,6 +329,7 @@ def test_views_of_a_subclass_travel_without_their_base_and_can_be_shared():
     assert not decisions(loader, "whole-batches")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="tunes glibc's allocator")
 @pytest.mark.parametrize(("budget", "is_reused"), [(1 << 30, True), (100 << 20, False)])
 def test_a_large_collation_reuses_its_memory_if_the_budget_allows(run, budget, is_reused):

@@ -302,6 +302,7 @@ EDITS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("field", EDITS)
 @pytest.mark.parametrize("workers", [0, 2])
 @LOADERS

@@ -87,7 +87,7 @@ def test_the_digest_is_stable_until_something_changes(name):
     dataset = Apply(1)
     dataset.held = make()
     first, second = fingerprint_main([dataset], 1), fingerprint_main([dataset], 1)
-    assert (first.digest, first.unverifiable_reason, first.live) == (second.digest, None, False)
+    assert (first.digest, first.unverifiable_reason, first.has_shared_memory) == (second.digest, None, False)
     change(dataset.held)
     assert fingerprint_main([dataset], 1).digest != first.digest
 
@@ -134,6 +134,7 @@ def test_an_attribute_is_not_taken_for_the_global_of_its_name(monkeypatch):
     assert starts(loader) == 1
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("seconds", [0, 0.002])
 @pytest.mark.parametrize("steps", [None, 5])

@@ -45,6 +45,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "portable"), [("spawn", "0"), ("forkserver", "1")])
 def test_workers_share_the_block_and_the_cache_and_a_kill_leaves_no_file(run, tmp_path, method, portable):
     if method not in multiprocessing.get_all_start_methods():

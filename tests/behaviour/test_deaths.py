@@ -47,6 +47,7 @@ def build(load, size=40, **options):
     return unstall.DataLoader(Apply(size, load), 8, True, num_workers=2, generator=generator, **options)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("die", [kill_self, segfault, sys.exit])
 def test_a_dead_worker_is_replaced_and_no_batch_changes(system, tmp_path, shape, die):
@@ -75,6 +76,7 @@ def test_only_the_dead_worker_is_replaced(tmp_path):
     assert len(diary.settled()) == 3
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("size", [1, 60_000])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_kills_at_any_instant_lose_nothing(system, shape, size):
@@ -144,6 +146,7 @@ def test_workers_that_die_at_the_start_are_not_started_for_ever(system):
         list(build(int, worker_init_fn=lambda _: kill_self()))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
 def test_the_loss_of_all_workers_and_their_parent_changes_no_batch():
     def history(kill):
@@ -163,6 +166,7 @@ def wait_for_storage(gate):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mode": "torch"}, {"threads_per_worker": 3}])
 def test_a_timeout_names_the_sample_and_shows_the_stack(system, tmp_path, options):
     dataset = Apply(40, lambda index: index == 13 and wait_for_storage(tmp_path / "open"))
@@ -180,6 +184,7 @@ def test_the_stack_is_shown_from_code_that_holds_the_gil():
         list(unstall.DataLoader(Apply(1, decode), num_workers=1, timeout=1))
 
 
+@pytest.mark.slow
 def test_without_a_timeout_a_long_wait_is_logged_once_and_goes_on(monkeypatch, caplog, tmp_path):
     class Opener(logging.Handler):
         def emit(self, record):

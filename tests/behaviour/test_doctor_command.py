@@ -69,6 +69,7 @@ def kinds(loader):
     return [finding["kind"] for finding in loader["findings"]]
 
 
+@pytest.mark.slow
 def test_the_script_sees_no_difference(doctor):
     loaders = doctor.run(
         """
@@ -134,6 +135,7 @@ def test_the_script_sees_no_difference(doctor):
     assert len(loaders) == 14
 
 
+@pytest.mark.slow
 def test_each_loader_is_named_by_its_line_with_its_own_cause(doctor):
     loaders = doctor.run(
         """
@@ -207,12 +209,14 @@ ENDLESS = """
 """
 
 
+@pytest.mark.slow
 def test_it_stops_after_so_many_steps(doctor):
     (loader,) = doctor.run(ENDLESS.format(""), "--steps", "7")
     assert (loader["steps"], doctor.out.split()) == (7, list("0123456"))
     assert "Traceback" not in doctor.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("handler", "status"), [("default_int_handler", 0), ("SIG_IGN", -signal.SIGTERM)])
 def test_it_stops_a_loader_that_a_thread_reads(doctor, handler, status):
     source = f"""
@@ -230,6 +234,7 @@ def test_it_stops_a_loader_that_a_thread_reads(doctor, handler, status):
     assert "Traceback" not in doctor.err
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_thread_that_outlives_the_script(doctor):
     source = """
         import threading
@@ -238,6 +243,7 @@ def test_it_waits_for_a_thread_that_outlives_the_script(doctor):
     assert doctor.run(source)[0]["steps"] == 20
 
 
+@pytest.mark.slow
 def test_it_reports_after_an_exception(doctor):
     (loader,) = doctor.run(ENDLESS.format("assert batch < 4, 'the loss is nan'"), status=1)
     assert loader["steps"] == 5
@@ -245,6 +251,7 @@ def test_it_reports_after_an_exception(doctor):
     assert doctor.err.index("the loss is nan") < doctor.err.index("5 steps in 1 epoch")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "killed"])
 def test_it_reports_after_a_signal(doctor, number):
@@ -257,6 +264,7 @@ def test_it_reports_after_a_signal(doctor, number):
     assert ("ended abruptly" in doctor.err) == (number != signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_a_wait_that_never_ended_is_not_passed_over(doctor):
     source = """
         class Stuck(Rows):
@@ -271,6 +279,7 @@ def test_a_wait_that_never_ended_is_not_passed_over(doctor):
     assert "The figures leave out the last " in doctor.err
 
 
+@pytest.mark.slow
 def test_a_loader_that_outlives_the_modules_ends_in_silence(doctor):
     source = """
         import unstall
@@ -307,6 +316,7 @@ def test_bad_arguments_are_refused_before_the_run(arguments, message, tmp_path, 
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("train.py", "raise RuntimeError")]
 
 
+@pytest.mark.slow
 def test_lightning_with_two_ranks(doctor):
     pytest.importorskip("lightning")
     loaders = doctor.run(
@@ -351,6 +361,7 @@ def test_lightning_with_two_ranks(doctor):
     }
 
 
+@pytest.mark.slow
 def test_torchrun_stops_all_ranks_together_though_one_validates(doctor):
     source = """
         torch.distributed.init_process_group("gloo", init_method=f"file://{os.path.abspath('store')}",
@@ -381,6 +392,7 @@ def test_torchrun_stops_all_ranks_together_though_one_validates(doctor):
     assert doctor.err.count("The slowest is rank 1") == 1
 
 
+@pytest.mark.slow
 def test_forked_ranks_and_torchrun(doctor):
     source = """
         import multiprocessing

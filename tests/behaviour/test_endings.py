@@ -53,6 +53,7 @@ def main_process(tmp_path, source):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "exception"])
 def test_nothing_is_left_even_with_a_stuck_worker(system, tmp_path, ending):
     source = """
@@ -69,6 +70,7 @@ def test_nothing_is_left_even_with_a_stuck_worker(system, tmp_path, ending):
     assert not list((tmp_path / "temporary").iterdir())
 
 
+@pytest.mark.slow
 def test_a_main_process_that_handles_sigterm_to_its_group_can_take_batches_and_save(system, tmp_path):
     source = """
         loaders = [unstall.DataLoader(Rows(), 4, num_workers=2, mode=mode) for mode in ("shared", "torch")]
@@ -87,6 +89,7 @@ def test_a_main_process_that_handles_sigterm_to_its_group_can_take_batches_and_s
         assert process.communicate(timeout=60) == ("True\nTrue\n", "")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("method", ["close", "refresh"])
 def test_a_signals_handler_may_stop_the_workers_during_a_wait(system, method):
     loader = unstall.DataLoader(Apply(12, slowly(seconds=0.15)), 4, num_workers=2)
@@ -121,6 +124,7 @@ def test_a_signals_handler_may_stop_the_workers_as_they_start(method, options):
         signal.signal(signal.SIGUSR1, previous)
 
 
+@pytest.mark.slow
 def test_the_users_own_forks_and_clean_up_do_no_harm(system, run):
     done = run(
         HEADER
@@ -141,6 +145,7 @@ print(seen == list(range(400)), len(list(loader)), os.wait()[1], os.wait()[1])
     assert (done.stdout, "Traceback" in done.stderr) == ("True 100 0 0\n", False), done.stderr
 
 
+@pytest.mark.slow
 def test_few_descriptors_are_enough_and_missing_memory_is_named(run):
     done = run(
         HEADER
@@ -158,6 +163,7 @@ def can_mount():
     return shutil.which("unshare") and subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_mount(), reason="needs a private mount")
 def test_a_small_dev_shm_is_enough_and_a_full_disk_is_named(tmp_path):
     source = """
@@ -176,6 +182,7 @@ except MemoryError as error:
     assert done.stdout == "400\nCould not get 64,000,000 more bytes of shared memory for a batch\n", done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 4])
 def test_an_idle_loader_never_wakes(threads):
     def switches():
@@ -197,6 +204,7 @@ def test_an_idle_loader_never_wakes(threads):
     wait_until(sleeps)
 
 
+@pytest.mark.slow
 def test_a_short_soak_loses_nothing_and_stays_flat():
     soak = paths.ROOT / "benchmarks" / "soak.py"
     command = [sys.executable, soak, "--epochs", "300", "--kills", "20"]
@@ -204,6 +212,7 @@ def test_a_short_soak_loses_nothing_and_stays_flat():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [

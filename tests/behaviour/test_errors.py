@@ -29,6 +29,7 @@ def printed(error):
     return "".join(traceback.format_exception(error))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("options", WORKERS, ids=str)
 @pytest.mark.parametrize("seconds", [0, 0.001])
 def test_an_error_comes_at_its_turn_and_iteration_goes_on(system, options, seconds):
@@ -163,6 +164,7 @@ def test_a_stream_whose_worker_died_never_ends_as_if_whole(system):
             next(batches)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs the fork server")
 def test_a_fork_server_that_dies_twice_is_an_error():
     main_pid = os.getpid()
@@ -171,6 +173,7 @@ def test_a_fork_server_that_dies_twice_is_an_error():
         list(unstall.DataLoader(dataset, num_workers=1))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("mode", ["shared", "torch"])
 def test_a_timeout_names_the_indices_and_iteration_goes_on(system, tmp_path, mode):
     def load(index):
@@ -185,6 +188,7 @@ def test_a_timeout_names_the_indices_and_iteration_goes_on(system, tmp_path, mod
     assert values(seen) + values(batches) == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 500_000])
 def test_later_samples_that_hang_do_not_hold_up_a_loaded_batch(system, size):
     dataset = Apply(40, lambda index: torch.full((size,), index) if index < 8 else time.sleep(600))

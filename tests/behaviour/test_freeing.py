@@ -34,6 +34,7 @@ DATASETS = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("make", DATASETS.values(), ids=DATASETS)
 @pytest.mark.parametrize("epochs", [0, 2], ids=["after one batch", "after two epochs"])
 @pytest.mark.parametrize(

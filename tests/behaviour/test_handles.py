@@ -25,6 +25,7 @@ def read_row(file, index):
     return file.read(1)[0]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("mode", ["shared", "torch"])
 @pytest.mark.parametrize("how", ["rb", "r+b", "temporary"])
 def test_a_file_that_is_read_with_seek_gives_the_right_rows(system, tmp_path, how, mode):

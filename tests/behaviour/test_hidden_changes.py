@@ -156,11 +156,13 @@ def follow(module, dataset=None):
     return loader
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", SEEN)
 def test_workers_restart_at_a_change_and_only_then(project, name):
     assert starts(follow(project(SEEN[name]))) == 3
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", BY_NAME)
 def test_code_that_looks_things_up_by_name_gets_new_workers(project, name):
     loader = follow(project(f"def load(_): return {BY_NAME[name]}\ndef change(value): globals().update(VALUE=value)"))
@@ -208,6 +210,7 @@ MODES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", MODES)
 def test_the_modes_of_the_thread_that_iterates_reach_the_workers(name):
     def history(make):

@@ -138,6 +138,7 @@ def test_workers_end_when_the_loader_is_dropped_or_a_trainer_clears_it():
     assert len(workers_seen(cleared)) == 1
 
 
+@pytest.mark.slow
 def test_loaders_that_are_used_once_and_kept_do_not_pile_up_workers():
     """transformers.Trainer makes one for each evaluation, and Accelerate keeps them all."""
     again, under_way = pids(), iter(pids())

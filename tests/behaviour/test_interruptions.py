@@ -102,6 +102,7 @@ LOADERS = {
     "torch's mode": (lambda: unstall.DataLoader(Apply(SIZE), 2, num_workers=1, mode="torch"), 13),
     "stream with workers": (lambda: unstall.DataLoader(Counted(), 2, num_workers=1), 13),
 }
+START_WORKERS = ("workers", "torch's mode", "stream with workers")
 
 
 def samples(batches):
@@ -119,7 +120,9 @@ def assert_resumes(name, loader, state, seen, expected):
 
 
 @pytest.mark.parametrize("taken", [0, 2])
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in START_WORKERS else name for name in LOADERS]
+)
 def test_no_batch_is_lost_in_silence(name, taken):
     build, step = LOADERS[name]
     expected, went_on = samples(list(build())), 0
@@ -142,6 +145,7 @@ def test_no_batch_is_lost_in_silence(name, taken):
     assert went_on > (0 if "stream" in name else number / step / 2)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("taken", [0, 2])
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_state_from_a_signals_handler_loses_no_batch(name, taken):
@@ -187,6 +191,7 @@ RANDOM_LOADERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RANDOM_LOADERS)
 def test_going_on_gives_the_order_and_the_draws_of_an_unbroken_run(name):
     build, taken, step = RANDOM_LOADERS[name]

@@ -47,6 +47,7 @@ def two_passes(loader):
     return [[torch.as_tensor(batch).tolist() for batch in itertools.islice(loader, 30)] for _ in range(2)]
 
 
+@pytest.mark.many_cases
 @kinds
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
 @pytest.mark.parametrize(("size", "drop_last"), [(4, False), (4, True), (5, False), (None, False)])

@@ -58,6 +58,7 @@ def output(run):
     return run_program
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", ORDINARY)
 def test_a_small_job_runs_for_many_epochs(system, output, limit):
     lines = output(f"""
@@ -80,6 +81,7 @@ def test_a_small_job_runs_for_many_epochs(system, output, limit):
     assert lines == ["{2016.0}"] * 5
 
 
+@pytest.mark.slow
 def test_workers_let_go_of_outgrown_slots_when_address_space_is_short(output):
     lines = output("""
         spare_address_space(512 << 20)
@@ -90,6 +92,7 @@ def test_workers_let_go_of_outgrown_slots_when_address_space_is_short(output):
     assert lines == ["240", "240"]
 
 
+@pytest.mark.slow
 def test_the_portable_pools_threads_fit_in_little_address_space(output):
     lines = output("""
         os.environ["UNSTALL_PORTABLE"] = "1"
@@ -100,6 +103,7 @@ def test_the_portable_pools_threads_fit_in_little_address_space(output):
     assert lines == ["80 200"]
 
 
+@pytest.mark.slow
 def test_the_batches_in_flight_may_exceed_the_file_size_and_leave_nothing_behind(output):
     lines = output("""
         import pathlib
@@ -114,6 +118,7 @@ def test_the_batches_in_flight_may_exceed_the_file_size_and_leave_nothing_behind
     assert lines == ["True True", "0"]
 
 
+@pytest.mark.slow
 def test_lists_and_caches_beyond_the_file_size_still_work_and_say_so(output):
     lines = output("""
         import logging
@@ -129,6 +134,7 @@ def test_lists_and_caches_beyond_the_file_size_still_work_and_say_so(output):
     assert [FILE_SIZE in line for line in lines[::2]] == [True, True]
 
 
+@pytest.mark.slow
 def test_the_file_size_is_named(system, output):
     lines = output("""
         import numpy as np
@@ -142,6 +148,7 @@ def test_the_file_size_is_named(system, output):
     assert "pickled" not in "".join(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not seccomp.IS_AVAILABLE, reason="needs the numbers of this machine's system calls")
 def test_without_segments_a_file_serves_many_epochs_and_then_its_limit_is_named(output):
     lines = output("""
@@ -156,6 +163,7 @@ def test_without_segments_a_file_serves_many_epochs_and_then_its_limit_is_named(
     assert FILE_SIZE in lines[1]
 
 
+@pytest.mark.slow
 def test_the_address_space_is_named(system, output):
     lines = output("""
         spare_address_space(300 << 20)
@@ -168,6 +176,7 @@ def test_the_address_space_is_named(system, output):
     assert [bool(re.search(ADDRESS_SPACE, line)) for line in lines] == [True] * 5, lines
 
 
+@pytest.mark.slow
 def test_a_spawned_process_without_room_for_its_imports_is_not_blamed_on_the_guard(system, output):
     lines = output("""
         if __name__ != "__main__":
@@ -179,6 +188,7 @@ def test_a_spawned_process_without_room_for_its_imports_is_not_blamed_on_the_gua
     assert "__main__" not in lines[0]
 
 
+@pytest.mark.slow
 def test_every_shortage_of_descriptors_is_named(system, output):
     lines = output("""
         attempt(Apply(4))  # for the imports
@@ -196,6 +206,7 @@ def test_every_shortage_of_descriptors_is_named(system, output):
     assert [line for line in failures if not re.search(r"limited to \d+ \(RLIMIT_NOFILE\).*ulimit -n", line)] == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux" or os.getuid() != 0, reason="becomes a user who has no other processes")
 def test_every_shortage_of_processes_and_threads_is_named(system, output):
     lines = output("""

@@ -158,6 +158,7 @@ def test_a_loader_rebuilt_from_its_attributes_has_no_prefetch_cap():
     assert rebuilt._current_settings(rebuilt._iterators()).prefetch_factor is None
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("persistent", [None, False, True])
 def test_live_iterators_each_give_a_whole_pass(system, persistent):
     loader = unstall.DataLoader(Apply(40), 2, num_workers=2, persistent_workers=persistent)

@@ -19,6 +19,7 @@ def diary(tmp_path):
     return Diary(tmp_path / "loads")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "options",
     [
@@ -59,6 +60,7 @@ def test_samples_are_loaded_ahead_when_the_order_cannot_be_predicted(system, dia
     assert len(decisions(loader, "forecast-missed")) == 1
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("persistent", [None, True])
 @pytest.mark.parametrize(
     "between",
@@ -78,6 +80,7 @@ def test_draws_that_are_alike_in_each_epoch_do_not_hinder_the_prediction(diary, 
     assert any(loads[start : start + 6] == order[:6] for start in range(8 * 40, len(loads))), "it was loaded ahead"
 
 
+@pytest.mark.slow
 def test_a_change_in_those_draws_costs_one_miss_and_no_batch():
     def history(make):
         torch.manual_seed(0)
@@ -115,6 +118,7 @@ def holding(thing, diary):
     return dataset
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "make",
     [
@@ -160,6 +164,7 @@ def test_nothing_crosses_the_boundary_without_lasting_workers(diary, options):
     assert values(loader) == sorted(diary.settled())
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("collate_fn", [None, torch.tensor])
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: data.Subset(dataset, range(64))])
 def test_workers_share_a_expensive_batch(system, collate_fn, wrap):
@@ -174,6 +179,7 @@ def test_cheap_batches_travel_whole():
     assert {len(batch.unique()) for batch in loader} == {1}
 
 
+@pytest.mark.slow
 def test_an_arrow_dataset_is_checked_for_changes_and_gives_torchs_batches():
     datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_dict({"x": list(range(40))}).with_format("torch")

@@ -168,6 +168,7 @@ def test_change_detection_finds_it_free_to_verify_and_sees_it_replaced():
         assert values(loader) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @linux_only
 def test_unrelated_processes_that_make_the_same_list_share_one_block(tmp_path):
     program = """if True:

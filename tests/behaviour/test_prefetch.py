@@ -510,6 +510,7 @@ def test_a_fork_inherits_no_lock_that_the_source_holds(monkeypatch):
         assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 def test_a_program_ends_cleanly_while_sources_are_stuck_or_busy(run):
     done = run("""
         import os, time, torch, unstall
@@ -612,6 +613,7 @@ class TestLightning:
 
             yield fit
 
+    @pytest.mark.many_cases
     @pytest.mark.parametrize("make", [SelfResetting, ResetByIter, CountsDown, Unsized, range])
     def test_every_step_runs(self, fit, make):
         assert fit(lambda: unstall.prefetch(make(4))) == [[0, 1, 2, 3]] * 3

@@ -50,6 +50,7 @@ def test_a_dropped_loader_stops_its_workers_without_the_collector(system, newcom
     assert not newcomers()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("options", [{"persistent_workers": False}, {"mode": "torch"}], ids=str)
 def test_workers_that_do_not_stay_end_with_their_epoch(system, newcomers, options):
     loader = unstall.DataLoader(Apply(8, pid), 2, num_workers=2, **options)
@@ -137,6 +138,7 @@ STUCK = """
 """
 
 
+@pytest.mark.slow
 def test_exit_in_mid_epoch_is_silent(system, run, tmp_path):
     (tmp_path / "temporary").mkdir()
     done = run(STUCK, 0, TMPDIR=str(tmp_path / "temporary"), PYTHONWARNINGS="error::ResourceWarning")
@@ -145,6 +147,7 @@ def test_exit_in_mid_epoch_is_silent(system, run, tmp_path):
     assert not list((tmp_path / "temporary").iterdir())
 
 
+@pytest.mark.slow
 def test_workers_end_when_the_main_process_is_killed(system, tmp_path):
     command = [sys.executable, "-c", "if 1:" + STUCK, "600"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as main_process:
@@ -169,6 +172,7 @@ THREADS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
 def test_workers_get_one_thread_unless_the_user_chose(run, monkeypatch):
     pytest.importorskip("cv2")
@@ -214,6 +218,7 @@ SPAWNED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_without_fork_the_dataset_is_pickled_once_for_each_change(system, run, method):
     if method not in multiprocessing.get_all_start_methods():
@@ -225,6 +230,7 @@ def test_without_fork_the_dataset_is_pickled_once_for_each_change(system, run, m
         assert imports == "2", "the main process's, and one for all workers and epochs"
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_batches_of_forked_ones(system):
     def history(**options):
         torch.manual_seed(0)
@@ -234,6 +240,7 @@ def test_spawned_workers_give_the_batches_of_forked_ones(system):
     assert history(multiprocessing_context="spawn") == history()
 
 
+@pytest.mark.slow
 def test_classes_from_a_notebook_work_with_spawn():
     source = """if 1:
         import unstall
@@ -254,6 +261,7 @@ def test_classes_from_a_notebook_work_with_spawn():
     assert done.stdout.split() == ["0", "2", "caught"], done.stderr
 
 
+@pytest.mark.slow
 def test_spawned_workers_do_not_share_a_generator_made_on_import(run):
     done = run("""
         import numpy as np, unstall
@@ -266,6 +274,7 @@ def test_spawned_workers_do_not_share_a_generator_made_on_import(run):
     assert done.stdout == "2\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_main_guard_is_named(system, run):
     done = run("""
         import unstall

@@ -52,6 +52,7 @@ def test_a_loader_keeps_the_marks_of_its_defaults():
         assert type(vars(opened("auto-loader"))[name]) is type(vars(today)[name]) is not int
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["accelerate-shard", "accelerate-dispatcher"])
 def test_loaders_that_accelerate_prepared(run, name):
     program = """
@@ -76,6 +77,7 @@ def test_a_bad_sample():
     assert (sample.index, repr(sample.error)) == (3, "ValueError('bad')")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", released.SEEDED)
 def test_a_seeded_run_repeats_the_saved_one(name):
     torch.manual_seed(0)

@@ -65,6 +65,7 @@ def test_an_unused_loader_has_an_empty_report():
     assert "no batch" in report._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_healthy_loader_has_no_finding_and_says_what_it_decided():
     rows = list(range(10))
     with unstall.DataLoader(rows, num_workers=1) as loader:
@@ -86,6 +87,7 @@ def test_a_report_stands_still_while_the_loader_goes_on():
     assert pickle.loads(pickle.dumps(report)).to_dict() == before[0]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
@@ -103,6 +105,7 @@ def test_waiting_for_storage_is_io_bound(options, advice):
     assert advice in report.findings[0].advice
 
 
+@pytest.mark.slow
 def test_computing_is_cpu_bound_and_the_line_is_named():
     with unstall.DataLoader(Apply(640, Blur()), 8, num_workers=1) as loader:
         for _ in range(4):  # on a busy core, one epoch may give too few looks at the stack
@@ -114,6 +117,7 @@ def test_computing_is_cpu_bound_and_the_line_is_named():
     assert int(finding.evidence.split("test_report.py:")[1].split()[0]) in (first + 1, first + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 4])
 def test_the_slow_index_is_named(threads):
     dataset = Apply(400, lambda index: time.sleep(1.5 if index == 207 else 0.001) or index)
@@ -123,6 +127,7 @@ def test_the_slow_index_is_named(threads):
     assert "indices: 207 (1." in finding.evidence
 
 
+@pytest.mark.slow
 def test_a_slow_key_that_is_a_path_is_named_whole():
     paths = [f"/data/train/images/{number}/a_picture_of_a_cat.jpg" for number in range(200)]
     dataset = Apply(1, lambda path: time.sleep(1.5 if path == paths[107] else 0.001))
@@ -130,6 +135,7 @@ def test_a_slow_key_that_is_a_path_is_named_whole():
         assert f"indices: {paths[107]!r} (1." in train(loader, step=0.02).findings[0].evidence
 
 
+@pytest.mark.slow
 def test_a_slow_collation_of_a_stream():
     with unstall.DataLoader(Shards(20), num_workers=1, collate_fn=lambda samples: burn(0.04)) as loader:
         assert kinds(train(loader))[0] == "slow-collate"
@@ -153,6 +159,7 @@ class Sharded(Whole):
         return iter(range(info.id, 40, info.num_workers))
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("dataset", "options", "expected"),
     [
@@ -224,6 +231,7 @@ def test_a_shuffle_that_repeats(shuffle, sets_epoch, trains, expected):
     assert faults(loader.report()) == expected
 
 
+@pytest.mark.slow
 def test_recording_is_bounded():
     events, loader = Events(), unstall.DataLoader(range(4))
 

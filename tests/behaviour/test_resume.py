@@ -153,6 +153,7 @@ def test_the_rest_of_the_run_is_exact(order, dataset, size, taken, workers, pers
     check_resume(*map(builder, workers), taken, 14)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("taken", [0, 1, 6, 7])
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("workers", [0, 2])
@@ -362,6 +363,7 @@ def test_another_shape_is_refused_in_mid_pass_only(other, words):
     assert len(rest(loader)) == len(loader)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
@@ -414,6 +416,7 @@ def shuffled_arrow_stream():
     return arrow_stream().shuffle(seed=1, buffer_size=1)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("taken", [0, 1, 3, 4, 6, 9])
 @pytest.mark.parametrize(
     ("stream", "size", "options"),

@@ -134,11 +134,13 @@ def run_beside_torch(load, collate_fn):
     return loader
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", DIFFERENT)
 def test_batches_stay_whole_if_a_copy_would_differ(name):
     assert decisions(run_beside_torch(*DIFFERENT[name]), "whole-batches")
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("name", ALIKE)
 def test_batches_are_shared_if_a_copy_will_do(name):
     assert not decisions(run_beside_torch(*ALIKE[name]), "whole-batches")

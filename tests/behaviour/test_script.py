@@ -119,6 +119,7 @@ def test_a_forked_child_does_not_return_to_the_caller(tmp_path):
     assert launch(tmp_path, "from unstall._startup.script import run_script; print(run_script('forks.py'))") == "0\n"
 
 
+@pytest.mark.slow
 def test_a_script_may_itself_use_unstall_before_it_imports_torch(tmp_path):
     source = """
         import os, sys

@@ -25,6 +25,7 @@ def assert_all_differ(drawn):
     assert len(drawn.unique()) == drawn.numel()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_draws_depend_on_neither_workers_nor_timing_nor_lifetime(system, shuffle):
     def run(load, **options):
@@ -47,6 +48,7 @@ class Noise:
         return self.generator.random()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "make",
     [
@@ -70,6 +72,7 @@ def test_stored_generators_are_seeded_each_with_its_own_stream(make):
     assert_all_differ(drawn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [None, False, True])
 @pytest.mark.parametrize("draw", [random.random, np.random.random, lambda: torch.rand((), dtype=torch.float64).item()])
 def test_a_generator_that_is_seldom_used_is_still_seeded(draw, persistent):

@@ -126,6 +126,7 @@ def test_hooks_of_every_kind_are_seen():
         assert not _torch.is_hooked(module)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize(
     "samples",
     [

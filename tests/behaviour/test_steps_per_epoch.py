@@ -16,6 +16,7 @@ WORKERS = [
 ]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("options", WORKERS, ids=str)
 @pytest.mark.parametrize(
     "dataset", [Apply(10), Apply(10, slowly()), torch.arange(10)], ids=["cheap", "expensive", "tensor"]
@@ -34,6 +35,7 @@ def test_the_stream_is_torchs_epochs_end_to_end(dataset, options, steps):
     assert len(loader) == len(iter(loader)) == steps
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("options", WORKERS, ids=str)
 def test_wrap_k_has_epoch_k_and_only_delivered_batches_count(options):
     dataset = Apply(8)

@@ -45,6 +45,7 @@ def samples(loader, epochs=2):
     return [sample for _ in range(epochs) for batch in loader for sample in batch]
 
 
+@pytest.mark.many_cases
 @every_kind
 def test_its_own_seed_counts(make):
     def run(seed):
@@ -86,6 +87,7 @@ def test_a_new_pair_does_not_inherit_the_parting_of_an_old_one():
         assert set(samples(loader, 1)) == expected
 
 
+@pytest.mark.slow
 @every_kind
 def test_what_worker_init_fn_seeds_does_not_depend_on_the_worker(make):
     """The first worker's seed is the one that the generator had."""
@@ -119,6 +121,7 @@ def test_one_that_a_class_holds_is_seeded():
     assert len(set(samples(loader_of(lambda _: Transform().generator.random())))) == 64
 
 
+@pytest.mark.many_cases
 @every_kind
 @pytest.mark.parametrize("seconds", [0, 0.002])
 def test_two_that_merely_start_alike_part_for_any_number_of_workers(make, seconds):
@@ -153,6 +156,7 @@ def test_parts_of_a_dataset_that_have_one_seed_are_loaded_once(kind):
     assert (starts(loader), decisions(loader, "reloaded")) == (1, [])
 
 
+@pytest.mark.many_cases
 @every_kind
 @pytest.mark.parametrize("seconds", [0, 0.001])
 def test_many_that_part_one_by_one_do_so_for_any_number_of_workers(make, seconds):
@@ -199,6 +203,7 @@ class Record:
         self.masks = [np.zeros(4)]
 
 
+@pytest.mark.slow
 def test_many_records_do_not_hide_a_deeper_generator():
     records = [Record() for _ in range(100_000)]
 
@@ -281,6 +286,7 @@ def test_a_dropped_loader_causes_no_such_warning():
     assert len(set(itertools.chain(*drawn))) == 3 * 32
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("persistent", [None, True, False])
 @pytest.mark.parametrize("between", [lambda generator, _: generator.random(), random.Random.seed], ids=["draw", "seed"])
 def test_a_resumed_run_has_the_same_draws_whatever_the_loop_does_between_epochs(persistent, between):
@@ -329,6 +335,7 @@ USES = {
 }
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 @pytest.mark.parametrize("kind", ["random", "RandomState", "Generator"])
 def test_any_first_use_finds_it_seeded(kind, use):
@@ -351,6 +358,7 @@ def test_a_stored_method_finds_it_seeded(kind):
     assert run(3) == run(1)
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("method", ["gauss", "randrange", "uniform", "betavariate"])
 def test_any_method_of_pythons_finds_it_seeded(method):
     def run(workers):

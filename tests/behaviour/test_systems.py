@@ -56,6 +56,7 @@ def test_the_source_uses_no_name_that_a_build_may_lack():
     assert [file.name for file in files if re.search(OPTIONAL_NAMES, file.read_text(), re.VERBOSE)] == []
 
 
+@pytest.mark.slow
 def test_a_python_built_on_old_headers_gets_all_of_linuxs_features(run):
     done = run(
         program("""
@@ -86,6 +87,7 @@ def test_a_c_library_without_the_functions_is_enough(monkeypatch):
 # Kernels that refuse
 
 
+@pytest.mark.slow
 @needs_seccomp
 @pytest.mark.parametrize(("call", "has_threads"), [("memfd_create", True), ("pidfd_open", False)])
 def test_a_call_that_the_kernel_refuses_is_logged_and_done_without(run, call, has_threads):
@@ -181,6 +183,7 @@ def test_closing_needs_no_poll_for_a_hang_up_alone(monkeypatch, is_stuck):
     loader.close()
 
 
+@pytest.mark.slow
 @needs_seccomp
 def test_memory_stays_bounded_where_pages_cannot_be_given_back(run):
     done = run(
@@ -262,6 +265,7 @@ def windows_files(monkeypatch, tmp_path):
     return lambda: list(tmp_path.glob("unstall-*/*"))
 
 
+@pytest.mark.slow
 def test_files_that_cannot_be_deleted_while_mapped_do_not_pile_up(windows_files, tmp_path):
     dataset = Apply(12, lambda index: torch.full((50_000,), index))
     loader = unstall.DataLoader(dataset, num_workers=1, mode="torch", persistent_workers=True)

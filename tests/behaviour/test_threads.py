@@ -50,6 +50,7 @@ def slow_server():
             server.shutdown()
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("batch_size", [2, 48])
 @pytest.mark.parametrize(("workers", "threads"), [(0, 16), (2, 8)])
 def test_many_requests_are_in_flight_and_the_order_holds(system, workers, threads, batch_size):
@@ -76,6 +77,7 @@ class AtOnce(Apply):
         return [-index for index in indices]
 
 
+@pytest.mark.many_cases
 @pytest.mark.parametrize("kind", [Apply, AtOnce])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
@@ -183,6 +185,7 @@ def fill_together(barrier):
     return torch.ones(60_000).sum().item()
 
 
+@pytest.mark.slow
 def test_a_datasets_own_threads_may_all_use_torch_first():
     def load(_):
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -200,6 +203,7 @@ def load_on_threads(workers):
     assert values(loader) == [60_000] * 8
 
 
+@pytest.mark.slow
 def test_a_workers_threads_may_all_use_torch_first():
     for _ in range(15):
         load_on_threads(1)

@@ -131,7 +131,7 @@ def history(options):
     return batches
 
 
-@settings(max_examples=300)
+@settings(max_examples=8 * settings().max_examples)  # without processes, examples are cheap
 @given(OPTIONS, st.integers(0, 1 << 30), st.sampled_from([0.02, 0.1]), st.sampled_from([1e-6, 5e-3]))
 def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, trouble, sample_seconds):
     options["in_order"] |= options["steps_per_epoch"] is not None

@@ -61,9 +61,10 @@ class BatchMaker:
         """Return the collated batch, or None if the fast fetcher declines."""
         stacker = self._worker.stacker
         stacker.write_to(self._region)
-        collated = fast_fetcher.fetch(keys, stacker.allocate)
-        stacker.write_to(None)
-        return collated
+        try:
+            return fast_fetcher.fetch(keys, stacker.allocate)
+        finally:
+            stacker.write_to(None)
 
     def _load(self, spec: BatchSpec, batch: int, preloaded: list[Any] | None, bad: Bad) -> tuple[Any, Any]:
         """Return what ``collate_fn`` is to be given, and the keys of those samples."""

@@ -134,6 +134,18 @@ def _prints_its_args(error: Exception) -> bool:
     return type(error).__str__ is BaseException.__str__
 
 
+class _Verbatim(str):
+    """Users' pickles of a worker's exception name this class, so it must keep its module and its name."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def verbatim(text: str) -> str:
+    """Return the text as a string that is its own repr. KeyError would otherwise print a traceback on one line."""
+    return _Verbatim(text)
+
+
 def warn_user(text: str) -> None:
     """Warn at the line that called into unstall, however many of its frames lie between."""
     stack_level = 1

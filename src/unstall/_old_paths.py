@@ -6,6 +6,7 @@ Pickles and cache files also hold paths that have not moved. ``tests/saved`` has
 import importlib
 import sys
 import types
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 # For each module that is gone: the names that pickles take from it, and their module and name today.
@@ -21,6 +22,7 @@ _MOVED: dict[str, dict[str, tuple[str, str]]] = {
     },
     "unstall._engine": {},
     "unstall._engine.tally": {"BadSample": ("unstall", "BadSample")},
+    "unstall._install": {"install": ("unstall", "install"), "uninstall": ("unstall", "uninstall")},
 }
 
 
@@ -41,4 +43,6 @@ class _MovedModule(types.ModuleType):
 def register() -> None:
     """Make the old paths importable. It is called once, when ``unstall`` is imported."""
     for name in _MOVED:
-        sys.modules[name] = _MovedModule(name)
+        module = _MovedModule(name)
+        module.__spec__ = ModuleSpec(name, loader=None)  # or ``importlib.util.find_spec`` would raise
+        sys.modules[name] = module

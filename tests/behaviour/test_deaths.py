@@ -174,6 +174,15 @@ def test_a_timeout_names_the_sample_and_shows_the_stack(system, tmp_path, option
         list(unstall.DataLoader(dataset, 8, num_workers=2, timeout=1.5, **options))
 
 
+@pytest.mark.slow
+def test_a_timeout_shows_the_stack_of_a_stuck_worker_init_fn(system, tmp_path):
+    loader = unstall.DataLoader(
+        Apply(4), num_workers=1, timeout=1.5, worker_init_fn=lambda _: wait_for_storage(tmp_path / "open")
+    )
+    with pytest.raises(RuntimeError, match=r"(?s)is starting:.*in wait_for_storage"):
+        list(loader)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the stack needs the GIL")
 def test_the_stack_is_shown_from_code_that_holds_the_gil():
     def decode(_index):

@@ -1,7 +1,9 @@
 """What earlier versions stored still opens, and a seeded run still gives the same draws."""
 
+import importlib.util
 import json
 import pickle
+import sys
 
 import pytest
 import torch
@@ -77,7 +79,21 @@ def test_a_bad_sample():
     assert (sample.index, repr(sample.error)) == (3, "ValueError('bad')")
 
 
-@pytest.mark.many_cases
+def test_a_bad_sample_from_a_worker():
+    (sample,) = opened("workers-bad-samples")
+    assert sample.index == 2
+    assert "dataset index 2" in str(sample.error)
+
+
+def test_the_public_functions():
+    assert opened("functions") == [getattr(unstall, name) for name in released.FUNCTIONS]
+
+
+def test_every_loaded_module_can_be_looked_up():
+    names = [name for name in sys.modules if name.startswith("unstall.")]
+    assert [importlib.util.find_spec(name).name for name in names] == names
+
+
 @pytest.mark.parametrize("name", released.SEEDED)
 def test_a_seeded_run_repeats_the_saved_one(name):
     torch.manual_seed(0)

@@ -136,8 +136,9 @@ def test_a_slow_key_that_is_a_path_is_named_whole():
 
 
 @pytest.mark.slow
-def test_a_slow_collation_of_a_stream():
-    with unstall.DataLoader(Shards(20), num_workers=1, collate_fn=lambda samples: burn(0.04)) as loader:
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_collation_of_a_stream(workers):
+    with unstall.DataLoader(Shards(20), num_workers=workers, collate_fn=lambda samples: burn(0.04)) as loader:
         assert kinds(train(loader))[0] == "slow-collate"
 
 

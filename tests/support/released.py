@@ -19,6 +19,8 @@ from torch.utils import data
 
 import unstall
 
+FUNCTIONS = ("cache", "install", "pack", "prefetch", "uninstall")
+
 
 class Label:
     def __init__(self, name):
@@ -69,6 +71,8 @@ def write_pickles(folder):
     unstall.install()
     installed = data.DataLoader(range(4), 2, num_workers=1)
     list(installed)
+    skipping = unstall.DataLoader(OneBad(), 2, num_workers=1, on_error="skip")
+    list(skipping)
     samples = {
         "packed-list": unstall.PackedList(things()),
         "packed-strings": unstall.PackedList(["a", "bc"]),
@@ -79,6 +83,8 @@ def write_pickles(folder):
         "sized-prefetch": unstall.prefetch([1, 2]),
         "prefetch": unstall.prefetch(iter([1, 2])),
         "bad-sample": unstall.BadSample(3, ValueError("bad")),
+        "workers-bad-samples": skipping.bad_samples,
+        "functions": [getattr(unstall, name) for name in FUNCTIONS],
     }
     for name, sample in samples.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(sample))

@@ -36,7 +36,7 @@ class Executor(Protocol):
 
 
 def try_wider_replacements(request: BatchRequest, outcome: object, bad: Sized, cursor: SamplerCursor) -> bool:
-    """If a batch failed because all its samples were bad, give its request a wider choice of replacements.
+    """If a batch failed because all its samples were bad, let it take replacements from more than one other batch.
 
     Returns True if it did, and the caller then loads the batch again. That happens at most once for each request.
     """

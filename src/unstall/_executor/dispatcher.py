@@ -102,7 +102,8 @@ class Dispatcher:
     def refill(self, lazily: bool = False) -> None:
         """Plan batches to fill the buffer, and send their tasks to the workers.
 
-        Code that has not run since the last step is slow to run again, so `lazily` lets room for several add up first.
+        With `lazily`, it plans only once there is room for several. After a training step the CPU's caches are cold, so
+        one call for several batches is cheaper than a call for each.
         """
         scheduler = self.scheduler
         self._set_horizon()

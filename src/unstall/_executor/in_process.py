@@ -188,7 +188,9 @@ class InProcessExecutor:
         finally:
             self._own_stream.stage = "spent" if self._stream.exhausted else "going"
         seconds = perf_counter() - start
-        self._events.worked(Cost(loading=seconds, total=seconds, cpu=thread_time() - cpu_start), None)
+        collating = self._stream.collating_seconds
+        cost = Cost(loading=seconds - collating, total=seconds, collating=collating, cpu=thread_time() - cpu_start)
+        self._events.worked(cost, None)
         return batch
 
     def _load(self, request: BatchRequest) -> Any:

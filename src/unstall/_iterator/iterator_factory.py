@@ -61,7 +61,7 @@ class IteratorFactory(NotInspected):
             try:
                 state.is_busy = True
                 if settings.persistent and iterator is None and not self.reuses_persistent_workers:
-                    self._leave_persistent_workers()
+                    self._release_persistent_workers()
                 source = self._open_source(settings, transfer, steps)
             except Exception as error:
                 name_limit(error)
@@ -84,7 +84,7 @@ class IteratorFactory(NotInspected):
             self.iterators_with_workers.add(iterator)
         return iterator
 
-    def _leave_persistent_workers(self) -> None:
+    def _release_persistent_workers(self) -> None:
         """Make the next pass draw a seed and start workers, as torch's ``_get_iterator()`` does.
 
         The earlier workers stay with their iterator.

@@ -5,19 +5,12 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-from unstall._errors import UserCodeError, add_note, is_fatal, text_of
+from unstall._errors import UserCodeError, add_note, is_fatal, text_of, verbatim
 from unstall._system.causes import limit_behind
 from unstall._transport.pickling import dumps
 
 # Exceptions such as OSError and UnicodeError print one of these in place of their arguments.
 _TEXT_ATTRIBUTES = ("strerror", "msg", "message", "reason")
-
-
-class _Verbatim(str):
-    """A string that is its own repr. KeyError prints the repr of its argument, which puts a traceback on one line."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 class Failure(NamedTuple):
@@ -53,7 +46,7 @@ class Failure(NamedTuple):
         If the class prints neither its arguments nor a usual attribute, the context becomes a note.
         """
         error = self._unpickle()
-        error.args = (_Verbatim(f"{self.text}\n\n{self.context}"),)
+        error.args = (verbatim(f"{self.text}\n\n{self.context}"),)
         for name in _TEXT_ATTRIBUTES:
             if not self._shows_context(error):
                 self._try_context_in_attribute(error, name)

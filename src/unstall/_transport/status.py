@@ -5,6 +5,7 @@ Each worker has a row of 64-bit words:
 
     cells            one word each: the id of a task that the worker has taken, or 0
     thread statuses  three words each: TASK, BATCH and POSITION
+    pid              one word: the worker's process id, or 0 until it can show its stacks
 """
 
 import ctypes
@@ -51,9 +52,9 @@ class WorkerStatus:
 
     def __init__(self, words: memoryview, threads: int) -> None:
         cell_count = _cell_count(threads)
-        self._words = words
+        self._words = words[: _word_count(threads)]
         self.cells = [words[index : index + 1] for index in range(cell_count)]
-        starts = range(cell_count, _word_count(threads), _WORDS_PER_THREAD)
+        starts = range(cell_count, _word_count(threads) - 1, _WORDS_PER_THREAD)
         self.thread_statuses = [words[start : start + _WORDS_PER_THREAD] for start in starts]
 
     @classmethod
@@ -81,6 +82,14 @@ class WorkerStatus:
         """The size of a block with a row for every worker that there may come to be."""
         return _row_bytes(config.threads) * config.max_workers
 
+    @property
+    def pid(self) -> int:
+        return self._words[-1]
+
+    @pid.setter
+    def pid(self, pid: int) -> None:
+        self._words[-1] = pid
+
     def clear(self) -> None:
         """Set every word to 0, which shows no task."""
         self._words[:] = memoryview(bytes(self._words.nbytes)).cast("q")
@@ -102,7 +111,7 @@ def _cell_count(threads: int) -> int:
 
 
 def _word_count(threads: int) -> int:
-    return _cell_count(threads) + _WORDS_PER_THREAD * (threads + 1)
+    return _cell_count(threads) + _WORDS_PER_THREAD * (threads + 1) + 1
 
 
 def _row_bytes(threads: int) -> int:

@@ -26,7 +26,7 @@ from unstall._pool.monitoring import WorkerStatuses, user_stacks
 from unstall._system import kernel
 from unstall._system.causes import suspected_limits
 from unstall._transport.arena import Arena
-from unstall._transport.messages import Reply, Started, Task, UserObjects, WorkerConfig
+from unstall._transport.messages import Reply, Task, UserObjects, WorkerConfig
 from unstall._transport.status import Activity
 from unstall._transport.wire import decode_reply, decode_task, encode_task
 from unstall._worker.handles import remember_offsets
@@ -127,7 +127,6 @@ class LinuxPool:
         self._statuses = statuses
         self._environment = environment
         self._has_had_reply = False
-        self._pids: dict[int, int] = {}  # of the workers that have said `Started`
         self._backed_up: set[_QueueWriter] = set()
         self._id = next(_pool_ids)
         opened = _OpenDescriptors()
@@ -158,7 +157,6 @@ class LinuxPool:
         self._poller.register(self._replies, select.POLLIN)
 
     def start_worker(self, worker: int) -> None:
-        self._pids.pop(worker, None)
         old_queue = self._private_queues.pop(worker, None)
         if old_queue is not None:
             self._backed_up.discard(old_queue)
@@ -183,13 +181,14 @@ class LinuxPool:
 
     def stack(self, worker: int) -> str:
         """Signal the worker to write its stacks to its private queue. That works even if native code holds the GIL."""
-        if worker not in self._pids:
+        pid = self._statuses.of(worker).pid
+        if not pid:
             return ""
         end = self._private_queues[worker].end
         while packets.receive(end):  # a late answer to an earlier signal
             pass
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pids[worker], STACK_SIGNAL)
+            os.kill(pid, STACK_SIGNAL)
         return user_stacks(_read_stack_dump(end))
 
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
@@ -229,10 +228,7 @@ class LinuxPool:
         while payload := packets.receive(self._replies):
             self._has_had_reply = True
             self._fork_server.has_started_a_worker = True
-            reply = decode_reply(payload)
-            replies.append(reply)
-            if type(reply) is Started:
-                self._pids[reply.worker] = reply.pid
+            replies.append(decode_reply(payload))
         return replies
 
     def close(self) -> None:

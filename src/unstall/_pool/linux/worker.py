@@ -73,6 +73,7 @@ def run_worker(
         faulthandler.register(STACK_SIGNAL, descriptors.private_queue.fileno(), all_threads=True)
         memfd = descriptors.arena.fileno()
         status = WorkerStatus.open(config, worker_id, memfd)
+        status.pid = os.getpid()  # only now, since the signal would have killed it
         serve(load, config, worker_id, memfd, status, link, forked=user_objects is not None)
 
 

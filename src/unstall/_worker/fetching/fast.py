@@ -1,4 +1,4 @@
-"""The one entry to the shortcuts in fetching. Each gives exactly the usual result in less time, or else declines.
+"""The shortcuts in fetching. Each gives exactly the usual result in less time, or else declines.
 
 `gather` makes a whole batch without loading its samples one by one. `normalising` speeds up two of torchvision's
 transforms within the loading of a sample.

@@ -4,6 +4,7 @@ The functions that load by index, and `collate`, raise the user's exception wrap
 """
 
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 from unstall._errors import UserCodeError, name_index, name_indices
@@ -107,6 +108,7 @@ class StreamBatches:
         self.begun = False  # a batch has been asked for
         self.exhausted = False  # the dataset has given its last item
         self.in_mid_batch = False  # items may have been read that no batch has delivered; it stays so after Ctrl-C
+        self.collating_seconds = 0.0  # of the latest batch
 
     def __next__(self) -> Any:
         size = self._batch_size or 1
@@ -128,7 +130,10 @@ class StreamBatches:
             self.exhausted = True
             if not items or self._drop_last:
                 raise StopIteration
-        return self._collate(items)
+        start = perf_counter()
+        batch = self._collate(items)
+        self.collating_seconds = perf_counter() - start
+        return batch
 
     @calls_user_code("collating")
     def _collate(self, items: list[Any]) -> Any:

@@ -18,8 +18,8 @@ class Report:
     It stands as it was when ``report()`` was called.
     """
 
-    def __init__(self, diagnosis: Diagnosis) -> None:
-        self._diagnosis = diagnosis
+    def __init__(self, case: Diagnosis) -> None:
+        self._diagnosis = case
 
     @property
     def wait_share(self) -> float:

@@ -62,7 +62,7 @@ def _decode(outcome: EncodedBatch | Uncollated, slot: Slot) -> Any:
             for sample, sample_slot in zip(outcome.samples, outcome.slots, strict=True)
         ]
         return fetch.in_main_process(fetch.collate, _default_collate, samples, outcome.keys)
-    batch = outcome.decode(slot.address, slot.fetch)
+    batch = outcome.decode(slot.address, slot.lend_or_locate)
     slot.undelivered = max(0, slot.undelivered - 1)
     return batch
 

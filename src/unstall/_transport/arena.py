@@ -68,11 +68,11 @@ class Slot:
         self._arena.abandoned.add(self.block)
 
     def locate(self, start: int, size: int) -> int:
-        """Like `fetch`, but it never lends: the result is always an address to copy from."""
+        """Like `lend_or_locate`, but it never lends: the result is always an address to copy from."""
         return self.address + start
 
-    def fetch(self, start: int, size: int) -> int | npt.NDArray[np.uint8]:
-        """Give the bytes of one tensor to `EncodedBatch.open`.
+    def lend_or_locate(self, start: int, size: int) -> int | npt.NDArray[np.uint8]:
+        """Give the bytes of one tensor to `EncodedBatch.decode`.
 
         If they are lent, the result is an array that keeps this slot alive. Otherwise it is an address to copy from.
         """

@@ -31,17 +31,17 @@ class EncodedBatch(NamedTuple):
     pickled: Span  # the pickle
     spans: list[Span]  # the bytes of each tensor and array, in the order in which the pickle asks for them
 
-    def decode(self, address: int, fetch: Callable[[int, int], ByteSource]) -> Any:
+    def decode(self, address: int, get_bytes: Callable[[int, int], ByteSource]) -> Any:
         """Rebuild the value from the block that is mapped at `address`.
 
-        `fetch` is called with the offset and the size of each tensor, and decides whether it is copied or lent.
+        `get_bytes` takes the offset and the size of each tensor, and decides whether it is copied or lent.
         """
         if isinstance(self.pickled, bytes):
             pickled: bytes | memoryview = self.pickled
         else:
             offset, size = self.pickled
             pickled = view_of(address + offset, size)
-        buffers = [span if isinstance(span, bytes) else fetch(*span) for span in self.spans]
+        buffers = [span if isinstance(span, bytes) else get_bytes(*span) for span in self.spans]
         return pickle.loads(pickled, buffers=buffers)
 
 

@@ -3,14 +3,13 @@
 import ctypes
 import itertools
 import re
-import sys
-import traceback
 from types import FrameType
 
 from unstall._transport.arena import Arena
 from unstall._transport.messages import WorkerConfig
 from unstall._transport.status import WorkerStatus
 from unstall._util import package
+from unstall._util.live_frames import current_stacks
 from unstall._util.user_calls import is_declared
 
 _FRAME = re.compile(r'^  File "(?P<file>.*)", line \S+ in (?P<function>.*)$', re.MULTILINE)
@@ -42,14 +41,13 @@ class WorkerStatuses:
 
 
 def dump_stacks() -> str:
-    """The stacks of this process's threads, as faulthandler prints them."""
-    return "\n\n".join(map(_format_stack, sys._current_frames().values()))
+    """The stacks of this process's other threads, as faulthandler prints them."""
+    return "\n\n".join(map(_format_stack, current_stacks().values()))
 
 
-def _format_stack(innermost: FrameType) -> str:
+def _format_stack(stack: list[FrameType]) -> str:
     return "\n".join(
-        f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}'
-        for frame, line in traceback.walk_stack(innermost)
+        f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}' for frame in stack
     )
 
 

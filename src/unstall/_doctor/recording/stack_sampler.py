@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unstall._doctor.recording import vitals
 from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation
 from unstall._doctor.recording.stacks import read_stack
+from unstall._util.live_frames import LocalsReader, current_stacks
 
 # The seconds between two looks. A look costs up to 0.4 ms in a virtual machine, mostly to wake up. So the period grows
 # from the minimum to the maximum, and falls back when a task is late.
@@ -79,6 +80,7 @@ class StackSampler:
         self._in_worker = in_worker
         self._between_tasks = between_tasks
         self._vitals_reader = vitals.VitalsReader(self.thorough)
+        self._variables = LocalsReader()
         self._current_samples: dict[int, SampleTiming] = {}  # by thread
 
         self._task_began: float | None = None  # None between tasks
@@ -115,6 +117,8 @@ class StackSampler:
             self._usual_task_seconds = seconds
         if self._current_samples:
             self._finish_sample(self._task_thread)
+        if not self._in_worker or self._thread_count == 1:  # no other thread's frames have been read
+            self._variables.clear()
         if not self._in_worker:
             self._set_fast_switching(False)
 
@@ -168,6 +172,7 @@ class StackSampler:
                 last_active = now
         if self._in_worker:
             self._set_fast_switching(False)
+        self._variables.clear()
         self._sampling_pid = None
 
     def _next_period(self, now: float) -> float:
@@ -181,9 +186,9 @@ class StackSampler:
 
     def _look(self, now: float, last_look: float, pause: float, task_began: float | None) -> bool:
         """Reads the stacks once. Returns whether any thread was loading."""
-        frames = sys._current_frames()
-        del frames[_thread.get_ident()]  # it would be a cycle, and keep every stack alive
-        self._thread_count = len(frames)
+        stacks = current_stacks()
+        self._variables.keep_only(stacks.values())
+        self._thread_count = len(stacks)
 
         # How long a sample that is seen for the first time has run. A look comes late if a call held the GIL.
         overslept = now - last_look - pause
@@ -195,10 +200,10 @@ class StackSampler:
             initial_seconds = min(initial_seconds, now - max(last_look, task_began))
 
         saw_loading = False
-        for thread, frame in frames.items():
+        for thread, stack in stacks.items():
             key = None
             if self._in_worker or thread == self._task_thread:
-                location, key = read_stack(frame)
+                location, key = read_stack(stack, self._variables)
                 if location is not None:
                     self.sightings.append(Sighting(now, location))
                     saw_loading = True

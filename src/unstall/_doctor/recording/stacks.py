@@ -2,12 +2,12 @@
 
 import operator
 import reprlib
-import traceback
 from types import FrameType
 from typing import Any
 
 from unstall._doctor.recording.frames import is_user_frame, location_of
 from unstall._doctor.recording.records import CodeLocation
+from unstall._util.live_frames import LocalsReader
 from unstall._util.user_calls import declaration_of
 
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
@@ -19,36 +19,36 @@ _KEY_REPR.maxstring = _MAX_KEY_LENGTH
 _KEY_REPR.maxother = _MAX_KEY_LENGTH
 
 
-def read_stack(innermost: FrameType) -> tuple[CodeLocation | None, int | str | None]:
+def read_stack(stack: list[FrameType], variables: LocalsReader) -> tuple[CodeLocation | None, int | str | None]:
     """Returns where a thread is, and the dataset index that it is loading, if that is on the stack.
 
     Both are None unless the thread is in the dataset or in ``collate_fn``. The line is the innermost that the user
     wrote, or else the innermost of all.
     """
     inner_frames: list[FrameType] = []
-    for frame, _ in traceback.walk_stack(innermost):
+    for frame in stack:
         call = declaration_of(frame.f_code)
         if call is None or call.purpose == "other":
             inner_frames.append(frame)
             continue
         key = None
         if call.key_variable is not None:
-            key = frame.f_locals.get(call.key_variable)
-        shown = next(filter(is_user_frame, inner_frames), innermost)
+            key = variables.read(frame, call.key_variable)
+        shown = next(filter(is_user_frame, inner_frames), stack[0])
         location = CodeLocation(
             collating=call.purpose == "collating",
             line=f"{location_of(shown)} in {shown.f_code.co_name}",
-            transform=_innermost_transform(inner_frames),
+            transform=_innermost_transform(inner_frames, variables),
         )
         return location, _plain_key(key)
     return None, None
 
 
-def _innermost_transform(frames: list[FrameType]) -> str | None:
+def _innermost_transform(frames: list[FrameType], variables: LocalsReader) -> str | None:
     for frame in frames:
         if frame.f_code.co_name not in _TRANSFORM_METHODS:
             continue
-        transform = frame.f_locals.get("self")
+        transform = variables.read(frame, "self")
         if transform is not None:
             return type(transform).__name__
     return None

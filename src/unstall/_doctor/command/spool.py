@@ -115,7 +115,11 @@ class Spool:
         return records
 
     def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        """Renames the folder first, since a process that saves meanwhile would put a file in it and so keep it."""
+        folder = self._folder
+        with contextlib.suppress(OSError):
+            folder = folder.rename(f"{folder}-removed")
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_alive(pid: int) -> bool:

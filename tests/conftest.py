@@ -19,7 +19,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=6, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("slow", settings.get_profile("quick"), max_examples=40)
-settings.register_profile("random", settings.get_profile("quick"), derandomize=False, max_examples=500)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=500)
 
 CASE_STEP = 5  # without --slow, a test that is marked `many_cases` runs every fifth of its cases
 

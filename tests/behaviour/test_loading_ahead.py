@@ -167,7 +167,7 @@ def test_nothing_crosses_the_boundary_without_lasting_workers(diary, options):
 @pytest.mark.many_cases
 @pytest.mark.parametrize("collate_fn", [None, torch.tensor])
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: data.Subset(dataset, range(64))])
-def test_workers_share_a_expensive_batch(system, collate_fn, wrap):
+def test_workers_share_an_expensive_batch(system, collate_fn, wrap):
     loader = unstall.DataLoader(wrap(Apply(64, slowly(pid, 0.004))), 16, num_workers=3, collate_fn=collate_fn)
     list(loader)
     assert max(len(batch.unique()) for batch in loader) > 1

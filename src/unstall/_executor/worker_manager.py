@@ -31,7 +31,7 @@ class WorkerManager:
         self._clock = clock
         self._arena: Arena | None = None
         self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
-        self._lasting_part: object = None  # of the latest factory, held so that the next one starts sooner
+        self._reusable_part: object = None  # of the latest factory, held so that the next one starts sooner
         self._start_reason = "the first epoch"  # for the report, when workers next start
 
         # The factory whose workers stay, and those workers: shared ones have a dispatcher, and others a supervisor.
@@ -62,7 +62,7 @@ class WorkerManager:
             self.cost_model.round_trips = RoundTripEstimator()
         factory = WorkerFactory(inspection, policy, self._arena, self._events, self.cost_model.round_trips)
         self._all_factories.add(factory)
-        self._lasting_part = factory.reusable_part
+        self._reusable_part = factory.reusable_part
         if policy.keeps_workers:
             self._factory = factory
         elif policy.why_not_keep:
@@ -150,7 +150,7 @@ class WorkerManager:
     def close(self) -> None:
         """Stop all workers and free the shared memory. A later epoch can start anew."""
         self.stop("the loader was closed")
-        self._lasting_part = None
+        self._reusable_part = None
         if self._arena is not None:
             self._arena.close()
             self._arena = None

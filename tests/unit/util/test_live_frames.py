@@ -3,8 +3,8 @@
 import contextlib
 import gc
 import queue
-import sys
 import threading
+import traceback
 import weakref
 
 import pytest
@@ -57,19 +57,12 @@ def test_a_read_frees_no_value_of_the_read_before():
     with holding_thread() as (thread, give):
         give(Value())
         first = weakref.ref(reader.read(frame_of_hold(thread), "held"))
-        weakref.finalize(first(), lambda: freed_in.extend(frame.f_code.co_name for frame in callers()))
+        weakref.finalize(first(), lambda: freed_in.extend(frame.name for frame in traceback.extract_stack()))
         give(2)
         reader.keep_only(current_stacks().values())
         assert reader.read(frame_of_hold(thread), "held") == 2
     assert "read" in freed_in
     assert "_without_collection" not in freed_in
-
-
-def callers():
-    frame = sys._getframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def test_the_values_of_a_frame_that_has_returned_are_released():

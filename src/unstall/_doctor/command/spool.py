@@ -115,7 +115,7 @@ class Spool:
         return records
 
     def remove(self) -> None:
-        """Renames the folder first, since a process that saves meanwhile would put a file in it and so keep it."""
+        """Deletes the folder. It is renamed first, or a process that saves meanwhile would leave a file in it."""
         folder = self._folder
         with contextlib.suppress(OSError):
             folder = folder.rename(f"{folder}-removed")

@@ -21,9 +21,26 @@ _DEFAULT_COLLATORS = {
 }
 
 
-def publish_worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> None:
-    """Set what ``get_worker_info()`` returns in this process."""
-    worker._worker_info = worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
+class _WatchedWorkerInfo(worker.WorkerInfo):
+    """Calls `on_identity_read` whenever the worker's id or seed is read."""
+
+    on_identity_read: Callable[[], None]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("id", "seed"):
+            _WatchedWorkerInfo.on_identity_read()
+        return super().__getattribute__(name)
+
+
+def publish_worker_info(
+    worker_id: int, workers: int, seed: int, dataset: Any, on_identity_read: Callable[[], None] | None = None
+) -> None:
+    """Set what ``get_worker_info()`` returns in this process. The callback is told when its id or seed is read."""
+    info_class = worker.WorkerInfo
+    if on_identity_read is not None:
+        _WatchedWorkerInfo.on_identity_read = on_identity_read
+        info_class = _WatchedWorkerInfo
+    worker._worker_info = info_class(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
 
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:

@@ -369,15 +369,15 @@ def test_freed_memory_goes_back_though_only_one_batch_was_large():
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_no_memory_for_a_samples_row_fails_its_batch_alone(monkeypatch, on_error):
-    latest, populate = [None], Mapping.populate
+    latest, populate = np.zeros(1 << 10, int), Mapping.populate  # too large for a worker to see it change
 
     def load(index):
-        latest[0] = index
+        latest[-1] = index
         return ramp(index)
 
     def populate_or_fail(*arguments):
-        if latest[0] == 21:
-            latest[0] = None
+        if latest[-1] == 21:
+            latest[-1] = 0
             raise MemoryError("used up")
         populate(*arguments)
 

@@ -91,8 +91,8 @@ def test_loading_again_for_a_late_draw_does_not_edit_a_sample_twice(persistent):
     boxes = np.ones(1000)
 
     def load(index):
-        boxes[index] *= 2
-        return boxes[index] + (random.random() * 0 if index == 900 else 0)
+        boxes[-1 - index] *= 2  # not at the sample's own index, where a worker would see it at once
+        return boxes[-1 - index] + (random.random() * 0 if index == 900 else 0)
 
     loader = unstall.DataLoader(Apply(1000, load), 10, num_workers=1, persistent_workers=persistent)
     assert values(loader) + values(loader) == [2] * 2000

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from unstall._config.settings import Settings
 from unstall._transport.encoding import EncodedBatch
-from unstall._transport.messages import Collate, Cost, Done, Exited, LoadBatches, Started
+from unstall._transport.messages import Collate, CopyFacts, Cost, Done, Exited, LoadBatches, Retire, Started
 from unstall._transport.status import Activity, TaskPosition
 
 KILLED = -9  # the exit code after SIGKILL
 FIRST_PID = 1000
+UNCHANGED = CopyFacts()
 
 
 def make_settings(**changes):
@@ -81,14 +82,14 @@ def keys_loaded_by(task):
     return task.keys
 
 
-def finish(task, sample_seconds=0.0):
+def finish(task, sample_seconds=0.0, facts=UNCHANGED):
     """A worker's answer, if each sample is its own index and a batch is a list of them."""
     if isinstance(task, Collate):
-        return Done(task.id, [_encode(task.batch.keys)], Cost(largest=100))
+        return Done(task.id, [_encode(task.batch.keys)], Cost(largest=100), facts=facts)
     outcomes = [batch.keys for batch in task.batches] if isinstance(task, LoadBatches) else task.keys
     samples = len(keys_loaded_by(task))
     seconds = samples * sample_seconds
-    return Done(task.id, list(map(_encode, outcomes)), Cost(samples, seconds, 0.0, seconds, 100))
+    return Done(task.id, list(map(_encode, outcomes)), Cost(samples, seconds, 0.0, seconds, 100), facts=facts)
 
 
 def _encode(value):
@@ -116,11 +117,13 @@ class FakePool:
         self.started = []  # the workers, each as often as it was started
         self.exit_code_at_start = None  # if set, a new worker dies before it says `Started`
         self.closed = False
+        self.retiring = set()
+        self.stop_seconds = None
         self._clock = clock
         self._respond = respond
         self._activities = {}
         for worker in range(config.workers):
-            self.start_worker(worker)
+            self.start_worker(worker, config.base_seed)
 
     # What the test does
 
@@ -145,9 +148,10 @@ class FakePool:
 
     # The interface of a pool
 
-    def start_worker(self, worker):
+    def start_worker(self, worker, base_seed):
         self.started.append(worker)
         self._activities.pop(worker, None)
+        self.retiring.discard(worker)
         if self.exit_code_at_start is None:
             self.replies.append(Started(worker, FIRST_PID + worker, None))
         else:
@@ -161,6 +165,9 @@ class FakePool:
 
     def submit(self, task, worker=None, urgent=False):
         assert not self.closed
+        if isinstance(task, Retire):
+            self.retiring.add(worker)
+            return
         submission = Submission(task, worker, urgent)
         self.submissions.append(submission)
         self.queued[task.id] = submission
@@ -175,11 +182,17 @@ class FakePool:
         for submission in list(self.queued.values()):
             if submission.task.id in self.queued:
                 self._respond(self, submission.task)
+        for worker in self.retiring - {submission.worker for submission in self.queued.values()}:
+            self.retiring.remove(worker)
+            self.replies.append(Exited(worker, FIRST_PID + worker, 0))
         replies = self.replies
         self.replies = []
         if not replies:
             self._clock.now += timeout
         return replies
+
+    def stop_after(self, seconds):
+        self.stop_seconds = seconds
 
     def close(self):
         self.closed = True
@@ -187,6 +200,8 @@ class FakePool:
 
 class FakeLauncher:
     """Starts fake pools, and keeps them for the test to look at."""
+
+    renews_workers = True
 
     def __init__(self, clock, respond):
         self.pools = []

@@ -42,7 +42,10 @@ class Delivery:
     def start_transfers(self, upcoming: Iterable[Any]) -> None:
         """Start to transfer the next batches, as far as they are finished. Each has an `outcome` and a `slot`."""
         assert self._transfer is not None
-        for batch in itertools.islice(upcoming, TRANSFERS_AHEAD):
+        batches = list(itertools.islice(upcoming, TRANSFERS_AHEAD))
+        for reloaded in self._started.keys() - {id(batch.outcome) for batch in batches}:
+            del self._started[reloaded]
+        for batch in batches:
             encoded = batch.outcome
             if not isinstance(encoded, EncodedBatch):
                 return

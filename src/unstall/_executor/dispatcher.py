@@ -1,32 +1,40 @@
-"""Connects the scheduler to workers that share the loading, and recovers when they cannot give an exact result.
+"""Connects the scheduler to workers that seed each sample, and recovers when they cannot give an exact result.
 
-cursor --> planner --> scheduler --tasks--> supervisor --> workers
-                           ^-----answers--------'
+cursor --> planner --> scheduler --tasks--> router --> supervisor --> workers
+                           ^-----answers-------------------'
 """
 
+import math
 from collections.abc import Callable
 
 from unstall import _system, _torch
+from unstall._doctor.recording.records import DecisionKind, Trace
+from unstall._errors import warn_user
+from unstall._executor.memory_watch import MemoryWatch
 from unstall._executor.planner import Planner
+from unstall._executor.router import Router
 from unstall._executor.scheduling.autoscaler import Autoscaler, Capacity
 from unstall._executor.scheduling.cost_model import CostModel
 from unstall._executor.scheduling.records import Batch
 from unstall._executor.scheduling.scheduler import Scheduler
 from unstall._executor.scheduling.sizing import Limits
 from unstall._executor.worker_factory import WorkerFactory
-from unstall._pool.supervisor import Supervisor, Wait
+from unstall._pool.supervisor import Wait
 from unstall._sampling import paired_loaders
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import PassOrigin
 from unstall._sampling.reader import BatchRequest
 from unstall._system.topology import local_ranks
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Collate, Done, Retry
+from unstall._transport.messages import CopyFacts, Done, FirstDraws, Retry
 
 _EXTRA_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
 # Each growth of "auto" may take this share of the free memory, since young workers have yet to grow.
 _WORKERS_MEMORY_SHARE = 0.25
 _MIN_WORKER_BYTES = 16 << 20
+_REVIEW_EVERY_BATCHES = 32
+# Idle workers stop this long after they have become too old to be kept, so that an epoch never meets their end.
+_IDLE_MARGIN_SECONDS = 2.0
 
 
 class Dispatcher:
@@ -52,18 +60,35 @@ class Dispatcher:
         self.has_timed_out = False  # if so, these workers should not serve another pass
         self._cost_model = cost_model
         self._autoscaler = autoscaler
-        self._has_served_pass = False
+        self._is_resting = False
+        self._must_warn_of_resume = False  # if loading turns out to change the dataset
+        self._reported: set[str] = set()  # the reasons of the decisions that are reported only once
         # Nothing is loaded beyond the epoch from live data, or by workers that will not stay.
         self._stops_at_epoch_end = factory.inspection.fingerprint.has_shared_memory or not factory.policy.keeps_workers
 
-        self.supervisor = self._start_workers(reason)
+        self._start_workers(reason)
         self.scheduler = Scheduler(cost_model, _limits_for(factory, self.supervisor.workers), factory.arena.take)
+        self._follow_facts()
         self.scheduler.tasks.tie_groups = cursor.stored_seeds.groups
-        self._planner = Planner(self.scheduler, factory)
+        self._planner = Planner(self.scheduler, factory, clock)
 
     def is_usable(self) -> bool:
         """Return whether its workers are fit to serve another pass."""
         return not self.supervisor.closed and not self.has_timed_out
+
+    def rest(self) -> None:
+        """Note that no epoch is under way. The workers then stop by themselves once they are too old to be kept."""
+        factory = self.factory
+        seconds_left = factory.inspection.made_at + factory.max_age - self.clock()
+        if factory.policy.keeps_workers and math.isfinite(seconds_left):
+            self._is_resting = True
+            self.supervisor.stop_after(max(0.0, seconds_left) + _IDLE_MARGIN_SECONDS)
+
+    def wake(self) -> None:
+        """Take back `rest`, before their age is looked at."""
+        if self._is_resting:
+            self._is_resting = False
+            self.supervisor.stop_after(None)
 
     # Serving a pass
 
@@ -71,11 +96,12 @@ class Dispatcher:
         """Serve this cursor from now on, keeping whatever was rightly loaded ahead for it."""
         scheduler = self.scheduler
         planner = self._planner
+        self.wake()
         self.cursor = cursor
+        self._must_warn_of_resume = cursor.resumed is not None and cursor.delivered > 0
         have_seeds_changed = cursor.stored_seeds.begin(is_repeat=not origin.fresh)
         if have_seeds_changed:
-            self._restart_workers("a generator of the dataset was seeded or drawn from")
-            scheduler.reload(is_stale=lambda _: True)
+            self._restart_workers("a generator of the dataset was seeded or drawn from", reloads_all=True)
             scheduler.tasks.tie_groups = cursor.stored_seeds.groups
         if not cursor.window:
             cursor.advance()
@@ -84,9 +110,9 @@ class Dispatcher:
         self._set_horizon()
         scheduler.begin_pass(origin.pass_info)
         was_predicted = planner.begin_pass(origin, cursor)
-        if self._has_served_pass and self.factory.loading_changes_dataset and not self.factory.policy.keeps_state:
-            self._restart_workers("loading changes the dataset, so each epoch starts with fresh workers")
-        self._has_served_pass = True
+        why_clean = self.factory.why_needs_clean_workers
+        if why_clean is not None and not was_predicted and self._router.has_used_workers():
+            self._restart_workers(f"{why_clean}, so each epoch starts with clean workers")
 
         planner.reserve_depth()
         for request in cursor.window:
@@ -98,6 +124,7 @@ class Dispatcher:
         planner.start_predicting(cursor, was_predicted)
         scheduler.sizing.update()
         self.refill()
+        self.factory.inspection.finish()
 
     def refill(self, lazily: bool = False) -> None:
         """Plan batches to fill the buffer, and send their tasks to the workers.
@@ -127,10 +154,14 @@ class Dispatcher:
             autoscaler.observe_wait(self.clock() - start)
 
         for reply in replies:
+            if reply.facts is not None and self.supervisor is supervisor:
+                self._on_facts(reply.facts, has_refused=isinstance(reply, Retry) and reply.reason == "changed")
             if self.supervisor is not supervisor:  # the workers were restarted, and these tasks are forgotten
                 break
             if isinstance(reply, Done):
                 self.scheduler.on_done(reply)
+                if reply.trace is not None:
+                    self._memory_watch.observe(Trace._make(reply.trace))
                 if autoscaler is not None:
                     autoscaler.observe_work(reply.cost, self.scheduler.sizing.limits.threads)
             else:
@@ -139,7 +170,7 @@ class Dispatcher:
         if replies:
             self.scheduler.sizing.update()
             self._submit_tasks()
-        elif wait is not None and not supervisor.starting:
+        elif wait is not None and not supervisor.awaits_starts:
             self.scheduler.take_over_collation()
 
     def deliver(self, batch: Batch) -> None:
@@ -147,13 +178,15 @@ class Dispatcher:
         self.scheduler.deliver(batch, self.clock())
         self.cursor.deliver(batch.request)
         if isinstance(batch.outcome, Failure):
-            self._planner.on_failed_batch()
+            self._planner.drop_later_passes()  # the user may mend the cause, and expect the next epoch to work
             self._withdraw_unneeded_tasks()
         request = self.cursor.advance()
         if request is not None and not self._planner.accept(request):
             self._on_wrong_prediction(request)
         if self._autoscaler is not None:
             self._autoscale(self._autoscaler)
+        if batch.request.number % _REVIEW_EVERY_BATCHES == _REVIEW_EVERY_BATCHES - 1:
+            self._report_whole_batches()
 
     def _set_horizon(self) -> None:
         if self._stops_at_epoch_end:
@@ -161,20 +194,83 @@ class Dispatcher:
 
     def _on_wrong_prediction(self, request: BatchRequest) -> None:
         self._planner.stop_predicting()
+        why_clean = self.factory.why_needs_clean_workers
+        if why_clean is not None:
+            reason = f"the sampler asked for other batches than were loaded ahead, and {why_clean}"
+            self._restart_workers(reason, reloads_all=True)
         self._withdraw_unneeded_tasks()
         self.scheduler.add_request(request, self._planner.current_pass)
+
+    # The assignment
+
+    def _on_facts(self, reported: CopyFacts, has_refused: bool) -> None:
+        """Take in what a worker has seen of its copy. With `has_refused`, it saw that before it loaded more."""
+        factory = self.factory
+        facts = factory.facts
+        took_turns = factory.takes_turns
+        had_changed = facts.changed is not None
+        facts.add(reported, factory.inspection.constant_ids)
+        self._report_once("assignment", facts.describe())
+        self._follow_facts()
+        if reported.warning is not None and reported.warning not in facts.given_warnings:
+            facts.given_warnings.add(reported.warning)
+            warn_user(reported.warning)
+        if self._must_warn_of_resume and facts.changed is not None:
+            self._must_warn_of_resume = False
+            warn_user(
+                f"Loading changes {facts.changed}, and a saved state does not hold that. The rest of this epoch has "
+                "the right samples and seeds, from workers whose copies of the dataset start clean."
+            )
+        if facts.changed is not None and not had_changed and not factory.serves_next_pass_early:
+            self._planner.drop_later_passes()
+            self._withdraw_unneeded_tasks()
+        if factory.takes_turns and not took_turns and self._router.has_shared and not has_refused:
+            self._restart_workers(facts.describe(), reloads_all=True)
+
+    def _follow_facts(self) -> None:
+        self.scheduler.tasks.in_turn = self.factory.takes_turns
+        if self.factory.facts.depends_on_worker:  # a task could not be done again
+            self._cost_model.seed_all = True
+        self.scheduler.sizing.limits = _limits_for(self.factory, self.supervisor.workers)
+        self.scheduler.sizing.update()
+
+    def _report_whole_batches(self) -> None:
+        sizing = self.scheduler.sizing
+        could_split = sizing.limits.splits_batches and not sizing.limits.takes_turns and sizing.limits.workers > 1
+        if could_split and self._cost_model.does_splitting_repeat_work(sizing.batch_size):
+            self._report_once("whole-batches", "each part of a batch would repeat the work of its first sample")
+
+    def _report_once(self, kind: DecisionKind, reason: str) -> None:
+        if reason not in self._reported:
+            self._reported.add(reason)
+            self.factory.events.decide(kind, reason)
+
+    def _fork_ahead(self) -> None:
+        """Have clean workers started for the next pass, once the present ones have done all their work."""
+        scheduler = self.scheduler
+        planner = self._planner
+        number = planner.current_pass.number
+        is_done = planner.has_planned_pass(self.cursor) and scheduler.has_finished_pass(number)
+        if is_done and planner.may_load_next_pass():
+            self._router.renew_for(planner.next_pass())
+        # In a shared queue, the next pass's tasks could go to a used worker.
+        if not self.factory.takes_turns and self._router.workers_used_before(number + 1):
+            scheduler.last_open_pass = number
 
     # Sending tasks, and taking them back
 
     def _submit_tasks(self) -> None:
         scheduler = self.scheduler
+        scheduler.last_open_pass = None
+        if self.factory.forks_ahead:
+            self._fork_ahead()
         scheduler.send_batches()
         tasks = scheduler.tasks.outbox
         if not tasks:
             return
         scheduler.tasks.outbox = []
         for task in tasks:
-            self.supervisor.submit(task, urgent=type(task) is Collate)
+            self._router.submit(task, self.cursor.settings.in_order)
 
         # The arena keeps as many unused slots as the buffer may come to need.
         sizing = scheduler.sizing
@@ -210,10 +306,9 @@ class Dispatcher:
 
         tasks.forget([retry.id])
         if retry.reason == "changed":
-            self.factory.loading_changes_dataset = True
             self._planner.drop_later_passes()
             if has_pass_begun:
-                self._restart_workers("loading changed a worker's copy of the dataset")
+                self._restart_workers("loading changed a worker's copy of the dataset", reloads_all=True)
         elif retry.reason == "unseeded":
             self._cost_model.seed_all = True
             self.factory.events.decide("reloaded", "the dataset drew from a generator that it had not used before")
@@ -223,6 +318,17 @@ class Dispatcher:
             self.factory.events.decide("whole-batches", "samples cannot be copied from one worker to another")
             self._reload()
         self._withdraw_unneeded_tasks()
+
+    def adopt_first_draws(self, first_draws: FirstDraws) -> None:
+        """Start again from the due batch, whose worker has looked into the generators that it drew from."""
+        self.factory.facts.first_draws = first_draws
+        self._restart_workers("loading both changes the dataset and draws from one of its generators", reloads_all=True)
+
+    def reload_whole(self, batch: Batch) -> None:
+        """Load the due batch again, because its request has been given more replacements."""
+        if self.factory.forks_ahead:
+            self._planner.drop_later_passes()
+        self.scheduler.reload_whole(batch)
 
     def check_ties(self, batch: Batch) -> bool:
         """Untie the stored generators that started alike, but that the due batch drew from unequally.
@@ -248,39 +354,44 @@ class Dispatcher:
 
     def _reload(self) -> None:
         """Load every unfinished batch again, on new workers unless the present ones can be relied on for that."""
-        policy = self.factory.policy
-        # Workers that stay check their copy before they load a sample again. That is in vain once a check has failed.
-        is_check_in_vain = self.factory.loading_changes_dataset and not policy.keeps_state
-        if policy.keeps_workers and not is_check_in_vain:
-            self.scheduler.reload()
+        factory = self.factory
+        # Where a batch depends on those before it, what is loaded again must not depend on timing.
+        reloads_all = factory.facts.depends_on_worker
+        # Workers that stay check their copy before they load a sample again.
+        if factory.policy.keeps_workers and factory.why_needs_clean_workers is None:
+            self.scheduler.reload(is_stale=lambda _: reloads_all)
         else:
-            self._restart_workers("some samples must be loaded again, from a dataset that loading may have changed")
+            reason = "some samples must be loaded again, from a dataset that loading may have changed"
+            self._restart_workers(reason, reloads_all)
 
     # Starting workers
 
-    def _start_workers(self, reason: str) -> Supervisor:
+    def _start_workers(self, reason: str) -> None:
         workers = None if self._autoscaler is None else self._autoscaler.workers
         inspection = self.factory.inspection
         own_seeds = self.cursor.stored_seeds.for_workers(
             inspection.generator_digests, inspection.fingerprint.generators
         )
-        return self.factory.start_workers(reason, base_seed=self.cursor.base_seed, workers=workers, own_seeds=own_seeds)
+        base_seed = self.cursor.base_seed
+        self.supervisor = self.factory.start_workers(reason, base_seed=base_seed, workers=workers, own_seeds=own_seeds)
+        self._router = Router(self.factory, self.supervisor)
+        self._memory_watch = MemoryWatch(self.factory, self.supervisor, self._cost_model)
 
-    def _restart_workers(self, reason: str) -> None:
+    def _restart_workers(self, reason: str, reloads_all: bool = False) -> None:
+        """Start new workers, which load the unfinished batches, or all that have not been delivered."""
         self.supervisor.close()
         self.scheduler.tasks.forget_all()
-        self.scheduler.reload()
-        self.supervisor = self._start_workers(reason)
+        self.scheduler.reload(is_stale=lambda _: reloads_all)
+        self._start_workers(reason)
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
-        reason = autoscaler.observe_delivery(self.clock(), bool(self.supervisor.starting), self._measure_capacity)
+        reason = autoscaler.observe_delivery(self.clock(), self.supervisor.awaits_starts, self._measure_capacity)
         if reason:
             self.factory.events.decide("workers-added", reason)
         if autoscaler.workers > self.supervisor.workers:
             self.supervisor.grow(autoscaler.workers)
-            sizing = self.scheduler.sizing
-            sizing.limits = sizing.limits._replace(workers=autoscaler.workers)
-            sizing.update()
+            self._router.note_growth()
+            self._follow_facts()
 
     def _measure_capacity(self) -> Capacity:
         ray_launcher = self.factory.ray_launcher
@@ -298,6 +409,12 @@ class Dispatcher:
 
 def _limits_for(factory: WorkerFactory, workers: int) -> Limits:
     settings = factory.inspection.settings
+    max_batches = settings.read_ahead if settings.prefetch_factor else None
+    min_batches = 0
+    if factory.takes_turns and factory.policy.keeps_state and settings.threads == 1:
+        # What such workers load and never deliver changes their state, so it must be what torch's would load.
+        min_batches = settings.read_ahead
+        max_batches = settings.read_ahead
     return Limits(
         workers=workers,
         threads=factory.policy.threads,
@@ -306,5 +423,8 @@ def _limits_for(factory: WorkerFactory, workers: int) -> Limits:
         has_default_collation=_torch.is_default_collation(settings.collate_fn),
         max_bytes=factory.max_buffer_bytes,
         is_max_bytes_strict=settings.max_buffer_bytes is not None,
-        max_batches=settings.read_ahead if settings.prefetch_factor else None,
+        max_batches=max_batches,
+        min_batches=min_batches,
+        takes_turns=factory.takes_turns,
+        is_first_round=factory.takes_turns and not factory.facts.is_known,
     )

@@ -13,6 +13,7 @@ from unstall._executor.worker_policy import (
 )
 from unstall._inspect import batching
 from unstall._inspect.fingerprint import fingerprint_main, thread_modes
+from unstall._inspect.records import holds_only_constants
 from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of
 from unstall._sampling import samplers
@@ -37,8 +38,10 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, now: float) -> None:
         self.settings = settings
+        self.made_at = now
+        self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
         self.context = settings.context or default_context()
         self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
         self.forks = settings.ray_options is None and self.context.get_start_method() == "fork"
@@ -68,6 +71,13 @@ class Inspection:
             return Fingerprint()
         needs_digest = self.settings.persistent is not False
         return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks)
+
+    def finish(self) -> None:
+        """Do what only later epochs depend on. Call it while the first workers start, before the user goes on."""
+        containers = self.fingerprint.long_containers
+        if self.forks and self._why_not_keep is None:
+            self.constant_ids.update(id(container) for container in containers if holds_only_constants(container))
+        containers.clear()
 
     def choose_policy(self) -> WorkerPolicy:
         """Return the policy for new workers.

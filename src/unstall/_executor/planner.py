@@ -1,6 +1,7 @@
 """Tells the scheduler which batches to load: those that the sampler asks for, and those that the policy adds ahead."""
 
 import math
+from collections.abc import Callable
 
 from unstall._executor.scheduling.look_ahead import LookAhead, LookAheadFacts, can_skip_prediction, choose_look_ahead
 from unstall._executor.scheduling.scheduler import Scheduler
@@ -20,7 +21,8 @@ class Planner:
 
     _origin: PassOrigin  # of the current pass
 
-    def __init__(self, scheduler: Scheduler, factory: WorkerFactory) -> None:
+    def __init__(self, scheduler: Scheduler, factory: WorkerFactory, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._scheduler = scheduler
         self._factory = factory
         self._predictor: OrderPredictor | None = None  # it goes on into later passes until it is wrong
@@ -28,7 +30,7 @@ class Planner:
         self._trusts_prediction = True  # the latest prediction of a new pass was right, or would have been
 
         # Of the current pass:
-        self._has_failed = False  # a batch has raised
+        self._stops_at_pass_end = False  # what was planned beyond it has been dropped
         self._skips_prediction = False  # no predictor was made, since the next pass's samples are to be prefetched
         self._has_prefetched = False
 
@@ -41,7 +43,7 @@ class Planner:
     def begin_pass(self, origin: PassOrigin, cursor: SamplerCursor) -> bool:
         """Return whether the first batch of a new pass was predicted. If it was not, drop all predictions."""
         self._origin = origin
-        self._has_failed = False
+        self._stops_at_pass_end = False
         self._has_prefetched = False
         was_predicted = False
         if self._predictor is not None and cursor.window:
@@ -121,6 +123,9 @@ class Planner:
                 look_ahead = choose_look_ahead(self._facts())
                 if look_ahead is not LookAhead.NEXT_PASS:
                     return look_ahead is LookAhead.NEXT_PASS_SAMPLES and not self._has_prefetched
+                is_in_later_pass = predictor.pass_info.number > self.current_pass.number
+                if is_in_later_pass and self._factory.forks_ahead:  # each further pass would take more forks
+                    return False
                 predictor.next_pass()
                 prediction = predictor.read()
                 if prediction is None:
@@ -144,13 +149,25 @@ class Planner:
         self._scheduler.drop_predictions()
         self._predictor = None
 
-    def on_failed_batch(self) -> None:
-        """Load nothing for later passes. The user may mend the cause, and expect the next epoch to work."""
-        self._has_failed = True
-        self.drop_later_passes()
+    def has_planned_pass(self, cursor: SamplerCursor) -> bool:
+        """Return whether the scheduler has, or has had, every batch of the current pass."""
+        predictor = self._predictor
+        if predictor is None:
+            return cursor.ended
+        return predictor.between_passes or predictor.pass_info.number > self.current_pass.number
+
+    def may_load_next_pass(self) -> bool:
+        """Return whether the next pass is expected to be served from the same factory, and may be before it begins."""
+        factory = self._factory
+        is_too_old = self._clock() - factory.inspection.made_at >= factory.max_age
+        return factory.serves_next_pass_early and not self._stops_at_pass_end and not is_too_old
+
+    def next_pass(self) -> PassInfo:
+        return self._origin.pass_after(1)
 
     def drop_later_passes(self) -> None:
-        """Drop all that was planned beyond the current pass."""
+        """Drop all that was planned beyond the current pass, and plan no more of that until the next pass begins."""
+        self._stops_at_pass_end = True
         current_pass = self._origin.pass_info
         self._scheduler.drop_later_passes(current_pass)
         if self._predictor is not None and self._predictor.pass_info.number > current_pass.number:
@@ -166,10 +183,8 @@ class Planner:
             can_predict=self._predictor is not None or origin.core is not None,
             trusts_prediction=self._trusts_prediction,
             is_dataset_live=factory.inspection.fingerprint.has_shared_memory,
-            keeps_workers=factory.policy.keeps_workers,
-            loading_changes_dataset=factory.loading_changes_dataset,
-            has_failed=self._has_failed,
+            may_load_next_pass=self.may_load_next_pass(),
             is_repeat=not origin.fresh,
             shuffled_batches=shuffled_batches,
-            suits_sample_prefetch=self._scheduler.sizing.suits_sample_prefetch(),
+            suits_sample_prefetch=self._scheduler.sizing.suits_sample_prefetch() and not factory.forks_ahead,
         )

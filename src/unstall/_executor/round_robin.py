@@ -214,7 +214,7 @@ class RoundRobinExecutor:
 
             batch = self._next_ready()
             if batch is None:
-                if not self._pending and not supervisor.starting:
+                if not self._pending and not supervisor.awaits_starts:
                     return None
             elif batch.request and try_wider_replacements(batch.request, batch.outcome, batch.bad, self._cursor):
                 batch.outcome = None

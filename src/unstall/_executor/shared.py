@@ -1,5 +1,8 @@
-"""The default executor: workers share the samples of each batch, and load on into the next epoch."""
+"""The default executor: each sample has its own seed, so workers can share batches and load on into the next epoch."""
 
+import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from unstall._config.settings import Settings
@@ -38,7 +41,10 @@ class SharedExecutor:
         self._origin = origin
         self._worker_manager = worker_manager
         self._delivery = delivery
-        self._dispatcher: Dispatcher | None = worker_manager.dispatcher(factory, cursor)
+        self._owner_pid = os.getpid()
+        self._starting_seconds = 0.0  # from the factory's inspection until loading had begun
+        self._dispatcher: Dispatcher | None = None
+        self._dispatcher = worker_manager.dispatcher(factory, cursor)
 
     @property
     def closed(self) -> bool:
@@ -55,6 +61,7 @@ class SharedExecutor:
         assert self._dispatcher is not None
         self._delivery.reset()
         self._dispatcher.begin(self._cursor, self._origin)
+        self._starting_seconds = self._dispatcher.clock() - self._dispatcher.factory.inspection.made_at
 
     def take(self) -> Any:
         dispatcher = self._dispatcher
@@ -67,7 +74,8 @@ class SharedExecutor:
             self._dispatcher = dispatcher
             self.begin()
 
-        self._worker_manager.cost_model.observe_request(dispatcher.clock())
+        asked_at = dispatcher.clock()
+        self._worker_manager.cost_model.observe_request(asked_at)
         try:
             batch = self._wait_for_batch(dispatcher)
             if batch is not None:
@@ -82,6 +90,12 @@ class SharedExecutor:
         if batch is None:
             raise StopIteration
 
+        if dispatcher.factory.restart_seconds is None:
+            slowest_start = max(dispatcher.supervisor.start_seconds.values(), default=0.0)
+            waited = max(slowest_start, dispatcher.clock() - asked_at)
+            dispatcher.factory.restart_seconds = self._starting_seconds + waited
+        if self._cursor.steps_left == 0 and not self._carries_state(dispatcher):
+            dispatcher.rest()
         if batch.bad:
             self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
         opened = self._delivery.open(batch.outcome, batch.slot)
@@ -94,18 +108,21 @@ class SharedExecutor:
         scheduler = dispatcher.scheduler
         in_order = self._settings.in_order
         wait = None
-        if not scheduler.has_finished(_FINISHED_TO_SKIP_POLL):
+        if dispatcher.supervisor.has_renewals or not scheduler.has_finished(_FINISHED_TO_SKIP_POLL):
             dispatcher.poll()
         while True:
             batch = scheduler.next_ready(in_order)
             if batch is None:
                 # As in torch, every worker has run worker_init_fn by the end of the epoch.
-                if not scheduler.requested and not dispatcher.supervisor.starting:
+                if not scheduler.requested and not dispatcher.supervisor.awaits_starts:
                     return None
+            elif batch.first_draws is not None:
+                dispatcher.adopt_first_draws(batch.first_draws)
+                self._delivery.reset()
             elif batch.tie_uses and not dispatcher.check_ties(batch):
                 self._delivery.reset()
             elif batch.bad and try_wider_replacements(batch.request, batch.outcome, batch.bad, self._cursor):
-                scheduler.reload_whole(batch)
+                dispatcher.reload_whole(batch)
             else:
                 return batch
 
@@ -126,10 +143,15 @@ class SharedExecutor:
         dispatcher = self._dispatcher
         assert dispatcher is not None
         may_stay = settings.workers > 0 and dispatcher.factory.policy.keeps_workers and not dispatcher.has_timed_out
-        if not may_stay or self._worker_manager.factory(settings) is not dispatcher.factory:
+        limits_age = not self._carries_state(dispatcher)
+        if not may_stay or self._worker_manager.factory(settings, limits_age) is not dispatcher.factory:
             self.close()
         elif not self._is_taken_over(dispatcher):
             dispatcher.refill()
+
+    def _carries_state(self, dispatcher: Dispatcher) -> bool:
+        """Whether the rest of the pass depends on what these workers have loaded. Time must then not end them."""
+        return dispatcher.factory.facts.changed is not None and not self._cursor.finished
 
     def abort(self) -> None:
         if self._dispatcher is not None and not self._is_taken_over(self._dispatcher):
@@ -137,4 +159,12 @@ class SharedExecutor:
         self.close()
 
     def close(self) -> None:
+        dispatcher = self._dispatcher
         self._dispatcher = None
+        if dispatcher is not None and not self._is_taken_over(dispatcher):
+            dispatcher.rest()
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The functions are default arguments because a loader can outlive the modules' globals.
+        if self._owner_pid == getpid() and not exiting():
+            self.close()

@@ -2,12 +2,12 @@
 
 import itertools
 import threading
-import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
+from unstall._errors import warn_user
 from unstall._executor.in_process import InProcessExecutor
 from unstall._inspect import batching
 from unstall._inspect.fingerprint import scan_contents
@@ -18,6 +18,7 @@ from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._system import default_buffer_bytes
 from unstall._transport.device.transfer import Transfer
 from unstall._transport.pickling import estimate_bytes
+from unstall._worker.fetching.thread_copies import ThreadCopies
 from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.handles import warning_for_threads
 
@@ -49,7 +50,8 @@ class ThreadedExecutor(InProcessExecutor):
         self._origin = origin
         self._takes_batches = settings.batched and batching.takes_batches(settings.dataset)
         unread_statuses = [[0, 0, 0] for _ in range(settings.threads)]  # only a supervisor would read them
-        self._threads = LoadingThreads(settings.dataset, unread_statuses)
+        self._copies = ThreadCopies(settings.dataset, settings.threads, in_worker=False)
+        self._threads = LoadingThreads(self._copies, unread_statuses)
         self._submitted: deque[_SubmittedBatch] = deque()  # the batch that is due comes first
         self._can_predict = origin.core is not None
         self._predictor: OrderPredictor | None = None
@@ -60,7 +62,7 @@ class ThreadedExecutor(InProcessExecutor):
         self._is_dataset_live = fingerprint.has_shared_memory
         warning = warning_for_threads(fingerprint)
         if warning:
-            warnings.warn(warning, stacklevel=2)
+            warn_user(warning)
 
     def begin(self) -> None:
         self._cancel_submitted()
@@ -73,6 +75,7 @@ class ThreadedExecutor(InProcessExecutor):
     def _preload(self, request: BatchRequest) -> Preload | None:
         if self._has_fast_fetcher:
             return None
+        self._copies.review()
         if self._submitted and not same_keys(self._submitted[0].keys, request.keys):
             self._cancel_submitted()
             self._can_predict = False
@@ -81,6 +84,10 @@ class ThreadedExecutor(InProcessExecutor):
         self._submit_later_batches(request)
 
         self._submitted[0].done.wait()
+        if self._copies.warning is not None:
+            warning = self._copies.warning
+            self._copies.warning = None
+            warn_user(warning)
         preload = self._submitted.popleft().preload
         if not self._batch_bytes or request.number % _MEASURE_EVERY_BATCHES == 0:
             self._batch_bytes = 1 + estimate_bytes(preload.results)

@@ -1,12 +1,15 @@
 """Starts workers on the dataset as it was at one inspection."""
 
+import math
 import weakref
 from typing import TYPE_CHECKING
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.inspection import Inspection
+from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.worker_policy import Seeding, WorkerPolicy
+from unstall._inspect.shallow import FORKED_LIMITS, WalkLimits
 from unstall._pool.base import Launcher
 from unstall._pool.round_trips import RoundTripEstimator
 from unstall._pool.supervisor import Supervisor
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
     from unstall._pool.ray.pool import RayLauncher
 
 _MAX_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
+# Workers this many times older than a restart costs are not kept, so that restarts take at most 1% of the time.
+_MAX_AGE_PER_RESTART = 100
+_MIN_RESTART_SECONDS = 0.1
 
 
 def max_auto_workers(settings: Settings) -> int:
@@ -41,6 +47,7 @@ class WorkerFactory:
         self,
         inspection: Inspection,
         policy: WorkerPolicy,
+        facts: LoadingFacts,
         arena: Arena,
         events: Events,
         round_trips: RoundTripEstimator,
@@ -48,12 +55,13 @@ class WorkerFactory:
         settings = inspection.settings
         self.inspection = inspection
         self.policy = policy
+        self.facts = facts
         self.arena = arena
         self.events = events
         self.max_buffer_bytes = settings.max_buffer_bytes or default_buffer_bytes()
         self.max_workers = max_auto_workers(settings) if settings.auto_workers else settings.workers
-        # Once a worker has found its copy changed, nothing is loaded for a pass before that pass begins.
-        self.loading_changes_dataset = False
+        # What the user has waited for this factory's first batch, from the inspection on. None until then.
+        self.restart_seconds: float | None = None
         # Once an exception has reached the user, the next epoch starts anew from the main process.
         self.has_failed = False
         self._supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
@@ -70,15 +78,17 @@ class WorkerFactory:
             self.ray_launcher = _ray_launcher(inspection, arena, round_trips)
             launcher = self.ray_launcher
         self._launcher: Launcher | None = launcher
+        self._renews_workers = launcher.renews_workers
         # Whatever makes the next factory quicker to start, for as long as something refers to it.
         self.reusable_part = None if inspection.forks else launcher.reusable_part()
 
     def _make_config(self) -> WorkerConfig:
         settings = self.inspection.settings
-        fingerprint = self.inspection.fingerprint
         policy = self.policy
-        # Walking a dataset copies its pages into the worker, so workers skip it unless it serves a purpose.
-        is_walk_useful = bool(fingerprint.generators) or fingerprint.unverifiable_reason is None
+        inspection_budget = 2 * self.inspection.budget
+        # A worker that has unpickled the dataset copies nothing by reading it, and is costly to replace.
+        is_worth_reading_whole = not self.inspection.forks and policy.keeps_workers
+        limits = WalkLimits(inspection_budget) if is_worth_reading_whole else FORKED_LIMITS
         rank, world_size = settings.topology
         return WorkerConfig(
             workers=settings.workers,
@@ -92,7 +102,9 @@ class WorkerFactory:
             seeds_each_sample=policy.seeding is Seeding.PER_SAMPLE,
             checks_for_changes=policy.keeps_workers,
             keeps_state=policy.keeps_state,
-            inspection_budget=2 * self.inspection.budget if is_walk_useful else 0.0,
+            walk_limits=limits,
+            stored_generators=len(self.inspection.fingerprint.generators),
+            inspection_budget=inspection_budget,
             max_kept_heap_bytes=self.max_buffer_bytes // self.max_workers,
             rank=rank,
             world_size=world_size,
@@ -113,6 +125,54 @@ class WorkerFactory:
         if self.ray_launcher is not None and self.ray_launcher.remote_dataset.is_stale():
             return "the dataset's shared memory changed"
         return "the workers were lost"
+
+    @property
+    def max_age(self) -> float:
+        """How long after the inspection the next epoch starts anew from the main process, whatever that finds."""
+        if self.policy.keeps_state or self.restart_seconds is None:
+            return math.inf
+        return _MAX_AGE_PER_RESTART * max(_MIN_RESTART_SECONDS, self.restart_seconds)
+
+    # What follows from the facts, for workers that seed each sample
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether batches go whole to each worker in turn. They do at first, until loading has been seen."""
+        if self.facts.is_known:
+            return self.facts.depends_on_worker
+        # With "auto", Ray may never place a worker, and its turn would hold up the others.
+        return self.ray_launcher is None or not self.inspection.settings.auto_workers
+
+    @property
+    def why_needs_clean_workers(self) -> str | None:
+        """Why a worker that has loaded a sample must not load it again, as in the next pass. None if it may."""
+        return None if self.policy.keeps_state else self.facts.why_used_workers_differ
+
+    @property
+    def forks_ahead(self) -> bool:
+        """Whether the next pass needs clean workers, and those can be started before it begins."""
+        return self.why_needs_clean_workers is not None and self._renews_workers and not self.facts.init_may_differ
+
+    @property
+    def serves_next_pass_early(self) -> bool:
+        """Whether loading for a pass that has not begun is exact, and does no harm if it turns out to be in vain."""
+        if not self.policy.keeps_workers or not self.facts.is_current:
+            return False
+        if self.policy.keeps_state:
+            return self.facts.changed is None
+        return self.why_needs_clean_workers is None or self.forks_ahead
+
+    @property
+    def why_workers_are_irreplaceable(self) -> str | None:
+        """Why a new worker cannot take the place of one in the middle of a pass. None if it can."""
+        facts = self.facts
+        if facts.changed is not None:
+            return f"loading changes {facts.changed}"
+        if facts.init_may_differ:
+            return facts.why_in_turn
+        if self.policy.keeps_state and facts.why_unchecked is not None:
+            return f"persistent_workers is True, and {facts.why_unchecked}"
+        return None if self._renews_workers else "workers take long to start here"
 
     def start_workers(
         self,
@@ -136,6 +196,7 @@ class WorkerFactory:
             worker_states=worker_states,
             workers=workers or self._config.workers,
             own_seeds=own_seeds,
+            first_draws=self.facts.first_draws,
         )
         supervisor = Supervisor(
             self._launcher.start(config),

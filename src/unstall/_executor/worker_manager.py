@@ -8,6 +8,7 @@ from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
 from unstall._executor.inspection import Inspection
+from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.scheduling.autoscaler import Autoscaler
 from unstall._executor.scheduling.cost_model import CostModel
 from unstall._executor.worker_factory import WorkerFactory, max_auto_workers
@@ -33,6 +34,8 @@ class WorkerManager:
         self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
         self._reusable_part: object = None  # of the latest factory, held so that the next one starts sooner
         self._start_reason = "the first epoch"  # for the report, when workers next start
+        self._facts = LoadingFacts()
+        self._facts_subject: tuple[int, ...] = ()  # the ids of the user's objects that they are about
 
         # The factory whose workers stay, and those workers: shared ones have a dispatcher, and others a supervisor.
         self._factory: WorkerFactory | None = None
@@ -41,11 +44,19 @@ class WorkerManager:
 
     # Getting workers
 
-    def factory(self, settings: Settings) -> WorkerFactory:
-        """Inspect the dataset. Return the kept factory if its workers can serve this epoch, and otherwise a new one."""
-        inspection = Inspection(settings)
+    def factory(self, settings: Settings, limits_age: bool = True) -> WorkerFactory:
+        """Inspect the dataset. Return the kept factory if its workers can serve this epoch, and otherwise a new one.
+
+        With `limits_age`, old workers are not kept even if nothing is seen to have changed.
+        """
+        if self._dispatcher is not None:
+            self._dispatcher.wake()
+        inspection = Inspection(settings, self._clock())
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
+            age = inspection.made_at - self._factory.inspection.made_at
+            if reason is None and limits_age and age >= self._factory.max_age:
+                reason = "the workers were old enough for a restart to cost under 1%"
             if reason is None and self._factory.is_usable():
                 return self._factory
             self._start_reason = reason or self._factory.why_unusable()
@@ -60,7 +71,12 @@ class WorkerManager:
             self._arena = Arena()
         if inspection.settings.ray_options is None:  # round trips to earlier Ray workers no longer count
             self.cost_model.round_trips = RoundTripEstimator()
-        factory = WorkerFactory(inspection, policy, self._arena, self._events, self.cost_model.round_trips)
+        subject = tuple(map(id, inspection.user_objects))
+        if subject != self._facts_subject:
+            self._facts_subject = subject
+            self._facts = LoadingFacts()
+        self._facts.begin_factory(inspection.fingerprint.generators)
+        factory = WorkerFactory(inspection, policy, self._facts, self._arena, self._events, self.cost_model.round_trips)
         self._all_factories.add(factory)
         self._reusable_part = factory.reusable_part
         if policy.keeps_workers:

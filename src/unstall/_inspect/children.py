@@ -65,6 +65,13 @@ def stored_count(value: Any) -> int:
     return 0
 
 
+def stored_length(value: Any) -> int:
+    """As `stored_count`, but a deque is counted too."""
+    if issubclass(type(value), collections.deque):
+        return collections.deque.__len__(value)
+    return stored_count(value)
+
+
 def sample_items(container: Any, max_items: int) -> list[Any]:
     """Some of the objects that `stored_count` counts: evenly spread, or the first ones of a dict or a set."""
     cls = type(container)

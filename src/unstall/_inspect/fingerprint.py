@@ -42,16 +42,9 @@ def fingerprint_main(roots: list[Any], budget: float, hashing: bool = True, fork
     return fingerprint
 
 
-def fingerprint_worker(
-    roots: list[Any], budget: float, hashing: bool, baseline: Fingerprint | None = None
-) -> Fingerprint:
-    """Fingerprint a worker's copy of the user's objects. Handles that were opened since the baseline are left out."""
-    return Walk(budget, hashing=hashing, in_worker=True, baseline=baseline).run(roots, VISITS)
-
-
-def fingerprint_data(roots: list[Any], budget: float, baseline: Fingerprint | None = None) -> Fingerprint:
-    """As `fingerprint_worker`, but storing or removing a generator is no change either."""
-    return Walk(budget, hashing=True, in_worker=True, baseline=baseline, skips_generators=True).run(roots, VISITS)
+def fingerprint_worker(roots: list[Any], budget: float, hashing: bool) -> Fingerprint:
+    """Fingerprint a copy of the user's objects, where using a handle is no change. It enters long containers."""
+    return Walk(budget, hashing=hashing, in_worker=True).run(roots, VISITS)
 
 
 def scan_contents(roots: list[Any]) -> Fingerprint:

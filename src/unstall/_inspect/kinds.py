@@ -4,6 +4,7 @@ A *handle* is something that was opened, such as a file or a connection. Dataset
 first use, and that is no change to their data.
 """
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -12,6 +13,7 @@ import logging
 import mmap
 import pathlib
 import random
+import sys
 import threading
 import types
 import typing
@@ -65,6 +67,7 @@ class Kind(enum.IntEnum):
     ARRAY = enum.auto()
     BUFFER = enum.auto()
     ARROW = enum.auto()  # a table, a column or an array of pyarrow
+    TOKENIZER = enum.auto()  # a compiled one of Hugging Face's
     FUNCTION = enum.auto()
     WRAPPER = enum.auto()  # a method, a property and the like
     CLASS = enum.auto()
@@ -134,6 +137,8 @@ def _classify(cls: type) -> Kind:
     package = package_of(cls.__module__)
     if package == "pyarrow" and any(hasattr(cls, name) for name in ("itercolumns", "iterchunks", "buffers")):
         return Kind.ARROW
+    if package == "tokenizers" and cls.__name__ == "Tokenizer":
+        return Kind.TOKENIZER
     if package in _CONSTANT_PACKAGES and not issubclass(cls, Iterator):
         return Kind.CONSTANT
     if package in _PICKLED_PACKAGES and not _is_pandas_arrow_column(cls):
@@ -187,7 +192,26 @@ def is_undecoded_image(value: Any) -> bool:
 
 def is_known_handle(value: Any) -> bool:
     """Whether the value comes from a library of files, databases or connections."""
-    return package_of(type(value).__module__) in _HANDLE_PACKAGES
+    cls = type(value)
+    if package_of(cls.__module__) in _HANDLE_PACKAGES:
+        return True
+    # LMDB's compiled classes name no module.
+    return cls.__module__ == "builtins" and getattr(sys.modules.get("lmdb"), cls.__name__, None) is cls
+
+
+def is_opaque_handle(value: Any) -> bool:
+    """Whether an object that cannot be inspected is the same for as long as it is the same object, as a file is.
+
+    A cursor is not, since reading moves it.
+    """
+    return is_known_handle(value) and not isinstance(value, Iterator) and not hasattr(type(value), "iternext")
+
+
+def rows_changed_through(handle: Any) -> int:
+    """How many rows an SQLite connection has written. Its database may lie in memory, which a fork copies."""
+    with contextlib.suppress(Exception):  # it is closed, or of another kind
+        return int(handle.total_changes)
+    return 0
 
 
 def looks_like_handle(value: Any, older: Container[int], depth: int = 3) -> bool:

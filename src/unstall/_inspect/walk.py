@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import xxhash
 
-from unstall._inspect.kinds import PRIMITIVES, Kind, kind_of, looks_like_handle
+from unstall._inspect.kinds import PRIMITIVES, Kind, is_opaque_handle, kind_of, looks_like_handle, rows_changed_through
 from unstall._inspect.mappings import SharedMappings, is_shared
 from unstall._inspect.ownership import UserCodeScope, is_user_module
 
@@ -56,6 +56,7 @@ class Fingerprint:
         objects: Every object that was reached, other than primitives, by id.
         none_entries: In a worker, the owner's id and the key of each attribute or entry that was None.
         pinned: The objects that entered the digest by their ids. They are kept, so that the ids are not used again.
+        long_containers: Those that were read whole.
     """
 
     digest: int = 0
@@ -67,6 +68,7 @@ class Fingerprint:
     objects: dict[int, Any] = dataclasses.field(default_factory=dict)
     none_entries: set[tuple[int, Any]] = dataclasses.field(default_factory=set)
     pinned: list[Any] = dataclasses.field(default_factory=list)
+    long_containers: list[Any] = dataclasses.field(default_factory=list)
 
 
 VisitTable = Mapping[Kind, Callable[["Walk", Any], None]]
@@ -92,6 +94,8 @@ class Walk:
         reads_library_settings: Whether the plain globals of the libraries that are reached count.
         forks: Whether workers are forked. If not, they get copies of arrays, even of those in shared memory.
     """
+
+    searches_past_budget = True  # for generators and shared memory
 
     def __init__(
         self,
@@ -132,11 +136,12 @@ class Walk:
             self.add(root)
         fan_outs = [len(self._queue)]  # how many objects the roots, and then each visit, have queued
         # Breadth first, so that the budget never cuts off the objects that are nearest to the roots.
-        while self._queue and self.budget_left > -_OVERRUN_SECONDS:
+        overrun = _OVERRUN_SECONDS if self.searches_past_budget else 0.0
+        while self._queue and self.budget_left > -overrun:
             fan_outs.append(self._visit(self._queue.popleft(), visits))
-        if self._queue and self.has_budget:
+        if self._queue and self.has_budget and self.searches_past_budget:
             self._search_rest_for_generators(fan_outs, visits)
-        if self.budget_left < 0:
+        if self._queue or self.budget_left < 0:
             self.note_too_large()
         self._finish()
         return self.fingerprint
@@ -247,7 +252,11 @@ class Walk:
         self.add_by_identity(value)
 
     def add_opaque(self, value: Any) -> None:
-        """Add an object that cannot be checked, so that the digest proves nothing."""
+        """Add an object that cannot be checked. Unless it is a handle, the digest then proves nothing."""
+        if is_opaque_handle(value):
+            self.add_by_identity(value)
+            self.tokens.append(rows_changed_through(value))
+            return
         name = f"{type(value).__module__}.{type(value).__qualname__}"
         self._note_reason(f"the dataset holds a {name}, which cannot be checked for changes")
         self.tokens.append(None)
@@ -299,6 +308,10 @@ class Walk:
             self.fingerprint.unverifiable_reason = reason
 
     # Questions that the visits ask
+
+    def leaves_unread(self, container: Any, length: int) -> bool:
+        """Whether the walk has dealt with a long container by itself, so that its items are not to be touched."""
+        return False
 
     def is_live_tensor(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor counts as shared between processes."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from unstall._inspect import kinds
 from unstall._inspect.call_trace import CallTrace
 from unstall._inspect.children import attributes_of
-from unstall._inspect.fingerprint import fingerprint_data, fingerprint_worker
+from unstall._inspect.shallow import WalkLimits, fingerprint_shallow
 from unstall._inspect.walk import Fingerprint
 from unstall._rng.generators import digest_of, global_generators
 
@@ -24,7 +24,7 @@ _NAMES_OF_CHANCE = re.compile("seed|rand|rng|uuid|^time|^now$|getpid")
 class InitEffects(NamedTuple):
     """What one call of ``worker_init_fn`` did. The worker reads it once, while it sets itself up."""
 
-    may_differ: bool = False  # it stored something that could be different in the next epoch
+    may_differ: bool = False  # it stored something that could be different in another worker, or in the next epoch
     unused_generators: set[int] | None = None  # the ids of the stored generators that it left alone; None for all
 
 
@@ -35,29 +35,26 @@ class InitCheck:
     it and then drops it, since it refers to all that the objects held before.
     """
 
-    def __init__(self, roots: list[Any], budget: float, checks_stores: bool, tracks_generators: bool) -> None:
-        """`checks_stores` asks for `InitEffects.may_differ`, and `tracks_generators` for the unused generators."""
+    def __init__(self, roots: list[Any], limits: WalkLimits, generators: list[Any]) -> None:
+        """`generators` are those that the roots store."""
         self._roots = roots
-        self._budget = budget
-        generators = []
-        if tracks_generators:
-            generators = fingerprint_worker(roots, budget, hashing=False).generators
-        self._before: Fingerprint | None = None
-        if checks_stores:
-            self._before = fingerprint_data(roots, budget)
+        self._limits = limits
+        self._before = self._fingerprint_data(baseline=None)
         self._global_digests = _digests_of_global_generators()
         self.trace = CallTrace(generators)
 
     def effects_of(self, worker_init_fn: Callable[[int], None]) -> InitEffects:
         """Return what the function did, once the traced call has ended."""
-        may_differ = self._before is not None and self._may_differ(worker_init_fn, self._before)
-        return InitEffects(may_differ, self.trace.unused_generators)
+        return InitEffects(self._may_differ(worker_init_fn, self._before), self.trace.unused_generators)
+
+    def _fingerprint_data(self, baseline: Fingerprint | None) -> Fingerprint:
+        return fingerprint_shallow(self._roots, self._limits, hashing=True, baseline=baseline, skips_generators=True)
 
     def _may_differ(self, worker_init_fn: Callable[[int], None], before: Fingerprint) -> bool:
         used_chance = self._may_have_used_chance(worker_init_fn)
         # With a baseline, newly opened handles are passed over. They must count if chance may have chosen them.
         baseline = None if used_chance else before
-        after = fingerprint_data(self._roots, self._budget, baseline)
+        after = self._fingerprint_data(baseline)
         # What it stored may happen to equal what was there, as an epoch's number does at first.
         if _assigned_data(self.trace, before, after):
             return True
@@ -66,7 +63,7 @@ class InitCheck:
         return after.digest != before.digest or not self.trace.is_complete
 
     def _may_have_used_chance(self, worker_init_fn: Callable[[int], None]) -> bool:
-        names = fingerprint_worker([worker_init_fn], self._budget, hashing=False).names
+        names = fingerprint_shallow([worker_init_fn], self._limits, hashing=False).names
         if self._global_digests != _digests_of_global_generators():
             return True
         return any(map(_NAMES_OF_CHANCE.search, names))

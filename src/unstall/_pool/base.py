@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from unstall._system.causes import suspected_limits
-from unstall._transport.messages import Reply, Task, WorkerConfig
+from unstall._transport.messages import Reply, Retire, Task, WorkerConfig
 from unstall._transport.status import Activity
 
 # How long a worker may go on with its sample, once told to stop, before it is killed.
@@ -33,8 +33,8 @@ class Pool(Protocol):
     A `Supervisor` owns it. The workers stop when it is closed or dropped.
     """
 
-    def start_worker(self, worker: int) -> None:
-        """Start one more worker, or one in place of a dead one, whose private queue is dropped with its tasks."""
+    def start_worker(self, worker: int, base_seed: int) -> None:
+        """Start one more worker, or one in place of one that has ended, whose private queue is dropped."""
 
     def activity(self, worker: int) -> Activity:
         """What a worker is doing, or was doing when it died."""
@@ -42,7 +42,7 @@ class Pool(Protocol):
     def stack(self, worker: int) -> str:
         """Where its threads are, if it says so promptly."""
 
-    def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
+    def submit(self, task: Task | Retire, worker: int | None = None, urgent: bool = False) -> None:
         """Queue a task for one worker, or for the first that is free. Never blocks."""
 
     def withdraw(self) -> list[Task]:
@@ -51,12 +51,18 @@ class Pool(Protocol):
     def collect(self, timeout: float) -> list[Reply]:
         """The replies so far, after waiting up to `timeout` seconds for the first. May return early with none."""
 
+    def stop_after(self, seconds: float | None) -> None:
+        """Have the workers stop by themselves after so long, unless this is called again. None means never."""
+
     def close(self) -> None:
         """Stop the workers. When it returns, none will write to shared memory again."""
 
 
 class Launcher(Protocol):
     """Starts pools on the dataset as it was when the launcher was made. A `WorkerFactory` owns it."""
+
+    # Whether a worker may be retired and replaced at any time: that is quick, and gives the dataset as it was.
+    renews_workers: bool
 
     def start(self, config: WorkerConfig) -> Pool:
         """Start `config.workers` workers, without waiting for them to be ready."""

@@ -20,9 +20,10 @@ from unstall._pool.dataset_file import write_dataset
 from unstall._pool.monitoring import WorkerStatuses, user_stacks
 from unstall._pool.portable_worker import WorkerPipes, run_worker
 from unstall._pool.queues import TaskQueues
+from unstall._pool.stop_timer import StopTimer
 from unstall._transport.arena import Arena
 from unstall._transport.file_store import FileStore
-from unstall._transport.messages import Exited, Reply, Task, UserObjects, WorkerConfig
+from unstall._transport.messages import Exited, Reply, Retire, Task, UserObjects, WorkerConfig
 from unstall._transport.status import Activity
 from unstall._transport.wire import decode_reply, decode_task, encode_reply, encode_task
 from unstall._worker.handles import remember_offsets
@@ -44,6 +45,7 @@ class PortableLauncher:
         self._folder = arena.store.folder  # the workers remove it if the main process is killed
         self._objects_or_path: UserObjects | str = user_objects
         self._inherited: list[Any] = []
+        self.renews_workers = False  # a fork would get the dataset as it is by then, and a spawn takes seconds
         if context.get_start_method() != "fork":
             self._write_dataset(user_objects)
 
@@ -160,21 +162,22 @@ class PortablePool:
         self._queues = TaskQueues()
         self._workers: dict[int, _PipedWorker] = {}
         self._stop = Finalize(self, _stop_pool, (self._queues, self._workers), exitpriority=20)
+        self._stop_timer = StopTimer(self._stop)
         limit_thread_heaps()
         try:
-            self._start_workers(range(statuses.config.workers))
+            self._start_workers(range(statuses.config.workers), statuses.config)
         except BaseException:  # the traceback would keep the descriptors and the workers
             self.close()
             raise
 
-    def start_worker(self, worker: int) -> None:
+    def start_worker(self, worker: int, base_seed: int) -> None:
         self._statuses.of(worker).clear()
-        self._start_workers([worker])
+        self._start_workers([worker], self._statuses.config._replace(base_seed=base_seed))
 
-    def _start_workers(self, workers: Sequence[int]) -> None:
+    def _start_workers(self, workers: Sequence[int], config: WorkerConfig) -> None:
         for worker in workers:
             self._queues.add_worker(worker)
-            self._workers[worker] = _PipedWorker(self._launcher, self._statuses.config, worker, self._queues)
+            self._workers[worker] = _PipedWorker(self._launcher, config, worker, self._queues)
         # The threads start after all the processes, since a fork must not copy a thread in mid-step.
         for worker in workers:
             self._workers[worker].start_threads()
@@ -193,7 +196,7 @@ class PortablePool:
                 return user_stacks(pipe.recv())
         return ""
 
-    def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
+    def submit(self, task: Task | Retire, worker: int | None = None, urgent: bool = False) -> None:
         self._queues.put(task.id, encode_task(task), worker, urgent)
 
     def withdraw(self) -> list[Task]:
@@ -202,7 +205,11 @@ class PortablePool:
     def collect(self, timeout: float) -> list[Reply]:
         return self._queues.collect(timeout, decode_reply)
 
+    def stop_after(self, seconds: float | None) -> None:
+        self._stop_timer.set(seconds)
+
     def close(self) -> None:
+        self._stop_timer.set(None)
         self._stop()
 
 

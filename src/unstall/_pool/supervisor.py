@@ -3,9 +3,10 @@
 import logging
 import math
 import signal
+import time
 import warnings
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -14,8 +15,8 @@ from unstall._errors import name_exit
 from unstall._pool.base import Pool, startup_hint
 from unstall._pool.crashes import CrashTracker, describe_position
 from unstall._system.causes import suspected_limits
-from unstall._transport.messages import Done, Exited, ReadStream, Retry, Started, Task, WorkerConfig
-from unstall._transport.status import TaskPosition
+from unstall._transport.messages import Done, Exited, ReadStream, Retire, Retry, Started, Task, WorkerConfig
+from unstall._transport.status import Activity, TaskPosition
 
 _LOG = logging.getLogger("unstall")
 LONG_WAIT_SECONDS = 60.0  # with no timeout, a wait this long is logged
@@ -49,6 +50,13 @@ class Wait:
         self.deadline = clock() + (timeout or LONG_WAIT_SECONDS)
 
 
+class _Renewal(NamedTuple):
+    """A worker that is to end, and the tasks that wait for the one after it."""
+
+    base_seed: int  # of the new worker
+    tasks: list[Task]
+
+
 class Supervisor:
     """Owns one pool, and remembers each task until it is answered, so that a dead worker's tasks can be sent again.
 
@@ -63,6 +71,7 @@ class Supervisor:
         self.closed = False
         self.starting = set(range(config.workers))  # the workers that have not yet said `Started`
         self.pids: dict[int, int] = {}  # by worker, of those that are running
+        self.start_seconds: dict[int, float] = {}  # by worker, how long its latest start took
 
         # Round-robin executors keep these here, since persistent workers outlive them.
         self.base_seed = config.base_seed
@@ -76,7 +85,10 @@ class Supervisor:
         self._forked = forked
         self._replaces_dead_workers = replaces_dead_workers
         self._tasks: dict[int, Task] = {}  # the unanswered ones, by id
-        self._sent_again: dict[int, int] = {}  # by the id of a task, the worker in whose own queue it was put
+        self._owners: dict[int, int] = {}  # by the id of such a task, the worker in whose own queue it was put
+        self._renewals: dict[int, deque[_Renewal]] = {}  # by worker. It has been told to retire for the first of them
+        self._renewed: set[int] = set()  # those of `starting` that follow a retired worker
+        self._requested_at = dict.fromkeys(self.starting, time.time())  # by worker, when its start was asked for
         self._crash_tracker = CrashTracker(config)
         self._failed_starts: Counter[int] = Counter()  # by worker
         self._deaths_without_progress = 0
@@ -86,7 +98,48 @@ class Supervisor:
     def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
         """Queue a task for one worker, or for the first that is free."""
         self._tasks[task.id] = task
-        self._pool.submit(task, worker, urgent)
+        if worker is None:
+            self._pool.submit(task, None, urgent)
+        elif worker in self._renewals:
+            self._renewals[worker][-1].tasks.append(task)
+        else:
+            self._submit_to(worker, task)
+
+    def _submit_to(self, worker: int, task: Task) -> None:
+        self._owners[task.id] = worker
+        self._pool.submit(task, worker, False)
+
+    def queued_workers(self) -> Iterable[int]:
+        """For each unanswered task that is in a worker's own queue, that worker."""
+        return self._owners.values()
+
+    def renew(self, worker: int, base_seed: int) -> None:
+        """Have a worker end after the tasks in its own queue, and a new one take its later tasks. It does not wait."""
+        if worker not in self._renewals:
+            self._renewals[worker] = deque()
+            self._pool.submit(Retire(), worker, False)
+        self._renewals[worker].append(_Renewal(base_seed, []))
+
+    def is_renewing(self, worker: int) -> bool:
+        """Whether a worker has been told to retire, and has not ended yet."""
+        return worker in self._renewals
+
+    @property
+    def has_renewals(self) -> bool:
+        return bool(self._renewals)
+
+    @property
+    def awaits_starts(self) -> bool:
+        """Whether a worker has yet to run ``worker_init_fn``. One that follows a retired worker does not count."""
+        return not self.starting <= self._renewed
+
+    def age_of(self, worker: int) -> float:
+        return time.time() - self._requested_at[worker]
+
+    def stop_after(self, seconds: float | None) -> None:
+        """Have the idle workers stop after so long, or with None never. After that it must only be closed."""
+        if not self.closed:
+            self._pool.stop_after(seconds)
 
     def withdraw(self) -> list[Task]:
         """Take back the ordinary tasks that no worker has begun."""
@@ -95,7 +148,7 @@ class Supervisor:
     def grow(self, workers: int) -> None:
         """Start more workers, until there are this many."""
         for worker in range(self.workers, workers):
-            self._start_worker(worker)
+            self._start_worker(worker, self.base_seed)
         self.workers = workers
 
     def collect(self, wait: Wait | None = None) -> list[Done | Retry]:
@@ -107,7 +160,7 @@ class Supervisor:
         if wait is None:
             replies = self._pool.collect(0.0)
         else:
-            if not self._tasks and not self.starting:
+            if not self._tasks and not self.starting and not self._renewals:
                 raise RuntimeError(_describe_deadlock(wait))
             seconds_left = wait.deadline - wait.clock()
             replies = self._pool.collect(max(0.0, seconds_left))
@@ -122,8 +175,8 @@ class Supervisor:
                 self._on_exit(reply)
             else:
                 del self._tasks[reply.id]
-                if self._sent_again:
-                    self._sent_again.pop(reply.id, None)
+                if self._owners:
+                    self._owners.pop(reply.id, None)
                     self._crash_tracker.forget(reply.id)
                 self._deaths_without_progress = 0
                 if isinstance(reply, Done):
@@ -142,14 +195,18 @@ class Supervisor:
 
     # Starts and deaths
 
-    def _start_worker(self, worker: int) -> None:
-        self._pool.start_worker(worker)
+    def _start_worker(self, worker: int, base_seed: int) -> None:
+        self._requested_at[worker] = time.time()
+        self._pool.start_worker(worker, base_seed)
         self.starting.add(worker)
 
     def _on_start(self, started: Started) -> None:
         if started.failure is not None:
             raise started.failure.rebuild()
         self.starting.discard(started.worker)
+        self._renewed.discard(started.worker)
+        ready_at = min(time.time(), started.ready_at or math.inf)
+        self.start_seconds[started.worker] = max(0.0, ready_at - self._requested_at[started.worker])
         self.pids[started.worker] = started.pid
         self._failed_starts[started.worker] = 0
         self._events.worker_ready(started.worker)
@@ -158,11 +215,30 @@ class Supervisor:
             self._pending_warnings.append(started.warning)
 
     def _on_exit(self, exited: Exited) -> None:
+        worker = exited.worker
+        self.pids.pop(worker, None)
+        activity = self._pool.activity(worker)
+        has_retired = worker in self._renewals and exited.code == 0 and not self._lost_tasks(worker, activity.tasks)
+        if has_retired:
+            self._on_retirement(worker)
+        else:
+            self._on_death(exited, activity)
+        if worker in self._renewals:
+            self._pool.submit(Retire(), worker, False)
+
+    def _on_retirement(self, worker: int) -> None:
+        renewal = self._renewals[worker].popleft()
+        if not self._renewals[worker]:
+            del self._renewals[worker]
+        self._start_worker(worker, renewal.base_seed)
+        self._renewed.add(worker)
+        for task in renewal.tasks:
+            self._submit_to(worker, task)
+
+    def _on_death(self, exited: Exited, activity: Activity) -> None:
         """Replace a dead worker and send its tasks again, or raise RuntimeError."""
         worker = exited.worker
         cause = name_exit(exited.code)
-        self.pids.pop(worker, None)
-        activity = self._pool.activity(worker)
         positions = self._unanswered(activity.positions)
         message = self._describe_death(exited, positions, cause)
 
@@ -182,7 +258,7 @@ class Supervisor:
         poisoned = self._crash_tracker.record_death(positions, self._tasks, cause)
         if poisoned:
             self._deaths_without_progress = 0
-        self._start_worker(worker)
+        self._start_worker(worker, self.base_seed)
         for task_id in self._lost_tasks(worker, activity.tasks):
             self._send_again(self._tasks[task_id], worker, poisoned)
         self._events.decide("worker-replaced", message)
@@ -199,7 +275,7 @@ class Supervisor:
 
     def _lost_tasks(self, worker: int, taken: list[int]) -> list[int]:
         """Return the ids of the unanswered tasks that a dead worker had taken, or that were in its own queue."""
-        queued = [task_id for task_id, owner in self._sent_again.items() if owner == worker]
+        queued = [task_id for task_id, owner in self._owners.items() if owner == worker]
         return sorted({*taken, *queued} & self._tasks.keys())
 
     def _send_again(self, task: Task, worker: int, poisoned: dict[TaskPosition, str]) -> None:
@@ -210,9 +286,9 @@ class Supervisor:
         for position, error in poisoned.items():
             if position.task == task.id:
                 errors[position.batch, position.sample] = error
-        self._sent_again[task.id] = worker
-        header = task.header._replace(poisoned=errors)
-        self.submit(task._replace(header=header), worker)
+        task = task._replace(header=task.header._replace(poisoned=errors))
+        self._tasks[task.id] = task
+        self._submit_to(worker, task)
 
     # Long waits
 

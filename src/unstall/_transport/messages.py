@@ -1,7 +1,7 @@
 """The records that pass between the main process and its workers.
 
 A worker is started with `UserObjects` and a `WorkerConfig`, and says `Started`. It then answers each `Task` with `Done`
-or `Retry`. If it dies, the pool reports `Exited` in its place.
+or `Retry`, but for `Retire`. If it ends, the pool reports `Exited` in its place.
 
 A *key* is what the sampler gives for one sample, which is usually an index. An *outcome* is an `EncodedBatch` or a
 `Failure`. `wire` sends most of these records as plain tuples, and relies on the order of their fields.
@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from unstall._config.settings import OnError
-from unstall._rng.seeds import Groups, PassInfo, TieUse
+from unstall._rng.seeds import Groups, PassInfo, Positions, TieUse
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.memory import Block
@@ -62,6 +62,13 @@ class WorkerState(NamedTuple):
         return self._replace(stage="earlier", stream=stream, problem=None)
 
 
+class FirstDraws(NamedTuple):
+    """How a worker keeps torch's values for what the dataset draws once, from a stored generator, and then keeps."""
+
+    unseeded: Positions = ()  # the stored generators that are left as they are until they have first been used
+    warms_up: bool = False  # it loads one sample before it seeds anything, and throws it away
+
+
 class WorkerConfig(NamedTuple):
     """How one set of workers is to behave. All of them get the same one when they start."""
 
@@ -80,14 +87,18 @@ class WorkerConfig(NamedTuple):
     # The loader's arguments of these names. A worker needs them to batch the items of an iterable dataset.
     batch_size: int | None
     drop_last: bool
-    # Whether each sample gets its own seed, so that any worker can do any task. If not, this is torch's mode.
+    # Whether each sample gets its own seed. If not, this is torch's mode.
     seeds_each_sample: bool
     # Whether a worker checks its copy of the dataset at each new `TaskHeader.attempt`, and refuses it after a change.
     checks_for_changes: bool
     # Whether the user asked for ``persistent_workers=True``, so that changes to a worker's copy are meant to last. It
     # then refuses only passes that have not begun, whose loading may be in vain.
     keeps_state: bool
-    # How long a worker may take to fingerprint the dataset, in estimated seconds.
+    # How much of its copy a worker may read to check it for changes: the fields of a `WalkLimits`.
+    walk_limits: tuple[float, float, float]
+    # How many generators the main process has found in the user's objects.
+    stored_generators: int
+    # How long a worker may search for those, in estimated seconds, if they are not all within its limits.
     inspection_budget: float
     # How many bytes of freed memory each worker may keep for its next batches.
     max_kept_heap_bytes: int
@@ -104,6 +115,8 @@ class WorkerConfig(NamedTuple):
     worker_states: tuple[WorkerState | None, ...] = ()
     # For each generator that the dataset stores, the number that its seeds are made from, by the digest of its state.
     own_seeds: dict[int, int] | None = None
+    # None has the workers look into these, if a task both changes the dataset and draws from a stored generator.
+    first_draws: FirstDraws | None = None
 
 
 # Tasks, from the main process to a worker. Each has an `id`, which its reply repeats, and a `block` to write to.
@@ -122,6 +135,8 @@ class TaskHeader(NamedTuple):
     early: bool
     # Which of the dataset's stored generators are tied, and so get the same seeds.
     groups: Groups = ()
+    # Whether the task goes to the worker whose turn it is, as in torch, and not to the first that is free.
+    in_turn: bool = False
     # None, unless the task is sent again because a worker died with it. It then holds the (batch, position) pairs that
     # are blamed, if any, each with the text of the error to raise instead of going there.
     poisoned: dict[tuple[int, int], str] | None = None
@@ -144,6 +159,11 @@ class LoadBatches(NamedTuple):
     block: Block
     header: TaskHeader | None  # None in torch's mode, where a worker is seeded only when it starts
     batches: list[BatchSpec]
+
+    def first_keys(self, batched: bool) -> list[Any]:
+        """The keys of the samples that it loads first."""
+        keys = self.batches[0].keys
+        return list(keys) if batched else [keys]
 
 
 class Rows(NamedTuple):
@@ -171,6 +191,10 @@ class LoadSamples(NamedTuple):
     start: int  # where the range begins in the block. It is for whatever does not go in `rows`
     stop: int  # and where it ends
 
+    def first_keys(self, batched: bool) -> list[Any]:
+        """The keys of the samples that it loads first."""
+        return self.keys
+
 
 class Collate(NamedTuple):
     """A task: collate the samples that `LoadSamples` tasks have loaded. The reply has one outcome."""
@@ -182,6 +206,10 @@ class Collate(NamedTuple):
     blocks: list[Block]  # the block that each sample lies in
     samples: list[EncodedBatch | Failure]  # the outcome of each sample, in the batch's order
     start: int  # the task may write to `block` from this offset on
+
+    def first_keys(self, batched: bool) -> list[Any]:
+        """It loads no samples."""
+        return []
 
 
 class ReadStream(NamedTuple):
@@ -196,7 +224,15 @@ class ReadStream(NamedTuple):
     pipe_seed: int | None  # the seed of that pass, if the dataset is a DataPipe
 
 
-Task = LoadBatches | LoadSamples | Collate | ReadStream
+LoadTask = LoadBatches | LoadSamples | Collate
+Task = LoadTask | ReadStream
+
+
+class Retire(NamedTuple):
+    """An order for one worker: end, once the tasks before this are answered. The pool then reports it as `Exited`."""
+
+    id: int = 0
+
 
 # Replies, from a worker or its pool to the main process
 
@@ -214,6 +250,23 @@ class Cost(NamedTuple):
     warm: bool = True  # False for a worker's first task, which pays for lazy imports
     collating: float = 0.0  # the time in ``collate_fn``
     cpu: float = 0.0  # the part of `total` that was spent on a core
+    first_seconds: float = 0.0  # the part of `loading` that went to the first sample, if that was measured
+    first_excess: tuple[float, float] | None = None  # see `FirstSample.excess`
+
+
+class CopyFacts(NamedTuple):
+    """What a worker has found out about its copy of the user's objects."""
+
+    changed: str | None = None  # the name of the first thing that loading has changed
+    why_in_turn: str | None = None  # any other way in which its results may differ from another worker's
+    init_may_differ: bool = False  # ``worker_init_fn`` stored something that could be different in the next epoch
+    why_unchecked: str | None = None  # why it could miss a change
+    unread: tuple[tuple[int, str], ...] = ()  # the id and the name of each container whose items it does not check
+    warning: str | None = None  # for the main process to give to the user, once
+
+    @property
+    def depends_on_worker(self) -> bool:
+        return self.changed is not None or self.why_in_turn is not None
 
 
 class Done(NamedTuple):
@@ -231,6 +284,10 @@ class Done(NamedTuple):
     bad: dict[int, list[tuple[Any, Failure]]] | None = None
     # What was drawn from tied generators, by the position of each outcome that used them.
     tie_uses: dict[int, set[TieUse]] | None = None
+    # With a worker's first reply, and with every one from the moment when its results depend on it.
+    facts: CopyFacts | None = None
+    # Set if the worker has looked into them. The outcomes, and all that it loads from here on, must then not be used.
+    first_draws: FirstDraws | None = None
 
 
 class Retry(NamedTuple):
@@ -241,6 +298,7 @@ class Retry(NamedTuple):
     # "unseeded": the dataset drew from a generator that had not been seeded for that sample.
     # "uncopyable": a sample cannot be copied faithfully to the worker that is to collate it.
     reason: Literal["changed", "unseeded", "uncopyable"]
+    facts: CopyFacts | None = None  # as in `Done`
 
 
 class Started(NamedTuple):
@@ -250,6 +308,7 @@ class Started(NamedTuple):
     pid: int
     failure: Failure | None  # why it cannot work. The main process raises it
     warning: str | None = None  # for the main process to give to the user
+    ready_at: float | None = None  # by the wall clock
 
 
 class Exited(NamedTuple):

@@ -20,18 +20,22 @@ from unstall._transport.messages import (
     LoadBatches,
     LoadSamples,
     Reply,
+    Retire,
     Rows,
     Task,
     TaskHeader,
 )
 
 _PROTOCOL = 5
+_RETIRE = b"retire"  # no pickle begins like this
 # Makes a named tuple from a plain one. It is quicker than the class's own constructor, which is written in Python.
 _new_record: Any = tuple.__new__
 
 
-def encode_task(task: Task) -> bytes:
-    """Turn a task into the bytes that `decode_task` reads."""
+def encode_task(task: Task | Retire) -> bytes:
+    """Turn a task into the bytes that `decode_task` reads. `is_retire` tells that order from the tasks."""
+    if isinstance(task, Retire):
+        return _RETIRE
     common = (type(task).__name__, task.id, tuple(task.block))
     flat: tuple[Any, ...]
     if isinstance(task, LoadBatches):
@@ -46,6 +50,11 @@ def encode_task(task: Task) -> bytes:
         flat = (*common, _flatten_header(task.header), tuple(task.batch), blocks, samples, task.start)
         return _dumps_with_keys(flat, task.batch.keys)
     return pickle.dumps(task, _PROTOCOL)
+
+
+def is_retire(payload: bytes) -> bool:
+    """Whether `encode_task` was given a `Retire`."""
+    return payload == _RETIRE
 
 
 def decode_task(payload: bytes) -> Task:

@@ -1,59 +1,132 @@
-"""Lets a worker begin a pass, or load a sample a second time, only while its copy of the dataset is unchanged."""
+"""Finds out what loading does to a worker's copy of the dataset. The main process chooses the assignment from that."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from unstall._inspect.fingerprint import fingerprint_worker
-from unstall._inspect.walk import Fingerprint
-from unstall._transport.messages import Collate, ReadStream, Task, TaskHeader, WorkerConfig
+from unstall._inspect.kinds import Kind, kind_of
+from unstall._inspect.paths import Paths
+from unstall._inspect.records import RecordCheck
+from unstall._inspect.shallow import ShallowFingerprint, WalkLimits, fingerprint_shallow
+from unstall._inspect.snapshot import Snapshot
+from unstall._transport.messages import Collate, CopyFacts, LoadTask, TaskHeader, WorkerConfig
+
+_UNNAMED_CHANGE = "something within the dataset"
+_MAX_UNREAD = 64  # so many are named to the main process
 
 
 class ChangeCheck:
     """Compares a worker's dataset and ``collate_fn`` with what they were when the worker started.
 
-    It looks only when the `attempt` in a task's header changes, which it does whenever a sample may be about to be
-    loaded again. The worker's context owns it, and it lasts as long as the worker.
+    There are three comparisons:
+
+    - after every task, a quick one that sees assignments;
+    - after the first task, one of the records that it has read;
+    - before a sample may be loaded a second time, one of all the contents that are cheap to read. A new `attempt` in a
+      task's header says when that is.
+
+    The worker's context owns it, and it lasts as long as the worker.
     """
 
-    def __init__(self, roots: list[Any], config: WorkerConfig, baseline: Fingerprint, changed: bool) -> None:
-        """`baseline` is the first fingerprint of `roots`. With `changed`, they count as changed whatever they hold."""
+    def __init__(
+        self, roots: dict[str, Any], config: WorkerConfig, baseline: ShallowFingerprint, init_may_differ: bool
+    ) -> None:
+        """`roots` has the user's objects by name, the dataset first. `baseline` is their first fingerprint."""
         self.attempt: int | None = None  # the one that the worker is in; None before its first task
         self._roots = roots
         self._config = config
         self._baseline = baseline
-        self._changed = changed
+        self._paths = Paths(baseline, list(roots.items()))
+        self._snapshot = Snapshot(baseline)
+        self._record_check: RecordCheck | None = None
+        self._has_reported = False
+        self.facts = CopyFacts(
+            why_in_turn=self._why_in_turn(init_may_differ),
+            init_may_differ=init_may_differ,
+            why_unchecked=baseline.unverifiable_reason,
+            unread=tuple((id(container), self._paths.of(container)) for container in baseline.unread[:_MAX_UNREAD]),
+        )
+        if len(baseline.unread) > _MAX_UNREAD:
+            self.facts = self.facts._replace(why_unchecked="the dataset has many large containers")
 
-    def admit(self, task: Task) -> bool:
+    def _why_in_turn(self, init_may_differ: bool) -> str | None:
+        if init_may_differ:
+            return "worker_init_fn stores something of its own in each worker"
+        for value in self._baseline.objects.values():
+            if kind_of(type(value)) is Kind.OPAQUE and issubclass(type(value), Iterator):
+                return f"loading may advance {self._paths.of(value)}"
+        return None
+
+    # Before a task
+
+    def admit(self, task: LoadTask) -> bool:
         """Return whether the task may run. It may not if the dataset is no longer as a new worker's would be."""
-        if isinstance(task, ReadStream) or task.header is None:
-            return True
+        assert task.header is not None
         if self.attempt is None:
             self.attempt = task.header.attempt
+            dataset = next(iter(self._roots.values()))
+            self._record_check = RecordCheck(self._baseline, dataset, task.first_keys(self._config.batched))
         elif self._begins_attempt(task, task.header):
-            if self.must_verify(task) and self._has_changed():
+            if self.must_verify(task) and self._have_contents_changed():
                 return False
             self.attempt = task.header.attempt
         return True
 
-    def must_verify(self, task: Task) -> bool:
+    def must_verify(self, task: LoadTask) -> bool:
         """Whether `admit` will check the dataset for this task. No other thread may use the dataset meanwhile."""
-        if isinstance(task, ReadStream) or task.header is None:
-            return False
+        assert task.header is not None
         if not self._begins_attempt(task, task.header) or not self._config.checks_for_changes:
             return False
         # A worker that is meant to keep its state refuses only a pass that has not begun, whose loading may be in vain.
         return task.header.early or not self._config.keeps_state
 
-    def _begins_attempt(self, task: Task, header: TaskHeader) -> bool:
+    def _begins_attempt(self, task: LoadTask, header: TaskHeader) -> bool:
         """Whether a task takes the worker from one attempt to another. Collating for an earlier attempt does not."""
         if self.attempt is None or header.attempt == self.attempt:
             return False
         return header.attempt > self.attempt or not isinstance(task, Collate)
 
-    def _has_changed(self) -> bool:
-        """Once the answer is yes, it stays so."""
-        if self._changed:
+    def _have_contents_changed(self) -> bool:
+        if self.has_changed():
             return True
-        current = fingerprint_worker(self._roots, self._config.inspection_budget, hashing=True, baseline=self._baseline)
-        may_hide_change = current.unverifiable_reason is not None and not self._config.keeps_state
-        self._changed = may_hide_change or current.digest != self._baseline.digest
-        return self._changed
+        limits = WalkLimits(*self._config.walk_limits)
+        current = fingerprint_shallow(list(self._roots.values()), limits, hashing=True, baseline=self._baseline)
+        if current.digest != self._baseline.digest:
+            self.note_change(_UNNAMED_CHANGE)
+        return self.facts.changed is not None
+
+    # After a task
+
+    def has_changed(self) -> bool:
+        """Make the quick comparison. Once the answer is yes, it stays so."""
+        if self.facts.changed is None:
+            changes = self._snapshot.changes()
+            if changes:
+                self.note_change(self._paths.of_change(changes[0]))
+        return self.facts.changed is not None
+
+    def note_change(self, name: str) -> None:
+        """Record that loading has changed the attribute of this name."""
+        self.facts = self.facts._replace(changed=self.facts.changed or name)
+
+    def note_warning(self, warning: str) -> None:
+        """Have the main process give this warning."""
+        if warning != self.facts.warning:
+            self.facts = self.facts._replace(warning=warning)
+            self._has_reported = False
+
+    def note_use_of_identity(self) -> None:
+        """Record that the user's code has asked which worker runs it."""
+        if self.facts.why_in_turn is None:
+            self.facts = self.facts._replace(why_in_turn="loading reads the worker's id or seed")
+
+    def end_task(self) -> CopyFacts | None:
+        """Look for a change, and return the facts for the task's reply. There are none while nothing is to be said."""
+        if not self.has_changed() and self._record_check is not None:
+            table = self._record_check.edited_table()
+            if table is not None:
+                self.note_change(self._paths.of(table))
+        self._record_check = None
+        if self._has_reported and not self.facts.depends_on_worker:
+            return None
+        self._has_reported = True
+        return self.facts

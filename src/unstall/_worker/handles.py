@@ -18,7 +18,7 @@ from unstall._inspect.walk import Fingerprint
 from unstall._system import kernel
 from unstall._transport.messages import WorkerConfig
 
-_LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))
+LOCK_TYPES = (type(threading.Lock()), type(threading.RLock()))
 _STDERR = 2  # the last of the three standard descriptors
 
 
@@ -62,7 +62,7 @@ def warning_for_threads(fingerprint: Fingerprint) -> str | None:
     if "seek" not in fingerprint.names:
         return None
     holds_file = any(issubclass(held_type, io.IOBase) for held_type in held_types)
-    holds_lock = not held_types.isdisjoint(_LOCK_TYPES)
+    holds_lock = not held_types.isdisjoint(LOCK_TYPES)
     if not holds_file or holds_lock:
         return None
     return (

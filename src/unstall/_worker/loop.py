@@ -1,8 +1,9 @@
-"""A worker's main loop: it sets the worker up, then answers tasks until the main process stops it."""
+"""A worker's main loop: it sets the worker up, then answers tasks until the main process stops or retires it."""
 
 import contextlib
 import gc
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from unstall._system.causes import limit_behind
 from unstall._transport.failure import Failure
 from unstall._transport.messages import Started, UserObjects, WorkerConfig
 from unstall._transport.status import WorkerStatus
-from unstall._transport.wire import decode_task, encode_reply
+from unstall._transport.wire import decode_task, encode_reply, is_retire
 from unstall._worker.handles import InheritedHandles, warning_for_threads
 from unstall._worker.heap import limit_thread_heaps
 from unstall._worker.runner import Runner
@@ -100,13 +101,13 @@ def serve(
         link.send(encode_failure(error, doing, worker_id))
         _discard_tasks(link, cell)
         return
-    link.send(encode_reply(Started(worker_id, os.getpid(), failure=None, warning=warning)))
+    link.send(encode_reply(Started(worker_id, os.getpid(), failure=None, warning=warning, ready_at=time.time())))
 
     if threaded_worker is not None:
         receive = reporting_limits(worker_id, link.send)(link.receive)  # another thread calls it
         threaded_worker.serve(receive, link.send)
         return
-    while (payload := link.receive(cell)) is not None:
+    while (payload := link.receive(cell)) is not None and not is_retire(payload):
         link.send(encode_reply(runner.run(decode_task(payload))))
 
 

@@ -12,13 +12,16 @@ from unstall._transport.messages import (
     Done,
     LoadBatches,
     LoadSamples,
+    LoadTask,
     ReadStream,
     Retry,
     Task,
     TaskHeader,
 )
 from unstall._transport.status import BATCH, COLLATING, IDLE, POSITION, TASK
+from unstall._worker.change_check import ChangeCheck
 from unstall._worker.fetching.threads import Preload
+from unstall._worker.first_draws import find_first_draws, load_first_sample
 from unstall._worker.tasks.collate import collate
 from unstall._worker.tasks.context import PAUSE_EVERY_SECONDS, RunUrgentTasks, TaskContext
 from unstall._worker.tasks.load_batches import load_batches
@@ -43,17 +46,20 @@ class Runner:
         self._run_urgent_tasks = run_urgent_tasks
         self._applied_header: TaskHeader | None = None  # what the seeder and ``get_worker_info()`` are set up for
         self._is_warm = False
+        self._was_unchanged = True  # the dataset, as of the end of the last task
         self._cpu_at_last_reply = process_time()
 
     def run(self, task: Task) -> Done | Retry:
         """Run a task, unless the worker's copy of the dataset has changed."""
-        if not self._worker.change_check.admit(task):
-            return Retry(task.id, "changed")
+        change_check = self._worker.change_check
+        if change_check is not None and not isinstance(task, ReadStream) and not change_check.admit(task):
+            return Retry(task.id, "changed", change_check.facts)
         return self.run_admitted(task)
 
     def run_between_samples(self, task: Task, paused: TaskContext) -> Done | Retry:
         """Run an urgent task in the middle of another, then set the worker up for the paused one again."""
         worker = self._worker
+        assert worker.change_check is not None
         attempt = worker.change_check.attempt
         start = perf_counter()
         reply = self.run(task)
@@ -64,7 +70,7 @@ class Runner:
         worker.thread_status[TASK] = paused.task_id
         return reply
 
-    def begin_preload(self, task: LoadBatches | LoadSamples | Collate) -> list[Any] | None:
+    def begin_preload(self, task: LoadTask) -> list[Any] | None:
         """Seed the generators for the worker's threads, and return the keys that they are to load for each batch.
 
         It returns None, and seeds nothing, if threads cannot help with the task.
@@ -93,7 +99,10 @@ class Runner:
         thread_status[TASK] = task.id
         thread_status[BATCH] = 0
         thread_status[POSITION] = COLLATING
-        reply = self._make_reply(task, preload)
+        if self._worker.change_check is None or isinstance(task, ReadStream):
+            reply = self._make_reply(task, preload)
+        else:
+            reply = self._make_checked_reply(task, preload, self._worker.change_check)
         thread_status[POSITION] = IDLE
         trace = profiler.end()
         if trace is None or isinstance(reply, Retry):
@@ -109,11 +118,35 @@ class Runner:
         self._worker.publish_worker_info(header.pass_info.worker_seed)
         self._worker.seeder.adopt(header)
 
+    def _make_checked_reply(self, task: LoadTask, preload: Preload | None, change_check: ChangeCheck) -> Done | Retry:
+        """Make the reply, and add what the task has shown about the worker's copy of the dataset."""
+        worker = self._worker
+        assert task.header is not None
+        assert worker.seeder is not None
+        first_draws = worker.config.first_draws
+        if not self._is_warm and first_draws is not None and first_draws.warms_up:
+            load_first_sample(worker, task)
+        was_unchanged = self._was_unchanged
+        reply = self._make_reply(task, preload)
+        facts = change_check.end_task()
+        self._was_unchanged = change_check.facts.changed is None
+        if facts is None:
+            worker.seeder.take_used()
+            return reply
+
+        reply = reply._replace(facts=facts)
+        is_first_change = was_unchanged and not self._was_unchanged
+        if is_first_change and first_draws is None and task.header.in_turn and isinstance(reply, Done):
+            found = find_first_draws(worker, task, lambda: self._make_reply(task, None))
+            return reply._replace(first_draws=found)
+        worker.seeder.take_used()
+        return reply
+
     def _make_reply(self, task: Task, preload: Preload | None) -> Done | Retry:
         worker = self._worker
         seeder = worker.seeder
         header = None if isinstance(task, ReadStream) else task.header
-        context = TaskContext(task.id, header, seeder, self._run_urgent_tasks)
+        context = TaskContext(task.id, header, seeder, self._run_urgent_tasks, worker.read_counter)
         preloaded = None
         thread_seconds = 0.0
         if preload is not None:
@@ -172,6 +205,10 @@ class Runner:
             cpu=cpu - self._cpu_at_last_reply,
             warm=self._is_warm,
         )
+        first = context.first_sample
+        if first is not None and first.seconds is not None:
+            excess = first.excess(cost.samples, context.loading_seconds)
+            cost = cost._replace(first_seconds=first.seconds, first_excess=excess)
         self._is_warm = True
         self._cpu_at_last_reply = cpu
         if cost.samples:

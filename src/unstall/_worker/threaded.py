@@ -10,7 +10,8 @@ from collections.abc import Callable
 
 from unstall._transport.messages import Done, ReadStream, Retry, Task
 from unstall._transport.status import WorkerStatus
-from unstall._transport.wire import decode_task, encode_reply
+from unstall._transport.wire import decode_task, encode_reply, is_retire
+from unstall._worker.fetching.thread_copies import ThreadCopies
 from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.runner import Runner
 from unstall._worker.worker_context import WorkerContext
@@ -36,7 +37,8 @@ class ThreadedWorker:
         self._loading_tasks: dict[int, tuple[Task, memoryview]] = {}  # by id, each with its cell
         self._backlog_emptied = threading.Event()
         self._task_accepted = threading.Semaphore(0)
-        self._threads = LoadingThreads(worker.dataset, status.thread_statuses[1:], self._backlog_emptied.set)
+        self._copies = ThreadCopies(worker.dataset, worker.config.threads, in_worker=True)
+        self._threads = LoadingThreads(self._copies, status.thread_statuses[1:], self._backlog_emptied.set)
 
     def serve(self, receive: Callable[[memoryview], bytes | None], send: Callable[[bytes], None]) -> None:
         """Answer tasks until `receive` gives None. The caller is the main thread; a new thread calls `receive`."""
@@ -49,6 +51,9 @@ class ThreadedWorker:
                 continue
             payload, cell = message
             if payload is None:
+                return
+            if is_retire(payload):
+                self._finish_all()
                 return
             self._accept(decode_task(payload), cell)
             self._task_accepted.release()
@@ -72,14 +77,13 @@ class ThreadedWorker:
         assert not isinstance(task, ReadStream)
         assert task.header is not None
         change_check = self._worker.change_check
+        assert change_check is not None
         # A task that a worker has died with runs alone, so that a second death can be blamed on a sample.
         runs_alone = task.header.poisoned is not None
-        while self._loading_tasks and (runs_alone or change_check.must_verify(task)):
-            preload = self._inbox.get()
-            assert isinstance(preload, Preload)  # the receiver waits until this task has been accepted
-            self._finish(preload)
+        if runs_alone or change_check.must_verify(task):
+            self._finish_all()
         if not change_check.admit(task):
-            self._reply(Retry(task.id, "changed"), cell)
+            self._reply(Retry(task.id, "changed", change_check.facts), cell)
             return
         batches = None
         if not runs_alone:
@@ -92,9 +96,24 @@ class ThreadedWorker:
             Preload(batches, at_once=self._worker.takes_batches, finished=self._inbox.put, task_id=task.id)
         )
 
+    def _finish_all(self) -> None:
+        """Wait for the threads to load all that they have been given, and answer those tasks."""
+        while self._loading_tasks:
+            preload = self._inbox.get()
+            assert isinstance(preload, Preload)  # the receiver waits until its latest task has been accepted
+            self._finish(preload)
+
     def _finish(self, preload: Preload) -> None:
         """Run the rest of a task whose samples the threads have loaded."""
         task, cell = self._loading_tasks.pop(preload.task_id)
+        change_check = self._worker.change_check
+        assert change_check is not None
+        self._copies.review()
+        changed = self._copies.changed_in_copies()
+        if changed is not None:
+            change_check.note_change(changed)
+        if self._copies.warning is not None:
+            change_check.note_warning(self._copies.warning)
         self._reply(self._runner.run_admitted(task, preload), cell)
 
     def _reply(self, reply: Done | Retry, cell: memoryview) -> None:

@@ -3,7 +3,10 @@
 from unstall import _torch
 from unstall._inspect.batching import takes_batches
 from unstall._inspect.copies import CopyCheck
-from unstall._inspect.fingerprint import fingerprint_worker, scan_contents
+from unstall._inspect.fingerprint import scan_contents
+from unstall._inspect.shallow import WalkLimits, fingerprint_shallow
+from unstall._inspect.walk import Fingerprint
+from unstall._inspect.worker_init import InitEffects
 from unstall._transport.memory import Mappings
 from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
 from unstall._worker.change_check import ChangeCheck
@@ -12,12 +15,13 @@ from unstall._worker.collation.stacking import Stacker
 from unstall._worker.fetching.fast import set_up_shortcuts
 from unstall._worker.fetching.fetcher import Fetcher
 from unstall._worker.heap import Heap
-from unstall._worker.initialise import run_worker_init_fn
+from unstall._worker.initialise import run_worker_init_fn, with_all_generators
 from unstall._worker.profiler import Profiler
 from unstall._worker.saved_state import GeneratorSaver
 from unstall._worker.seeding.seeder import Seeder, seed_as_torch
 from unstall._worker.streams import StreamReader
 from unstall._worker.tasks.context import TaskContext
+from unstall._worker.tasks.first_sample import ReadCounter
 
 
 class WorkerContext:
@@ -26,8 +30,8 @@ class WorkerContext:
     The worker's loop makes it, and it lasts as long as the worker. Making it changes the whole process: it seeds the
     global generators, runs ``worker_init_fn``, and patches ``default_collate`` and torchvision.
 
-    A worker that shares batches with the others has a `seeder`, which seeds each sample. Any other is seeded once, as
-    torch's workers are, and has a `stream_reader` instead.
+    Outside torch's mode a worker has a `seeder`, which seeds each sample, and a `change_check`. In that mode it is
+    seeded once, as torch's workers are, and has a `stream_reader` instead.
     """
 
     def __init__(
@@ -45,6 +49,7 @@ class WorkerContext:
         self.collate_fn = user_objects.collate_fn
         self.thread_status = thread_status
         self.has_slow_samples = False  # whether it is worth pausing between them; the runner keeps this up to date
+        self.change_check: ChangeCheck | None = None
 
         self.heap = Heap(config.max_kept_heap_bytes)
         self._seed_and_shard()
@@ -67,23 +72,22 @@ class WorkerContext:
         self.seeder: Seeder | None = None
         self.stream_reader: StreamReader | None = None
         self._generator_saver: GeneratorSaver | None = None
-        roots = [self.dataset, self.collate_fn]
+        self.fingerprint: Fingerprint
+        self.read_counter = ReadCounter()
         if config.seeds_each_sample:
-            self.fingerprint = fingerprint_worker(roots, config.inspection_budget, hashing=config.checks_for_changes)
-            stored_seeds = config.own_seeds or {}
-            self.seeder = Seeder(self.fingerprint, stored_seeds, init_effects.unused_generators, config.threads > 1)
+            self._set_up_seeding(init_effects)
         else:
-            self.fingerprint = scan_contents(roots)
+            self.fingerprint = scan_contents([self.dataset, self.collate_fn])
             self._set_up_saved_state(user_objects)
 
         self.copy_check: CopyCheck | None = None
         if not self.has_default_collation:
             self.copy_check = CopyCheck(self.collate_fn, self.fingerprint.objects)
-        self.change_check = ChangeCheck(roots, config, self.fingerprint, changed=init_effects.may_differ)
 
     def publish_worker_info(self, base_seed: int) -> None:
         """Set what ``get_worker_info()`` returns in this process."""
-        _torch.publish_worker_info(self.id, self.config.max_workers, base_seed + self.id, self.dataset)
+        on_read = None if self.change_check is None else self.change_check.note_use_of_identity
+        _torch.publish_worker_info(self.id, self.config.max_workers, base_seed + self.id, self.dataset, on_read)
 
     def fetcher_for(self, context: TaskContext) -> Fetcher:
         """Make a fetcher that seeds the samples of one task, and avoids that task's poisoned positions."""
@@ -113,6 +117,23 @@ class WorkerContext:
         _torch.seed_pipe(self.dataset, config.pipe_seed)
         _torch.shard_pipe(
             self.dataset, shard=self.id * config.world_size + config.rank, shards=config.workers * config.world_size
+        )
+
+    def _set_up_seeding(self, init_effects: InitEffects) -> None:
+        """Make the seeder and the change check."""
+        config = self.config
+        roots = [self.dataset, self.collate_fn]
+        baseline = fingerprint_shallow(roots, WalkLimits(*config.walk_limits), hashing=config.checks_for_changes)
+        self.fingerprint = with_all_generators(baseline, roots, config)
+        named_roots = {"dataset": self.dataset, "collate_fn": self.collate_fn}
+        self.change_check = ChangeCheck(named_roots, config, baseline, init_effects.may_differ)
+        self.seeder = Seeder(
+            self.fingerprint,
+            config.own_seeds or {},
+            init_effects.unused_generators,
+            config.threads > 1,
+            first_draws=config.first_draws,
+            has_dataset_changed=self.change_check.has_changed,
         )
 
     def _set_up_saved_state(self, user_objects: UserObjects) -> None:

@@ -15,15 +15,17 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.history import PassHistory
 from unstall._sampling.predictor import PassOrigin
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Collate, LoadBatches, LoadSamples, Retry
+from unstall._transport.messages import Collate, CopyFacts, LoadBatches, LoadSamples, Retry
 
-from fakes import FakeClock, FakeEvents, FakeLauncher, finish, keys_loaded_by, make_settings
+from fakes import UNCHANGED, FakeClock, FakeEvents, FakeLauncher, finish, keys_loaded_by, make_settings
 
 SIZE = 16
 ALL_KEYS = list(range(SIZE))
 IN_ORDER = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11], [12, 13, 14, 15]]
 CHEAP = 1e-5  # seconds for a sample, at which batches are loaded whole
 EXPENSIVE = 5e-3  # and at which they are split
+CHANGED = CopyFacts(changed="dataset.last")
+UNCHECKED = CopyFacts(unread=((1, "dataset.records"),))
 
 
 class Rig:
@@ -36,6 +38,7 @@ class Rig:
         self.sample_seconds = sample_seconds
         self.step_seconds = step_seconds
         self.intercept = lambda pool, task: False
+        self.facts = UNCHANGED
         self.clock = FakeClock()
         self.events = FakeEvents()
         self.history = PassHistory()
@@ -44,7 +47,7 @@ class Rig:
 
     def _respond(self, pool, task):
         if not self.intercept(pool, task):
-            pool.answer(finish(task, self.sample_seconds))
+            pool.answer(finish(task, self.sample_seconds, self.facts))
 
     def begin_pass(self):
         cursor = SamplerCursor(self.settings, self.history, self.events, None)
@@ -71,7 +74,7 @@ class Rig:
             if not condition(task):
                 return False
             self.intercept = lambda pool, task: False
-            pool.answer(Retry(task.id, reason))
+            pool.answer(Retry(task.id, reason, CHANGED if reason == "changed" else None))
             return True
 
         self.intercept = intercept
@@ -208,8 +211,9 @@ def test_an_unknown_sampler_is_never_predicted(make_rig):
 def test_workers_that_will_not_stay_load_only_their_own_pass(make_rig):
     rig = make_rig(persistent=False, read_ahead=2)
     executor = rig.begin_pass()
+    assert executor.take() == IN_ORDER[0]
     assert rig.loaded(0) == ALL_KEYS
-    assert rig.take_all(executor) == IN_ORDER
+    assert rig.take_all(executor) == IN_ORDER[1:]
     assert rig.loaded(1) == []
 
 
@@ -258,6 +262,102 @@ def test_workers_that_never_rest_prefetch_no_samples(make_rig):
     assert rig.loaded(2) == []
 
 
+# The assignment
+
+
+def turns(pool):
+    """The worker that each task was meant for."""
+    return [worker for _, worker, _ in pool.submissions]
+
+
+def test_each_worker_gets_one_whole_batch_before_any_is_shared(make_rig):
+    rig = make_rig(sample_seconds=EXPENSIVE)
+    executor = rig.begin_pass()
+    (pool,) = rig.launcher.pools
+    assert (turns(pool), rig.loaded(0)) == ([0, 1], flat(IN_ORDER[:2]))
+    assert rig.take_all(executor) == IN_ORDER
+    assert set(turns(pool)[2:]) == {None}
+    assert rig.events.reasons("assignment") == ["loading changes nothing, so any worker loads any sample"]
+
+
+def test_workers_that_loading_changes_go_on_in_turn_and_are_renewed_ahead(make_rig):
+    rig = make_rig(sample_seconds=EXPENSIVE)
+    rig.facts = CHANGED
+    assert [rig.run_pass(), rig.run_pass()] == [IN_ORDER, IN_ORDER]
+    (pool,) = rig.launcher.pools
+    for number in (0, 1):
+        whose = [(task.batches[0].number, worker) for task, worker, _ in pool.submissions if task in rig.tasks(number)]
+        assert sorted(whose) == [(0, 0), (1, 1), (2, 0), (3, 1)]
+    assert sorted(pool.started) == [0, 0, 0, 1, 1, 1]
+    assert rig.loaded(3) == []
+
+
+def test_a_late_change_loads_all_undelivered_batches_again_in_turn(make_rig):
+    def change(pool, task):
+        if 13 in keys_loaded_by(task):
+            rig.facts = CHANGED
+        return False
+
+    rig = make_rig(persistent=False)
+    rig.intercept = change
+    assert rig.run_pass() == IN_ORDER
+    _, second = rig.launcher.pools
+    assert [(task.batches[0].number, worker) for task, worker, _ in second.submissions][-2:] == [(2, 0), (3, 1)]
+
+
+def test_no_shared_task_of_the_next_pass_can_reach_a_worker_that_was_not_checked(make_rig):
+    def expect_clean(pool, task):
+        if task.header.early:
+            assert len(pool.started) + len(pool.retiring) == 2 * (task.header.pass_info.number + 1)
+        return False
+
+    rig = make_rig(sample_seconds=EXPENSIVE)
+    rig.facts = UNCHECKED
+    rig.intercept = expect_clean
+    assert [rig.run_pass(), rig.run_pass()] == [IN_ORDER, IN_ORDER]
+    assert len(rig.launcher.pools) == 1
+    assert all(task.header.early and not task.header.in_turn for task in rig.tasks(2))
+    assert "dataset.records is too large" in rig.events.reasons("assignment")[0]
+
+
+def test_workers_that_cannot_be_renewed_are_restarted_when_the_pass_begins(make_rig):
+    rig = make_rig()
+    rig.launcher.renews_workers = False
+    rig.facts = CHANGED
+    assert (rig.run_pass(), rig.loaded(1)) == (IN_ORDER, [])
+    assert rig.run_pass() == IN_ORDER
+    assert [pool.closed for pool in rig.launcher.pools] == [True, False]
+
+
+# Age
+
+
+@pytest.mark.parametrize(("persistent", "pause", "pools"), [(None, 9, 1), (None, 10, 2), (True, 1000, 1)])
+def test_workers_a_hundred_times_older_than_a_restart_are_not_kept(make_rig, persistent, pause, pools):
+    rig = make_rig(persistent=persistent)
+    rig.run_pass()
+    rig.clock.now += pause
+    assert rig.run_pass() == IN_ORDER
+    assert len(rig.launcher.pools) == pools
+
+
+def test_nothing_is_loaded_ahead_by_workers_that_are_too_old_to_be_kept(make_rig):
+    rig = make_rig(sampler=range(400), step_seconds=1)
+    rig.run_pass()
+    assert rig.loaded(1) == []
+
+
+def test_idle_workers_stop_once_they_are_too_old_and_never_within_an_epoch(make_rig):
+    rig = make_rig()
+    rig.run_pass()
+    (pool,) = rig.launcher.pools
+    assert 10 < rig.clock.now + pool.stop_seconds < 15
+    executor = rig.begin_pass()
+    assert pool.stop_seconds is None
+    del executor  # as after a `break`
+    assert pool.stop_seconds is not None
+
+
 # Refused tasks
 
 
@@ -284,10 +384,10 @@ def test_workers_that_do_not_check_their_copy_are_restarted_for_a_reload(make_ri
 
 def test_samples_that_cannot_be_copied_are_loaded_in_whole_batches(make_rig):
     rig = make_rig(sample_seconds=EXPENSIVE)
-    rig.refuse_once("uncopyable", loads(5))
+    rig.refuse_once("uncopyable", loads(9))
     assert [rig.run_pass(), rig.run_pass()] == [IN_ORDER, IN_ORDER]
-    assert [type(task) for task in rig.tasks(0) if 5 in keys_loaded_by(task)] == [LoadSamples, LoadBatches]
-    assert {type(task) for task in rig.tasks(1)} == {LoadBatches}
+    assert [type(task) for task in rig.tasks(0) if 9 in keys_loaded_by(task)] == [LoadSamples, LoadBatches]
+    assert {type(task) for task in rig.tasks(2)} == {LoadBatches}
     assert rig.events.reasons("whole-batches") == ["samples cannot be copied from one worker to another"]
 
 
@@ -306,8 +406,10 @@ def test_a_changed_copy_in_an_early_task_restarts_the_workers_at_each_later_pass
     assert rig.run_pass() == IN_ORDER
     assert rig.starts() == ["the first epoch"]
     assert [rig.run_pass(), rig.run_pass()] == [IN_ORDER, IN_ORDER]
-    assert rig.starts()[1:] == ["loading changes the dataset, so each epoch starts with fresh workers"] * 2
-    assert rig.loaded(3) == []
+    assert rig.starts()[1:] == [
+        "loading changes dataset.last, so each epoch starts with clean workers",
+        *["loading changes dataset.last, so clean workers are started ahead of each epoch"] * 2,
+    ]
 
 
 def test_persistent_workers_get_an_early_task_again_once_its_pass_has_begun(make_rig):
@@ -320,7 +422,7 @@ def test_persistent_workers_get_an_early_task_again_once_its_pass_has_begun(make
     (pool,) = rig.launcher.pools
     first, second = [task for task, _, _ in pool.submissions if is_refused(task)]
     assert first.header.early
-    assert second == first._replace(header=first.header._replace(early=False))
+    assert second == first._replace(header=first.header._replace(early=False, seed_all=True, in_turn=True))
 
 
 # Deaths, timeouts and lifetimes
@@ -329,7 +431,7 @@ def test_persistent_workers_get_an_early_task_again_once_its_pass_has_begun(make
 @pytest.mark.parametrize("sample_seconds", [CHEAP, EXPENSIVE])
 def test_a_dead_worker_costs_only_its_own_task(make_rig, sample_seconds):
     def die_once(pool, task):
-        if 5 not in keys_loaded_by(task) or len(pool.started) > 2:
+        if not loads(9)(task) or len(pool.started) > 2:
             return False
         pool.work_on(1, task)
         pool.kill(1)
@@ -340,7 +442,7 @@ def test_a_dead_worker_costs_only_its_own_task(make_rig, sample_seconds):
     with pytest.warns(UserWarning, match="worker 1 .* has been replaced"):
         assert rig.run_pass() == IN_ORDER
     (pool,) = rig.launcher.pools
-    assert [keys_loaded_by(task) for task, worker, _ in pool.submissions if worker == 1] == [[4, 5]]
+    assert [keys_loaded_by(task)[0] for task, worker, _ in pool.submissions if worker == 1] == [4, 8]
     assert rig.loaded(0) == ALL_KEYS
 
 

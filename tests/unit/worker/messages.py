@@ -1,5 +1,6 @@
 """A worker's config and a task's header, with defaults for all that a test does not care about."""
 
+from unstall._inspect.shallow import FORKED_LIMITS
 from unstall._rng.seeds import PassInfo
 from unstall._transport.messages import TaskHeader, WorkerConfig
 
@@ -17,6 +18,8 @@ def make_config(**changes):
         seeds_each_sample=True,
         checks_for_changes=True,
         keeps_state=False,
+        walk_limits=FORKED_LIMITS,
+        stored_generators=0,
         inspection_budget=1.0,
         max_kept_heap_bytes=0,
         rank=0,

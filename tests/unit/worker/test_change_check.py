@@ -2,9 +2,9 @@
 
 import pytest
 
-from unstall._inspect.fingerprint import fingerprint_worker
+from unstall._inspect.shallow import FORKED_LIMITS, fingerprint_shallow
 from unstall._transport.memory import Block
-from unstall._transport.messages import BatchSpec, Collate, LoadBatches, ReadStream
+from unstall._transport.messages import BatchSpec, Collate, LoadBatches
 from unstall._worker.change_check import ChangeCheck
 
 from unit.worker.messages import make_config, make_header
@@ -21,10 +21,10 @@ def collate(attempt):
     return Collate(1, BLOCK, make_header(attempt), SPEC, [], [], 0)
 
 
-def check_in_attempt(attempt, dataset, changed=False, **options):
+def check_in_attempt(attempt, dataset, **options):
     config = make_config(**options)
-    baseline = fingerprint_worker([dataset], config.inspection_budget, hashing=True)
-    check = ChangeCheck([dataset], config, baseline, changed)
+    baseline = fingerprint_shallow([dataset], FORKED_LIMITS, hashing=True)
+    check = ChangeCheck({"dataset": dataset}, config, baseline, init_may_differ=False)
     assert check.admit(load(attempt))
     return check
 
@@ -67,11 +67,6 @@ def test_an_earlier_attempt_may_be_collated_but_not_loaded(dataset):
     assert not check.admit(collate(6))
 
 
-def test_a_worker_that_starts_as_changed_serves_one_attempt(dataset):
-    check = check_in_attempt(0, dataset, changed=True)
-    assert not check.admit(load(1))
-
-
 def test_a_worker_that_keeps_its_state_refuses_only_a_pass_that_has_not_begun(dataset):
     check = check_in_attempt(0, dataset, keeps_state=True)
     dataset[1]["label"] = 7
@@ -84,10 +79,3 @@ def test_nothing_is_refused_without_the_check(dataset):
     dataset[1]["label"] = 7
     assert check.admit(load(1))
     assert check.attempt == 1
-
-
-@pytest.mark.parametrize("task", [LoadBatches(1, BLOCK, None, [SPEC]), ReadStream(1, BLOCK, 1, None)])
-def test_a_task_without_a_header_is_always_admitted(dataset, task):
-    check = check_in_attempt(0, dataset, changed=True)
-    assert not check.must_verify(task)
-    assert check.admit(task)

@@ -10,7 +10,7 @@ from torch.utils import data
 
 from unstall import _torch
 from unstall._transport.memory import Block
-from unstall._transport.messages import BatchSpec, LoadBatches, Retry, UserObjects
+from unstall._transport.messages import BatchSpec, CopyFacts, LoadBatches, Retry, UserObjects
 from unstall._transport.status import TASK
 from unstall._worker import runner, worker_context
 from unstall._worker.fetching import normalising
@@ -123,7 +123,7 @@ def test_a_changed_dataset_gets_a_retry(rig):
     rig.start(dataset, data.default_collate, checks_for_changes=True, inspection_budget=1.0)
     rig.runner.run(rig.task(1, [0, 1], make_header(attempt=0)))
     dataset[0] = 5
-    assert rig.runner.run(rig.task(2, [0, 1], make_header(attempt=1))) == Retry(2, "changed")
+    assert rig.runner.run(rig.task(2, [0, 1], make_header(attempt=1))) == Retry(2, "changed", CopyFacts("dataset"))
 
 
 def test_a_batch_that_the_fast_fetcher_declines_is_loaded_sample_by_sample(rig):

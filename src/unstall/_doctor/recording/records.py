@@ -11,7 +11,14 @@ LONG_SECONDS = 0.05
 
 # These names are part of the doctor's JSON.
 DecisionKind = Literal[
-    "workers-started", "worker-replaced", "workers-added", "forecast-missed", "torch-mode", "whole-batches", "reloaded"
+    "assignment",
+    "workers-started",
+    "worker-replaced",
+    "workers-added",
+    "forecast-missed",
+    "torch-mode",
+    "whole-batches",
+    "reloaded",
 ]
 
 

@@ -5,6 +5,8 @@ a task, and those make a bundle. A straggler is a task that takes far longer tha
 """
 
 import math
+import statistics
+from collections import deque
 
 from unstall._executor.scheduling.slots import SlotSizes
 from unstall._pool.round_trips import RoundTripEstimator
@@ -28,6 +30,10 @@ _MIN_SPLIT_SAMPLE_SECONDS = 200e-6
 _MAX_COPYING_SHARE = 0.25
 # Before anything is measured, batches are split unless they have more samples than this.
 _MAX_UNMEASURED_SPLIT_SAMPLES = 256
+
+# Each part pays again for whatever its first sample costs more than the others. All that may add this share of work.
+_MAX_REPEATED_SHARE = 0.1
+_FIRST_SAMPLES_KEPT = 15
 
 # Bundles
 
@@ -101,6 +107,12 @@ class CostModel:
         self._copying_seconds: float | None = None  # that splitting its batch adds
         self._total_seconds: float | None = None  # all told, in a batch that is loaded whole
 
+        # What a task's first sample costs more than its others, as a multiple of one of those:
+        self._first_excesses: deque[tuple[float, float]] = deque(maxlen=_FIRST_SAMPLES_KEPT)  # in time, and in bytes
+        self._first_excess = 0.0  # the greater of their medians
+        self._has_warm_excess = False
+        self.cold_seconds = 0.0  # of a new worker's first sample, which pays for whatever opens lazily
+
         self._overrun_seconds = 0.0  # of the worst recent straggler
         self._recent_stragglers = 0.0
         self._step_seconds = 0.0  # the longest recent time from a delivery to the request for the next batch
@@ -146,6 +158,20 @@ class CostModel:
                 self._overrun_seconds = max(self._overrun_seconds, overrun)
                 self._recent_stragglers += 1
         self._loading_seconds = smooth(self._loading_seconds, cost.loading / cost.samples)
+        if not cost.warm:
+            self.cold_seconds = cost.first_seconds
+        if cost.first_excess is not None:
+            self._observe_first_sample(cost.first_excess, cost.warm)
+
+    def _observe_first_sample(self, excess: tuple[float, float], warm: bool) -> None:
+        """A worker's first task overstates the excess, and so counts only until there is another."""
+        if self._has_warm_excess and not warm:
+            return
+        if warm and not self._has_warm_excess:
+            self._has_warm_excess = True
+            self._first_excesses.clear()
+        self._first_excesses.append(excess)
+        self._first_excess = max(map(statistics.median_low, zip(*self._first_excesses, strict=True)))
 
     # Tasks. Here and below, `batch_size` counts samples.
 
@@ -167,9 +193,19 @@ class CostModel:
             return False
         if max(self.batch_bytes, bytes_of_samples) > self._slot_sizes.max_split_batch_bytes:
             return False
-        if self._loading_seconds < _MIN_SPLIT_SAMPLE_SECONDS:
+        if self._loading_seconds < _MIN_SPLIT_SAMPLE_SECONDS or self._max_parts(batch_size) == 1:
             return False
         return (self._copying_seconds or 0.0) <= _MAX_COPYING_SHARE * self._loading_seconds
+
+    def does_splitting_repeat_work(self, batch_size: int) -> bool:
+        """Return whether a cache that only whole batches would use has been measured, where samples are not cheap."""
+        is_cheap = (self._loading_seconds or 0.0) < _MIN_SPLIT_SAMPLE_SECONDS
+        return self._has_warm_excess and not is_cheap and self._max_parts(batch_size) == 1
+
+    def _max_parts(self, batch_size: int) -> int:
+        if self._first_excess <= 0:
+            return max(2, batch_size)
+        return 1 + int(_MAX_REPEATED_SHARE * (batch_size + self._first_excess) / self._first_excess)
 
     def count_parts(self, batch_size: int, workers: int, finished: int = 0) -> int:
         """Return into how many parts to split a batch, when `finished` batches are ready to be delivered before it."""
@@ -180,7 +216,8 @@ class CostModel:
         part_seconds = max(_PART_SECONDS, _TRIPS_PER_PART * self.round_trips.seconds, slack_seconds)
         long_parts = min(_MAX_PARTS, int(batch_seconds / _LONG_PART_SECONDS))
         parts_per_worker = max(1, long_parts // workers)
-        return max(1, min(int(batch_seconds / part_seconds), batch_size, workers * parts_per_worker))
+        parts = min(int(batch_seconds / part_seconds), batch_size, workers * parts_per_worker)
+        return max(1, min(parts, self._max_parts(batch_size)))
 
     def bundle_size(self, batch_size: int) -> int:
         """Return how many whole batches to put in one task."""

@@ -28,9 +28,7 @@ class LookAheadFacts(NamedTuple):
     can_predict: bool  # a copy of the sampler can give its order
     trusts_prediction: bool  # the latest prediction of a new pass was right, or would have been
     is_dataset_live: bool  # workers see its changes at once, as they do with shared memory
-    keeps_workers: bool  # they stay for the next epoch
-    loading_changes_dataset: bool  # a worker has found its own copy changed
-    has_failed: bool  # a batch of this pass has raised, and the user may mend the cause before the next
+    may_load_next_pass: bool  # its workers are there or can be started, and nothing speaks against loading in vain
     is_repeat: bool  # the user has reseeded, so that this pass repeats an earlier one
     shuffled_batches: int  # the length of a pass that only shuffles a known set of indices, and 0 for any other
     suits_sample_prefetch: bool  # samples are worth loading apart, and the workers have idle time
@@ -40,12 +38,11 @@ def choose_look_ahead(facts: LookAheadFacts) -> LookAhead:
     """Choose what to load ahead. The answer can change during a pass, as the facts do."""
     if facts.is_dataset_live:
         return LookAhead.NOTHING
-    may_load_next_pass = facts.keeps_workers and not facts.loading_changes_dataset and not facts.has_failed
-    if may_load_next_pass and not facts.trusts_prediction and _can_prefetch_samples(facts):
+    if facts.may_load_next_pass and not facts.trusts_prediction and _can_prefetch_samples(facts):
         return LookAhead.NEXT_PASS_SAMPLES
     if not facts.can_predict:
         return LookAhead.NOTHING
-    if may_load_next_pass and facts.trusts_prediction:
+    if facts.may_load_next_pass and facts.trusts_prediction:
         return LookAhead.NEXT_PASS
     return LookAhead.REST_OF_PASS
 

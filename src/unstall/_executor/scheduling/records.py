@@ -7,7 +7,7 @@ from unstall._rng.seeds import PassInfo, TieUse
 from unstall._sampling.reader import BatchRequest
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Collate, LoadBatches, LoadSamples
+from unstall._transport.messages import FirstDraws, LoadTask
 
 
 class Part:
@@ -49,6 +49,7 @@ class Batch:
         "bad",
         "collation_start",
         "dropped",
+        "first_draws",
         "missing_parts",
         "outcome",
         "pass_info",
@@ -66,6 +67,7 @@ class Batch:
         self.outcome: Outcome = request.error
         self.bad: Sequence[tuple[Any, Failure]] = ()  # the key and the error of each sample that was left out
         self.tie_uses = _NO_TIE_USES  # what its samples drew from generators that start alike
+        self.first_draws: FirstDraws | None = None  # if set, it must be loaded again by workers that know these
         self.slot: Any = None
         self.sent = False  # it has had its turn to be sent to the workers, even if it needed no task
         self.dropped = False
@@ -80,7 +82,7 @@ class Batch:
 class PendingTask(NamedTuple):
     """A task that has not been answered yet."""
 
-    task: LoadBatches | LoadSamples | Collate
+    task: LoadTask
     batches: list[Batch]  # that wait for it
     part: Part | None  # only for `LoadSamples`
     slots: list[Any]  # held here, because what the task reads and writes may not be reused before it ends

@@ -36,6 +36,7 @@ class Scheduler:
         self.requested: deque[Batch] = deque()  # by the real sampler
         self.predicted: deque[Batch] = deque()  # these come after all that are requested
         self.horizon: int | None = None  # load no more than this many of the batches to come
+        self.last_open_pass: int | None = None  # send nothing for a later pass, whose workers are not there yet
         self._cost_model = cost_model
         self._unsent: deque[Batch] = deque()  # those of both queues that have not been sent, in order
         self._prefetches: dict[int, SamplePrefetch] = {}  # by the number of the pass
@@ -180,6 +181,8 @@ class Scheduler:
         unsent = self._unsent
         sizing = self.sizing
         while unsent:
+            if self.last_open_pass is not None and unsent[0].pass_info.number > self.last_open_pass:
+                return
             ahead = self._count_before(unsent[0])
             # A batch that is due soon does not wait for others to be bundled with it.
             bundle_size = min(sizing.bundle_size, max(1, ahead))
@@ -309,6 +312,8 @@ class Scheduler:
             if batch.outcome is None:  # unless the main process has taken over its collation
                 batch.outcome = outcome
             batch.uncollated = None
+        if done.first_draws is not None:
+            pending.batches[0].first_draws = done.first_draws
         if done.bad:
             for position, bad in done.bad.items():
                 pending.batches[position].bad = bad
@@ -336,6 +341,13 @@ class Scheduler:
         """Return whether a batch is requested and the next `count` are finished, or as many as are planned."""
         upcoming = itertools.islice(itertools.chain(self.requested, self.predicted), count)
         return bool(self.requested) and all(map(_is_finished, upcoming))
+
+    def has_finished_pass(self, pass_number: int) -> bool:
+        """Return whether every planned batch of this pass is finished, and no worker has a task for it."""
+        planned = itertools.chain(self.requested, self.predicted)
+        if not all(_is_finished(batch) for batch in planned if batch.pass_info.number == pass_number):
+            return False
+        return all(pending.pass_info.number > pass_number for pending in self.tasks.pending.values())
 
     def next_ready(self, in_order: bool) -> Batch | None:
         """Return the batch to deliver next, if it is finished."""

@@ -20,6 +20,9 @@ class Limits(NamedTuple):
     max_bytes: int  # of undelivered batches
     is_max_bytes_strict: bool  # the user chose `max_bytes`, so even the first batches must respect it
     max_batches: int | None
+    min_batches: int = 0
+    takes_turns: bool = False  # each batch goes whole to the worker whose turn it is
+    is_first_round: bool = False  # loading has yet to be seen, so each worker gets only one batch
 
 
 class Sizing:
@@ -45,9 +48,13 @@ class Sizing:
         workers = limits.workers * math.ceil(limits.threads / calls_per_batch)
 
         useful_depth = self._cost_model.depth(batch_size, workers, self.should_split(batch_size))
-        depth = min(max(self.min_depth, useful_depth), self.max_depth())
+        if limits.is_first_round:
+            useful_depth = workers
+        depth = min(max(self.min_depth, limits.min_batches, useful_depth), self.max_depth())
         self.depth = depth
         self.bundle_size = max(1, min(self._cost_model.bundle_size(batch_size), depth // (2 * workers)))
+        if limits.takes_turns:
+            self.bundle_size = 1
         self.refill_size = max(self.bundle_size, min(_MAX_REFILL_SIZE, depth // 3, depth - 2 * workers + 1))
 
     def max_depth(self) -> int:
@@ -69,6 +76,7 @@ class Sizing:
         limits = self.limits
         return (
             limits.splits_batches
+            and not limits.takes_turns
             and limits.workers > 1
             and self._cost_model.is_worth_splitting(batch_size)
             and self.count_parts(batch_size) > 1
@@ -86,6 +94,6 @@ class Sizing:
         Without idle time, a sample prefetch would only turn an even flow into bursts.
         """
         limits = self.limits
-        if not limits.splits_batches or not self._cost_model.is_worth_splitting(self.batch_size):
+        if not limits.splits_batches or limits.takes_turns or not self._cost_model.is_worth_splitting(self.batch_size):
             return False
         return not self._cost_model.are_workers_saturated(self.batch_size, limits.workers * limits.threads)

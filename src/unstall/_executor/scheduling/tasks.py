@@ -10,7 +10,7 @@ from unstall._rng.seeds import Groups, PassInfo
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.memory import PAGE, round_up
-from unstall._transport.messages import Collate, LoadBatches, LoadSamples, Rows, Task, TaskHeader
+from unstall._transport.messages import Collate, LoadBatches, LoadSamples, LoadTask, Rows, TaskHeader
 
 # Gives a slot of at least so many bytes. The flag says whether that size was measured, which makes the slot reusable.
 TakeSlot = Callable[[int, bool], Any]
@@ -33,8 +33,9 @@ class TaskTable:
 
     def __init__(self, cost_model: CostModel, take_slot: TakeSlot) -> None:
         self.pending: dict[int, PendingTask] = {}  # by id, with those in the outbox
-        self.outbox: list[Task] = []
+        self.outbox: list[LoadTask] = []
         self.tie_groups: Groups = ()  # of the dataset's stored generators, for the headers of new tasks
+        self.in_turn = False  # for the headers too
         self._cost_model = cost_model
         self._take_slot = take_slot
         self._ids = itertools.count(1)  # for tasks and for attempts
@@ -170,4 +171,4 @@ class TaskTable:
             self._attempts[pass_info.number] = next(self._ids)
         attempt = self._attempts[pass_info.number]
         is_early = pass_info.number > self._current_pass
-        return TaskHeader(pass_info, attempt, self._cost_model.seed_all, is_early, self.tie_groups)
+        return TaskHeader(pass_info, attempt, self._cost_model.seed_all, is_early, self.tie_groups, self.in_turn)

@@ -27,6 +27,7 @@ VISITS: VisitTable = {
     Kind.ARRAY: arrays.visit_array,
     Kind.BUFFER: arrays.visit_buffer,
     Kind.ARROW: arrays.visit_arrow,
+    Kind.TOKENIZER: objects.visit_tokenizer,
     Kind.FUNCTION: definitions.visit_function,
     Kind.WRAPPER: definitions.visit_wrapper,
     Kind.CLASS: definitions.visit_class,

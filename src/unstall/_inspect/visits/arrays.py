@@ -8,7 +8,7 @@ import torch
 from unstall import _torch
 from unstall._inspect import kinds
 from unstall._inspect.kinds import Kind
-from unstall._inspect.visits.containers import SAMPLED_ITEMS, visit_sequence
+from unstall._inspect.visits.containers import SAMPLED_ITEMS, is_left_unread, visit_sequence
 from unstall._inspect.visits.objects import visit_attributes
 from unstall._inspect.walk import PER_ENTRY, PER_OBJECT, Walk
 from unstall._transport.memory import view_of
@@ -69,6 +69,8 @@ def visit_array(walk: Walk, array: Any) -> None:
         walk.fingerprint.has_shared_memory = walk.shared_mappings.hold(array)
     array = np.asarray(array)
     if array.dtype.hasobject:
+        if is_left_unread(walk, array):
+            return
         if array.size * PER_ENTRY > walk.budget_left:
             walk.note_too_large()
             array = array.flat[:SAMPLED_ITEMS]

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from unstall._inspect import children
+from unstall._inspect.estimates import reading_cost
 from unstall._inspect.kinds import Kind, kind_of
 from unstall._inspect.visits.libraries import note_if_lookup
 from unstall._inspect.visits.objects import visit_attributes
@@ -17,18 +18,20 @@ from unstall._inspect.walk import PER_ENTRY, PER_OBJECT, OverBudgetError, Walk
 
 # About so many items are visited of a container that is too large to read.
 SAMPLED_ITEMS = 32
-_MAX_SHORT_LENGTH = 256
+MAX_SHORT_LENGTH = 256
 _NUMBER_TYPES = frozenset({bool, int, float})
 
 
 def visit_sequence(walk: Walk, value: Any) -> None:
     """Add the items of a list, a tuple, a set or a deque, and the attributes of a subclass."""
     cls = type(value)
-    items = value
-    if cls is not list and cls is not tuple:
+    is_plain = cls is list or cls is tuple
+    if not is_plain:
         visit_attributes(walk, value)
-        items = children.stored_items(value)
-    if len(items) > _MAX_SHORT_LENGTH:
+    if is_left_unread(walk, value):
+        return
+    items = value if is_plain else children.stored_items(value)
+    if len(items) > MAX_SHORT_LENGTH:
         if _add_by_pickling(walk, items):
             return
         items = items[:: len(items) // SAMPLED_ITEMS]
@@ -48,19 +51,26 @@ def visit_mapping(walk: Walk, value: Any) -> None:
     """Add the entries of a dict or a mapping proxy, and the attributes of a subclass."""
     if note_if_lookup(walk, value):
         return
-    mapping = value
     if type(value) is not dict:
         visit_attributes(walk, value)
         walk.add(_default_factory_of(value))
-        mapping = children.stored_entries(value)
+    if is_left_unread(walk, value):
+        return
+    mapping = value if type(value) is dict else children.stored_entries(value)
     entries: Iterable[tuple[Any, Any]] = mapping.items()
-    if len(mapping) > _MAX_SHORT_LENGTH:
+    if len(mapping) > MAX_SHORT_LENGTH:
         if _add_by_pickling(walk, mapping):
             return
         entries = itertools.islice(entries, SAMPLED_ITEMS)
     else:
         walk.budget_left -= len(mapping) * PER_ENTRY
     walk.add_entries(value, list(entries))
+
+
+def is_left_unread(walk: Walk, container: Any) -> bool:
+    """Whether this is a long container that the walk does not enter."""
+    length = len(container) if type(container) in (list, tuple, dict) else children.stored_count(container)
+    return length > MAX_SHORT_LENGTH and walk.leaves_unread(container, length)
 
 
 def _default_factory_of(mapping: Any) -> Any:
@@ -74,14 +84,21 @@ def _default_factory_of(mapping: Any) -> Any:
 def _add_by_pickling(walk: Walk, container: Any) -> bool:
     """Add a long container. Returns False if it is too large, or too deeply nested."""
     walk.tokens.append(len(container))
-    if len(container) * PER_ENTRY < walk.budget_left:
+    if len(container) * PER_ENTRY < walk.budget_left and not _is_far_too_large(walk, container):
         try:
             _ContainerPickler(walk).dump(container)
+            walk.fingerprint.long_containers.append(container)
             return True
         except (OverBudgetError, RecursionError):
             pass
     walk.note_too_large()
     return False
+
+
+def _is_far_too_large(walk: Walk, container: Any) -> bool:
+    """Whether reading the container would only use up the budget, and find no generator."""
+    cost = reading_cost(container)
+    return cost.holds_only_records and cost.seconds > walk.budget_left
 
 
 class _ContainerPickler(pickle.Pickler):

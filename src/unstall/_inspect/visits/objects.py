@@ -19,6 +19,7 @@ from unstall._util.package import package_of
 
 # These are read even past the budget, since that is cheap and they often hold a transform.
 _CHEAP_TO_REDUCE = (functools.partial, types.SimpleNamespace)
+_SAMPLED_TOKENS = 256
 
 
 def visit_attributes(walk: Walk, value: Any) -> None:
@@ -65,6 +66,24 @@ def visit_logger(walk: Walk, logger: Any) -> None:
 def visit_text(walk: Walk, value: Any) -> None:
     """Add a path, a range or the like by its repr."""
     walk.tokens.append(repr(value))
+
+
+def visit_tokenizer(walk: Walk, tokenizer: Any) -> None:
+    """Add a compiled tokenizer by its settings and a part of its vocabulary. Pickling a large one takes half a second.
+
+    A worker leaves out padding and truncation, which transformers sets anew for each call.
+    """
+    walk.add_by_identity(tokenizer)
+    walk.add_entries(tokenizer, added_attributes(walk, tokenizer))
+    size = tokenizer.get_vocab_size(with_added_tokens=False)
+    walk.tokens += [size, repr(tokenizer.get_added_tokens_decoder())]
+    if walk.in_worker:
+        return
+    walk.tokens += map(tokenizer.id_to_token, range(0, size, size // _SAMPLED_TOKENS + 1))
+    walk.tokens += [repr(tokenizer.padding), repr(tokenizer.truncation), tokenizer.encode_special_tokens]
+    walk.tokens.append(_compiled_settings(walk, tokenizer.model))
+    for step in (tokenizer.normalizer, tokenizer.pre_tokenizer, tokenizer.post_processor, tokenizer.decoder):
+        walk.add(None if step is None else step.__getstate__())
 
 
 def visit_pickled(walk: Walk, value: Any) -> None:

@@ -80,6 +80,16 @@ class StopWorkers(NamedTuple):
     pool_id: int
 
 
+class StopLater(NamedTuple):
+    """A pool is idle, and its workers are to be stopped after a while. A forked server then ends with its last one."""
+
+    pool_id: int
+    seconds: float | None  # None takes an earlier request back
+
+
+Request = StartWorkers | StopWorkers | StopLater
+
+
 @dataclass
 class _ChildWorker:
     """The fork server's record of a worker, from its start until its exit has been reported."""
@@ -94,6 +104,12 @@ class _ChildWorker:
     def begin_grace_period(self) -> None:
         if self.kill_time is None:
             self.kill_time = time.monotonic() + GRACE_SECONDS
+
+    def stop(self) -> None:
+        """Tell the worker to stop, as the main process would."""
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.private_queue.fileno())) as queue:
+            queue.shutdown(socket.SHUT_RD)
+        self.begin_grace_period()
 
     def report_exit(self) -> None:
         exited = Exited(self.worker_id, self.process.pid, self.process.exitcode)
@@ -159,6 +175,7 @@ class _ForkServer:
         self._user_objects = user_objects
         self._inherited = inherited
         self._children: list[_ChildWorker] = []
+        self._stop_times: dict[int, float] = {}  # by the id of each idle pool
         self._is_serving = True  # until the main process ends, or closes the control socket
         self._main_pidfd = _open_pidfd(main_process.pid)
 
@@ -178,6 +195,9 @@ class _ForkServer:
                 self._handle_request()
             elif self._has_main_process_ended(ready):
                 self._is_serving = False
+                self._stop_times.clear()
+            else:
+                self._stop_idle_pools()
             for child in list(self._children):
                 self._supervise(child)
 
@@ -194,11 +214,21 @@ class _ForkServer:
     def _sleep_seconds(self) -> float:
         # Without a pidfd, it must wake now and then to look at the main process.
         seconds = POLL_SECONDS if self._main_pidfd is None else _MAX_SLEEP_SECONDS
-        for child in self._children:
-            if child.kill_time is not None:
-                until_kill = max(_MIN_SLEEP_SECONDS, child.kill_time - time.monotonic())
-                seconds = min(seconds, until_kill)
+        kill_times = [child.kill_time for child in self._children if child.kill_time is not None]
+        for due in (*kill_times, *self._stop_times.values()):
+            seconds = min(seconds, max(_MIN_SLEEP_SECONDS, due - time.monotonic()))
         return seconds
+
+    def _stop_idle_pools(self) -> None:
+        for pool_id, stop_time in list(self._stop_times.items()):
+            if time.monotonic() < stop_time:
+                continue
+            del self._stop_times[pool_id]
+            children = [child for child in self._children if child.pool_id == pool_id]
+            for child in children:
+                child.stop()
+            if self._user_objects is not None and len(children) == len(self._children):
+                self._is_serving = False
 
     def _has_main_process_ended(self, ready: set[int]) -> bool:
         if ready:
@@ -222,9 +252,14 @@ class _ForkServer:
         if not payload:  # the main process has closed its end
             self._is_serving = False
             return
-        request: StartWorkers | StopWorkers = pickle.loads(payload)
+        request: Request = pickle.loads(payload)
         if isinstance(request, StartWorkers):
             self._start_workers(request, [Connection(descriptor) for descriptor in descriptors])
+            return
+        self._stop_times.pop(request.pool_id, None)
+        if isinstance(request, StopLater):
+            if request.seconds is not None:
+                self._stop_times[request.pool_id] = time.monotonic() + request.seconds
             return
         for child in self._children:
             if child.pool_id == request.pool_id:

@@ -12,10 +12,11 @@ from typing import Any
 
 from unstall._pool.children import ChildProcess, start_process
 from unstall._pool.linux import packets
-from unstall._pool.linux.fork_server import StartWorkers, StopWorkers, run_fork_server
+from unstall._pool.linux.fork_server import Request, run_fork_server
 from unstall._transport.messages import UserObjects
 
 _spawned: "weakref.WeakValueDictionary[Any, ForkServerHandle]" = weakref.WeakValueDictionary()
+_all: "weakref.WeakSet[ForkServerHandle]" = weakref.WeakSet()
 
 
 class ForkServerHandle:
@@ -29,6 +30,8 @@ class ForkServerHandle:
     """
 
     def __init__(self, context: Any, user_objects: UserObjects | None, inherited: list[Any]) -> None:
+        _reap_ended()
+        self._owner_pid = os.getpid()
         self._inherited = inherited  # they must live for as long as their ids are a key in `_spawned`
         self._control, their_end = packets.pair()
         self.has_started_a_worker = False
@@ -41,8 +44,9 @@ class ForkServerHandle:
                 self._control.close()
                 raise
         Finalize(self, _stop_fork_server, (self._control, self.process), exitpriority=15)  # at exit, after its pools
+        _all.add(self)
 
-    def send(self, request: StartWorkers | StopWorkers, descriptors: Sequence[int] = ()) -> None:
+    def send(self, request: Request, descriptors: Sequence[int] = ()) -> None:
         """Send a request. It is no error here if the fork server is dead: the pool finds that out as it collects."""
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             packets.send(self._control, pickle.dumps(request), descriptors=descriptors)
@@ -54,6 +58,13 @@ class ForkServerHandle:
         if not message:  # if it died with requests unread, the first read only reports that
             message = packets.receive(self._control)
         return message.decode() if message else ""
+
+
+def _reap_ended() -> None:
+    """Remove from the table of processes the fork servers of idle loaders, which have ended by themselves."""
+    for fork_server in list(_all):
+        if fork_server._owner_pid == os.getpid():
+            fork_server.process.is_alive()
 
 
 def _stop_fork_server(control: socket.socket, process: ChildProcess) -> None:

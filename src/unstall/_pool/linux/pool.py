@@ -19,14 +19,14 @@ from unstall._errors import name_exit
 from unstall._pool.base import GRACE_SECONDS, POLL_SECONDS, STACK_SECONDS, ForkServerLostError, startup_hint
 from unstall._pool.dataset_file import write_dataset
 from unstall._pool.linux import packets
-from unstall._pool.linux.fork_server import ProcessEnvironment, StartWorkers, StopWorkers
+from unstall._pool.linux.fork_server import ProcessEnvironment, StartWorkers, StopLater, StopWorkers
 from unstall._pool.linux.fork_server_handle import ForkServerHandle, spawned_fork_server
 from unstall._pool.linux.worker import STACK_SIGNAL
 from unstall._pool.monitoring import WorkerStatuses, user_stacks
 from unstall._system import kernel
 from unstall._system.causes import suspected_limits
 from unstall._transport.arena import Arena
-from unstall._transport.messages import Reply, Task, UserObjects, WorkerConfig
+from unstall._transport.messages import Reply, Retire, Task, UserObjects, WorkerConfig
 from unstall._transport.status import Activity
 from unstall._transport.wire import decode_reply, decode_task, encode_task
 from unstall._worker.handles import remember_offsets
@@ -45,6 +45,8 @@ class LinuxLauncher:
     With the ``fork`` start method it has a fork server of its own, which inherits the dataset. With any other, it
     pickles the dataset into a memfd, which it closes when it is dropped, and may share its fork server.
     """
+
+    renews_workers = True
 
     def __init__(self, user_objects: UserObjects, context: Any, arena: Arena) -> None:
         assert arena.store.memfd is not None
@@ -152,19 +154,19 @@ class LinuxPool:
 
         count = self._statuses.config.workers
         for first in range(0, count, _MAX_WORKERS_PER_REQUEST):
-            self._request_workers(range(first, min(count, first + _MAX_WORKERS_PER_REQUEST)))
+            self._request_workers(range(first, min(count, first + _MAX_WORKERS_PER_REQUEST)), self._statuses.config)
         self._poller = select.poll()
         self._poller.register(self._replies, select.POLLIN)
 
-    def start_worker(self, worker: int) -> None:
+    def start_worker(self, worker: int, base_seed: int) -> None:
         old_queue = self._private_queues.pop(worker, None)
         if old_queue is not None:
             self._backed_up.discard(old_queue)
             old_queue.end.close()
         self._statuses.of(worker).clear()
-        self._request_workers(range(worker, worker + 1))
+        self._request_workers(range(worker, worker + 1), self._statuses.config._replace(base_seed=base_seed))
 
-    def _request_workers(self, workers: range) -> None:
+    def _request_workers(self, workers: range, config: WorkerConfig) -> None:
         """Make a private queue for each worker, and ask the fork server to start them."""
         with contextlib.ExitStack() as their_ends:
             descriptors = list(self._shared_descriptors)
@@ -173,7 +175,7 @@ class LinuxPool:
                 self._private_queues[worker] = _QueueWriter(our_end)
                 their_ends.enter_context(their_end)
                 descriptors.append(their_end.fileno())
-            request = StartWorkers(self._id, self._statuses.config, workers, self._environment)
+            request = StartWorkers(self._id, config, workers, self._environment)
             self._fork_server.send(request, descriptors)
 
     def activity(self, worker: int) -> Activity:
@@ -191,7 +193,7 @@ class LinuxPool:
             os.kill(pid, STACK_SIGNAL)
         return user_stacks(_read_stack_dump(end))
 
-    def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
+    def submit(self, task: Task | Retire, worker: int | None = None, urgent: bool = False) -> None:
         if worker is not None:
             queue = self._private_queues[worker]
         elif urgent:
@@ -230,6 +232,9 @@ class LinuxPool:
             self._fork_server.has_started_a_worker = True
             replies.append(decode_reply(payload))
         return replies
+
+    def stop_after(self, seconds: float | None) -> None:
+        self._fork_server.send(StopLater(self._id, seconds))
 
     def close(self) -> None:
         self._stop()

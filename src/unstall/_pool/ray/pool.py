@@ -19,6 +19,7 @@ from unstall._pool.ray.records import OutgoingTask, RemoteWorker
 from unstall._pool.ray.remote_dataset import RemoteDataset
 from unstall._pool.ray.remote_result import MappedBlocks
 from unstall._pool.round_trips import MAX_EXTRA_TASKS, RoundTripEstimator
+from unstall._pool.stop_timer import StopTimer
 from unstall._transport.arena import Arena
 from unstall._transport.messages import (
     Collate,
@@ -26,7 +27,9 @@ from unstall._transport.messages import (
     Exited,
     LoadBatches,
     LoadSamples,
+    ReadStream,
     Reply,
+    Retire,
     Retry,
     Started,
     Task,
@@ -49,6 +52,8 @@ class RayLauncher:
 
     It puts the dataset in Ray's object store, where it stays for as long as the launcher or one of its pools lives.
     """
+
+    renews_workers = False  # an actor takes seconds to start, and may find no room
 
     def __init__(
         self, user_objects: UserObjects, settings: Settings, arena: Arena, round_trips: RoundTripEstimator
@@ -124,19 +129,21 @@ class RayPool:
             round_trips=launcher.round_trips,
         )
         self._stop = Finalize(self, self._manager.stop, exitpriority=20)
+        self._stop_timer = StopTimer(self._stop)
         self._workers: dict[int, RemoteWorker] = {}
         self._unanswered: dict[int, Task] = {}  # by id, the tasks that are queued or with a worker
         for worker in range(config.workers):
-            self.start_worker(worker)
+            self.start_worker(worker, config.base_seed)
         # The workers that the user asked for by number must be placed. The pool can do without any others.
         self._required = set() if launcher.has_auto_workers else set(self._workers.values())
         self._reported_absent: set[RemoteWorker] = set()
         self._next_placement_check = 0.0
 
-    def start_worker(self, worker: int) -> None:
+    def start_worker(self, worker: int, base_seed: int) -> None:
+        assert base_seed == self._config.base_seed  # only a renewed worker gets another
         predecessor = self._workers.get(worker)
         if predecessor is not None:
-            for task_id in predecessor.held:
+            for task_id in [*predecessor.held, *(outgoing.id for outgoing in predecessor.private_queue)]:
                 self._unanswered.pop(task_id, None)
         remote_worker = RemoteWorker(worker)
         self._workers[worker] = remote_worker
@@ -169,11 +176,12 @@ class RayPool:
         except RayError:
             return None
 
-    def submit(self, task: Task, worker: int | None = None, urgent: bool = False) -> None:
-        """Queue a task. Where workers share the work, one that is meant for a certain worker goes to any, as urgent.
+    def submit(self, task: Task | Retire, worker: int | None = None, urgent: bool = False) -> None:
+        """Queue a task. One that is meant for a certain worker goes to any, as urgent, unless workers take turns.
 
         Such a task is meant for a replacement, which takes seconds to start, and may find no room.
         """
+        assert not isinstance(task, Retire)
         if task.id in self._unanswered:  # it was lost once, and is with another worker by now
             return
         self_contained = self._blocks.embed_samples(task) if isinstance(task, Collate) else task
@@ -181,7 +189,8 @@ class RayPool:
             task.id, task.block, encode_task(self_contained), urgent, self._count_parallel_calls(task)
         )
         self._unanswered[task.id] = task
-        if worker is not None and not self._config.seeds_each_sample:
+        takes_turns = isinstance(task, ReadStream) or task.header is None or task.header.in_turn
+        if worker is not None and takes_turns:
             self._workers[worker].private_queue.append(outgoing)
         elif worker is not None or urgent:
             self._manager.urgent_queue.append(outgoing)
@@ -243,6 +252,7 @@ class RayPool:
         if not unplaced:
             return []
         is_blocked = len(unplaced) == len(self._workers) or not self._required.isdisjoint(unplaced)
+        is_blocked |= any(worker.private_queue for worker in unplaced)
         if is_blocked:
             self._raise_if_overdue(unplaced, now)
             return []
@@ -266,5 +276,9 @@ class RayPool:
                 replies.append(Started(worker.id, pid=0, failure=None, warning=warning))
         return replies
 
+    def stop_after(self, seconds: float | None) -> None:
+        self._stop_timer.set(seconds)
+
     def close(self) -> None:
+        self._stop_timer.set(None)
         self._stop()

@@ -1,10 +1,12 @@
 """Threads that load samples side by side, in a worker or in the main process."""
 
+import functools
 import itertools
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +16,9 @@ from unstall._errors import Raised
 from unstall._transport.device import cuda
 from unstall._transport.status import AT_ONCE, BATCH, IDLE, POSITION, TASK
 from unstall._worker.fetching import fetch
+from unstall._worker.fetching.thread_copies import ThreadCopies
+
+_BorrowDataset = Callable[[], AbstractContextManager[Any]]
 
 
 class Preload:
@@ -55,15 +60,16 @@ class LoadingThreads:
     """
 
     def __init__(
-        self, dataset: Any, thread_statuses: Sequence[Any], on_queue_empty: Callable[[], object] = lambda: None
+        self, copies: ThreadCopies, thread_statuses: Sequence[Any], on_queue_empty: Callable[[], object] = lambda: None
     ) -> None:
         """Start a thread for each status. `on_queue_empty` is called whenever one takes the last waiting call."""
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.close = weakref.finalize(self, _stop_threads, self._calls, len(thread_statuses))
         start_lock = threading.Lock()
-        for thread_status in thread_statuses:
+        for thread, thread_status in enumerate(thread_statuses):
             # A thread must not refer to this object, or the finalizer would never run.
-            arguments = dataset, self._calls, thread_status, on_queue_empty, start_lock
+            borrow_dataset = functools.partial(copies.dataset_for, thread)
+            arguments = borrow_dataset, self._calls, thread_status, on_queue_empty, start_lock
             threading.Thread(target=_run_thread, args=arguments, name="unstall-loader", daemon=True).start()
 
     def submit(self, preload: Preload) -> None:
@@ -89,7 +95,7 @@ def _stop_threads(calls: "queue.SimpleQueue[Any]", thread_count: int) -> None:
 
 
 def _run_thread(
-    dataset: Any,
+    borrow_dataset: _BorrowDataset,
     calls: "queue.SimpleQueue[Any]",
     thread_status: Any,
     on_queue_empty: Callable[[], object],
@@ -100,11 +106,13 @@ def _run_thread(
     while (call := calls.get()) is not None:
         if calls.empty():
             on_queue_empty()
-        _make_call(dataset, thread_status, *call)
+        _make_call(borrow_dataset, thread_status, *call)
         del call  # or an idle thread would keep a batch's samples
 
 
-def _make_call(dataset: Any, thread_status: Any, preload: Preload, batch: int, position: int, key: Any) -> None:
+def _make_call(
+    borrow_dataset: _BorrowDataset, thread_status: Any, preload: Preload, batch: int, position: int, key: Any
+) -> None:
     if preload.cancelled:
         return
     start = perf_counter()
@@ -120,7 +128,9 @@ def _make_call(dataset: Any, thread_status: Any, preload: Preload, batch: int, p
         result_index = position
     try:
         cuda.select(preload.gpu)
-        result = load(dataset, key)
+        with borrow_dataset() as dataset:
+            start = perf_counter()
+            result = load(dataset, key)
     except BaseException as error:
         result = Raised(error)
     thread_status[POSITION] = IDLE

@@ -11,7 +11,7 @@ Seeding them all can take longer than a cheap sample does, so there are two ways
 
 import functools
 import random
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -21,9 +21,9 @@ import torch
 from unstall import _torch
 from unstall._inspect.first_use import Trigger, deferrable, trigger_for
 from unstall._inspect.walk import Fingerprint
-from unstall._rng.generators import digest_of, global_generators
+from unstall._rng.generators import comparable_state, digest_of, global_generators
 from unstall._rng.seeds import Groups, SeedSeries, TieUse
-from unstall._transport.messages import TaskHeader
+from unstall._transport.messages import FirstDraws, TaskHeader
 from unstall._worker.fetching.fetcher import Purpose
 from unstall._worker.seeding.seeded_generator import ReferenceGenerator, SeededGenerator
 from unstall._worker.seeding.ties import StoredGenerator, Ties
@@ -52,7 +52,13 @@ class Seeder:
     """
 
     def __init__(
-        self, fingerprint: Fingerprint, own_seeds: Mapping[int, int], untouched: Container[int] | None, threaded: bool
+        self,
+        fingerprint: Fingerprint,
+        own_seeds: Mapping[int, int],
+        untouched: Container[int] | None,
+        threaded: bool,
+        first_draws: FirstDraws | None = None,
+        has_dataset_changed: Callable[[], bool] = bool,
     ) -> None:
         """
         Args:
@@ -61,6 +67,9 @@ class Seeder:
             untouched: The ids of the generators that ``worker_init_fn`` left alone, or None if there is none.
             threaded: Whether threads load the samples. They use the generators at any moment, so none is then lazy or
                 parked, and ties are not checked.
+            first_draws: Says which stored generators to leave as they are until their first use. With None, the
+                seeder notes which ones each task uses, for `take_used`.
+            has_dataset_changed: Nothing is parked once this is true, since a task could then not be done again.
         """
         self.surprises = 0  # how often a parked generator was found to have moved
         stored = _stored_generators(fingerprint.generators, own_seeds, untouched)
@@ -74,11 +83,21 @@ class Seeder:
         lazy_ids: set[int] = set()
         if not threaded:
             lazy_ids = deferrable(fingerprint.generators, fingerprint.objects.values())
-        for entry in stored:
-            if id(entry.seeded.generator) in lazy_ids:
+        self._unseeded: dict[SeededGenerator, object] = {}  # the state of each that has yet to be first used
+        for position, entry in enumerate(stored):
+            if first_draws is not None and position in first_draws.unseeded:
+                self._unseeded[entry.seeded] = comparable_state(entry.seeded.generator)
+            elif id(entry.seeded.generator) in lazy_ids:
                 self._make_lazy(entry.seeded)
             else:
                 self._eager.append(entry.seeded)
+
+        self._positions = {entry.seeded: position for position, entry in enumerate(stored)}
+        self._used: set[int] = set()
+        self._notes_use = first_draws is None and not threaded
+        self._noted: list[SeededGenerator] = []  # the eager ones whose use is being noted
+        self._eager_states: dict[SeededGenerator, object] = {}  # of those, as the latest call got them
+        self._has_dataset_changed = has_dataset_changed
 
         self._ties = Ties(stored, lazy=self._triggers)
         self._groups: Groups = ()
@@ -100,11 +119,14 @@ class Seeder:
     @property
     def idle(self) -> bool:
         """True if `seed` would do nothing, because every generator is parked."""
-        return not self._active and not self._triggers
+        return not self._active and not self._triggers and not self._unseeded
 
     def adopt(self, header: TaskHeader) -> None:
         """Take the pass and the ties for the calls that follow from a task's header."""
         self._end_call()
+        self._noted = []
+        if self._notes_use and header.in_turn:
+            self._noted = [seeded for seeded in self._eager if seeded in self._positions]
         if header.seed_all and (self._parked or self._on_trial):
             if any(reference.original_has_moved() for reference in self._parked):
                 self.surprises += 1
@@ -124,7 +146,7 @@ class Seeder:
         of `Purpose` are a stored format.
         """
         # This runs for each sample, so it makes no call that it can do without.
-        if self._on_trial or self._triggered or self._tied_eager:
+        if self._on_trial or self._triggered or self._tied_eager or self._noted:
             self._end_call()
         self._call = (purpose, position)
         self._outcome = outcome
@@ -134,6 +156,8 @@ class Seeder:
             self._active_series[purpose] = active_series
         for seeded, series in active_series:
             seeded.seed(series.at(position))
+        if self._noted:
+            self._eager_states = {seeded: comparable_state(seeded.generator) for seeded in self._noted}
         if self._on_trial:
             for reference in self._on_trial:
                 reference.seed(reference.original.series(self._pass_seed, purpose).at(position))
@@ -149,10 +173,26 @@ class Seeder:
         if any(reference.original_has_moved() for reference in self._parked):
             self.surprises += 1
             self._stop_parking()
+        if self._unseeded:
+            self._begin_seeding_used()
         if not self._tie_uses:
             return None
         positions = [position for task_id, position in self._tie_uses if task_id == task]
         return {position: self._tie_uses.pop((task, position)) for position in positions}
+
+    def take_used(self) -> set[int]:
+        """Return the positions of the stored generators that calls have used since this was last asked."""
+        used = self._used
+        self._used = set()
+        return used
+
+    def _begin_seeding_used(self) -> None:
+        for seeded, state in list(self._unseeded.items()):
+            if comparable_state(seeded.generator) != state:
+                del self._unseeded[seeded]
+                self._active = [*self._active, seeded]
+                self._eager = [*self._eager, seeded]
+                self._active_series.clear()
 
     def _make_lazy(self, seeded: SeededGenerator) -> None:
         trigger = trigger_for(seeded.generator, functools.partial(self._on_first_use, seeded))
@@ -161,6 +201,8 @@ class Seeder:
 
     def _on_first_use(self, seeded: SeededGenerator) -> None:
         self._triggered.append(seeded)
+        if self._notes_use:
+            self._used.add(self._positions[seeded])
         self._ties.note_use(seeded)
         self._seed_for_call(seeded)
 
@@ -173,6 +215,10 @@ class Seeder:
         """Record what the latest call did with the generators, and arm again the lazy ones that it used."""
         outcome = self._outcome
         self._outcome = None
+        while self._eager_states:
+            seeded, state = self._eager_states.popitem()
+            if comparable_state(seeded.generator) != state:
+                self._used.add(self._positions[seeded])
         if outcome is not None and self._on_trial:
             self._end_trial_call()
         if outcome is not None and (self._triggered or self._tied_eager):
@@ -190,7 +236,7 @@ class Seeder:
         self._on_trial = [reference for reference in self._on_trial if not reference.original_has_moved()]
         if self._trial_calls < _TRIAL_CALLS:
             return
-        if self._trial_seconds < _WORTH_PARKING_SECONDS * self._trial_calls:
+        if self._trial_seconds < _WORTH_PARKING_SECONDS * self._trial_calls and not self._has_dataset_changed():
             self._park(self._on_trial)
         self._on_trial = []
 

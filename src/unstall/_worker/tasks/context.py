@@ -9,6 +9,7 @@ from unstall._transport.failure import Failure
 from unstall._transport.messages import TaskHeader
 from unstall._worker.fetching.fetcher import PoisonedPositions, Purpose
 from unstall._worker.seeding.seeder import Seeder
+from unstall._worker.tasks.first_sample import FirstSample, ReadCounter
 
 # How often a task looks for urgent ones. A collation that had to wait for the end of a long task would hold up a
 # batch that is all but ready.
@@ -27,10 +28,12 @@ class TaskContext:
 
     __slots__ = (
         "_last_pause",
+        "_read_counter",
         "_run_urgent_tasks",
         "_seeder",
         "bad",
         "collating_seconds",
+        "first_sample",
         "header",
         "loading_seconds",
         "outcome",
@@ -41,7 +44,12 @@ class TaskContext:
     )
 
     def __init__(
-        self, task_id: int, header: TaskHeader | None, seeder: Seeder | None, run_urgent_tasks: RunUrgentTasks
+        self,
+        task_id: int,
+        header: TaskHeader | None,
+        seeder: Seeder | None,
+        run_urgent_tasks: RunUrgentTasks,
+        read_counter: ReadCounter,
     ) -> None:
         """There is no header and no seeder in a worker that seeds as torch's do."""
         self.task_id = task_id
@@ -56,11 +64,16 @@ class TaskContext:
         self.collating_seconds = 0.0
         self.paused_seconds = 0.0
         self._last_pause = self.started
+        self.first_sample: FirstSample | None = None  # only if the samples are loaded one by one, on this thread
+        self._read_counter = read_counter
         self._seeder = seeder
         self._run_urgent_tasks = run_urgent_tasks
 
     def prepare_call(self, purpose: Purpose, position: int, key: Any) -> None:
         """Get ready for one call of the dataset: pause for urgent tasks if it is time to, then seed the generators."""
+        first_sample = self.first_sample
+        if first_sample is not None and first_sample.seconds is None:
+            first_sample.end()
         now = perf_counter()
         if now - self._last_pause > PAUSE_EVERY_SECONDS:
             self._run_urgent_tasks(self)
@@ -70,6 +83,8 @@ class TaskContext:
         if purpose == "sample" and self.header.pass_info.by_index:
             position = operator.index(key)
         self._seeder.seed(purpose, position, self.outcome)
+        if first_sample is None and purpose == "sample":
+            self.first_sample = FirstSample(self._read_counter)
 
     def record_pause(self, seconds: float) -> None:
         """Leave the time of an urgent task out of this task's cost."""

@@ -50,6 +50,8 @@ def load_samples(
             outcomes.append(failure_of(caught, worker.id))
             continue
         loaded = perf_counter()
+        if context.first_sample is not None:
+            context.first_sample.end()
         if worker.has_default_collation:
             outcomes.append(writer.pack_sample(as_rows(sample), position))
         else:

@@ -1,0 +1,61 @@
+"""Decides when a worker's private memory has kept growing for long enough that a new worker would pay."""
+
+from typing import NamedTuple
+
+# A worker lives this many times as long as starting it takes, so that replacing it costs under 3% of its time. The rest
+# of that share is for the old worker's exit.
+_AGE_PER_START = 50
+_MIN_GROWTH_BYTES = 24 << 20
+_BATCHES_IN_HAND = 4  # a reading may include so many, which the worker's heap keeps
+# A new worker that is this large after so much of its predecessor's life needs the memory at once.
+_REGROWN_SHARE = 0.8
+_EARLY_LIFE_SHARE = 0.25
+_MAX_READINGS = 64
+
+
+class _Reading(NamedTuple):
+    """A worker's private memory at one age."""
+
+    age: float
+    private_bytes: int
+
+
+class MemoryGrowth:
+    """The memory readings of one set of workers. A dispatcher makes one for each set."""
+
+    def __init__(self) -> None:
+        self._patience = 1.0  # a factor on the least age, which doubles whenever a replacement was in vain
+        # By worker:
+        self._readings: dict[int, list[_Reading]] = {}
+        self._predecessors: dict[int, _Reading] = {}  # the last reading of the worker that it replaced
+
+    def observe(self, worker: int, age: float, private_bytes: int, batch_bytes: int) -> int:
+        """Record a reading. Returns by how much the worker has grown in the later half of its life, or 0 if little."""
+        readings = self._readings.setdefault(worker, [])
+        if readings and age < readings[-1].age:  # it is a new worker
+            readings.clear()
+        if len(readings) == _MAX_READINGS:
+            del readings[1::2]
+        readings.append(_Reading(age, private_bytes))
+        self._back_off_if_regrown(worker, readings[-1])
+
+        early = [reading.private_bytes for reading in readings if reading.age <= age / 2]
+        growth = private_bytes - max(early, default=readings[0].private_bytes)
+        if growth < _MIN_GROWTH_BYTES + _BATCHES_IN_HAND * batch_bytes:
+            return 0
+        return growth
+
+    def _back_off_if_regrown(self, worker: int, reading: _Reading) -> None:
+        predecessor = self._predecessors.get(worker)
+        if predecessor is None or reading.age > _EARLY_LIFE_SHARE * predecessor.age:
+            return
+        if reading.private_bytes > _REGROWN_SHARE * predecessor.private_bytes:
+            del self._predecessors[worker]
+            self._patience *= 2
+
+    def is_worth_replacing(self, age: float, start_seconds: float) -> bool:
+        """Return whether a growing worker of this age is to be replaced, if a new one takes `start_seconds`."""
+        return age >= self._patience * _AGE_PER_START * start_seconds
+
+    def note_replacement(self, worker: int) -> None:
+        self._predecessors[worker] = self._readings.pop(worker)[-1]

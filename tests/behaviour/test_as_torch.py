@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import unstall
+from unstall._sampling import predictor
 from unstall._sampling.shuffle import open_sampler
 
-from toys import Apply, Shards, draws, epoch, plain, slowly
+from toys import Apply, Shards, decisions, draws, epoch, plain, slowly
+from unit.sampling.builders import count_draws
 
 
 class Drawing(data.Sampler):
@@ -251,6 +253,23 @@ def test_a_shuffle_is_cut_as_torch_cuts_it_with_the_same_draws(size, batch_size,
         return seen
 
     assert history(open_sampler) == history(iter)
+
+
+@pytest.mark.parametrize("name", ["shuffle", "weighted", "subset", "distributed"])
+def test_a_long_pass_is_drawn_once_and_no_prediction_is_missed(monkeypatch, name):
+    def history(make):
+        torch.manual_seed(0)
+        dataset = Apply(40)
+        loader = make(dataset, 2, num_workers=2, **SAMPLERS[name](dataset, None))
+        return [(epoch(loader), torch.rand(()).item()) for _ in range(3)], loader
+
+    expected, _ = history(data.DataLoader)
+    monkeypatch.setattr(predictor, "_MAX_SIZE_TO_DRAW_AHEAD", 10)
+    sizes = count_draws(monkeypatch)
+    epochs, loader = history(unstall.DataLoader)
+    assert epochs == expected
+    assert len(sizes) == 3
+    assert decisions(loader, "forecast-missed") == []
 
 
 @pytest.mark.parametrize("dataset", [torch.arange(6), Apply(6)], ids=["tensor", "any"])

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -60,6 +61,10 @@ class SamplerAdapter:
         """Return the indices, if each pass visits each of them once in a new random order. Otherwise return None."""
         return None
 
+    def draw_size(self) -> int:
+        """Return how many values the sampler must work through before it can give the first index of a pass."""
+        return 0
+
     def shared_order_digest(self) -> int | None:
         """Hash the arguments that decide the order, if all ranks share them. It is saved, so it must not change."""
         return None
@@ -106,13 +111,45 @@ class _RandomAdapter(_DrawingAdapter):
             return None
         return range(sampler.num_samples)
 
+    def draw_size(self) -> int:
+        return 0 if self.sampler.replacement else len(self.sampler.data_source)
+
+
+class _WeightedAdapter(_DrawingAdapter):
+    def draw_size(self) -> int:
+        return max(len(self.sampler.weights), len(self.sampler))
+
 
 class _SubsetRandomAdapter(_DrawingAdapter):
     def shuffled_indices(self) -> Any | None:
         indices = self.sampler.indices
+        return indices if _are_distinct_ints(indices) else None
+
+    def draw_size(self) -> int:
+        return len(self.sampler)
+
+
+def _are_distinct_ints(indices: Any) -> bool:
+    """Return whether there are indices, all of them integers and no two equal. Seeds depend on the answer.
+
+    It is asked in every pass, so it sorts an array, which takes a fraction of a set's time and memory.
+    """
+    if type(indices) is range:
+        return len(indices) > 0
+    if type(indices) is torch.Tensor and indices.dtype in (torch.int32, torch.int64):
+        indices = indices.cpu().numpy()
+    if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind in "iu":
+        array = indices.copy()
+    else:
         values = indices.tolist() if hasattr(indices, "tolist") else indices
-        are_distinct_ints = set(map(type, values)) == {int} and len(set(values)) == len(values)
-        return indices if are_distinct_ints else None
+        if set(map(type, values)) != {int}:
+            return False
+        try:
+            array = np.fromiter(values, np.int64, len(values))
+        except OverflowError:
+            return len(set(values)) == len(values)
+    array.sort()
+    return len(array) > 0 and not np.any(array[1:] == array[:-1])
 
 
 class _DistributedAdapter(SamplerAdapter):
@@ -124,6 +161,9 @@ class _DistributedAdapter(SamplerAdapter):
             (copied.epoch,) = epochs
         return copied
 
+    def draw_size(self) -> int:
+        return int(self.sampler.total_size)
+
     def shared_order_digest(self) -> int | None:
         return mix(self.sampler.seed, self.sampler.shuffle)
 
@@ -134,7 +174,7 @@ class _DistributedAdapter(SamplerAdapter):
 _ADAPTERS: dict[type[Any], type[SamplerAdapter]] = {
     RandomSampler: _RandomAdapter,
     SubsetRandomSampler: _SubsetRandomAdapter,
-    WeightedRandomSampler: _DrawingAdapter,
+    WeightedRandomSampler: _WeightedAdapter,
     SequentialSampler: _SequentialAdapter,
     DistributedSampler: _DistributedAdapter,
     range: SamplerAdapter,

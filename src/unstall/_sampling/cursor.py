@@ -21,7 +21,7 @@ from unstall._sampling.history import PassHistory, PassIdentity
 from unstall._sampling.order_digest import digest_order, warn_if_order_differs
 from unstall._sampling.position import Position, WorkerStates
 from unstall._sampling.reader import BatchRequest, SamplerReader
-from unstall._sampling.shuffle import open_sampler
+from unstall._sampling.shuffle import DrawnOrder, open_sampler
 from unstall._transport.messages import BatchSpec
 
 _WIDE_REPLACEMENTS = 1024  # keys from before the batch, and as many from after it
@@ -58,6 +58,7 @@ class SamplerCursor:
         self.window: deque[BatchRequest] = deque()  # read, and not yet delivered
         self.ended = False  # the sampler has no more batches
         self.reader = SamplerReader(iter(()), settings)
+        self.drawn_order = DrawnOrder()  # of the iterator that the reader reads
         # Set by an executor whose batches depend on earlier ones. It is given the number of delivered batches.
         self.worker_states: Callable[[int], WorkerStates] | None = None
         self.bad: list[tuple[Any, Exception]] = []  # samples left out of delivered batches, until they are counted
@@ -111,7 +112,8 @@ class SamplerCursor:
         sampler = self.settings.index_sampler
         if type(sampler) is not BatchSampler:  # which does nothing until it is read
             self._states_at_iter = get_states(self._generators)
-        return open_sampler(sampler)
+        self.drawn_order = DrawnOrder()
+        return open_sampler(sampler, self.drawn_order.record)
 
     def start(self) -> None:
         """Open or replay the sampler, and read as many batches ahead as torch would before its first delivery."""
@@ -289,7 +291,8 @@ class SamplerCursor:
         samplers.restore_epochs(settings.index_sampler, saved.epochs)
         with untouched(self._generators):
             set_states(self._generators, saved.states_at_iter or {})
-            self.reader = SamplerReader(open_sampler(sampler), settings)
+            self.drawn_order = DrawnOrder()
+            self.reader = SamplerReader(open_sampler(sampler, self.drawn_order.record), settings)
             set_states(self._generators, saved.states_at_first_read or {})
             self._read_up_to(saved)
         self.reader.confirm()

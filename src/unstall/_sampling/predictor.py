@@ -17,7 +17,11 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.history import PassHistory, PassIdentity
 from unstall._sampling.reader import BatchRequest, SamplerReader
 from unstall._sampling.rng_offset import draw_steps
-from unstall._sampling.shuffle import open_sampler
+from unstall._sampling.shuffle import draw_anew, open_sampler
+
+# A larger order is not drawn ahead of its pass. That would double the sampler's time and memory, to gain a few batches
+# at a boundary that hardly counts.
+_MAX_SIZE_TO_DRAW_AHEAD = 250_000
 
 
 class PassOrigin:
@@ -40,10 +44,12 @@ class PassOrigin:
         self.state: torch.Tensor | None = None  # of the sampler's generator, just before the sampler was first read
         self.has_generator = False  # whether a prediction needs a copy of that generator
         self.shares_generator = False  # whether each pass's base seed is drawn from it too
+        self.is_long = False  # if so, no pass after it is predicted
 
         if self._adapter is None:
             return
         self.indices = self._adapter.shuffled_indices()
+        self.is_long = self._adapter.draw_size() > _MAX_SIZE_TO_DRAW_AHEAD
         generator = self._adapter.generator()
         if generator is None:
             return
@@ -63,6 +69,7 @@ class PassOrigin:
         if self._adapter is not None and cursor.states_at_first_read:
             (self.state,) = cursor.states_at_first_read.values()
         self.shuffle_seed = cursor.shuffle_seed
+        self.drawn_order = cursor.drawn_order
         # A repeat has the seeds of an earlier pass, but a number of its own.
         self.pass_info = self._pass_info_of(cursor.identity())._replace(number=cursor.number)
         self.fresh = self.pass_info == self.pass_after(0)  # not a repeat of an earlier pass
@@ -90,7 +97,7 @@ class PassOrigin:
 
 
 class OrderPredictor:
-    """Reads a copy of the sampler: the rest of the origin's pass, and then the passes after it.
+    """Reads a copy of the sampler: the rest of the origin's pass, and then the passes after it, unless it is long.
 
     A dispatcher or a threaded executor keeps one until it is wrong. The origin must be settled, and have a `core`.
     """
@@ -116,6 +123,10 @@ class OrderPredictor:
             self._generator = torch.Generator()
             if origin.state is not None:
                 self._generator.set_state(origin.state)
+        # A sampler that has ended has let go of its order, and a long one is not worth drawing again.
+        index_sampler: Any = origin.settings.index_sampler
+        if origin.is_long and skip >= len(index_sampler):
+            self.abandon_pass()
 
     def read(self) -> BatchRequest | None:
         """Return the next batch of the pass that is being predicted, or None at its end."""
@@ -134,7 +145,9 @@ class OrderPredictor:
         return None
 
     def next_pass(self) -> None:
-        """Go on to the following pass, once `read` has returned None."""
+        """Go on to the following pass, once `read` has returned None. After a long pass, stay at its end."""
+        if self._origin.is_long:
+            return
         self._passes_ahead += 1
         self.pass_info = self._origin.pass_after(self._passes_ahead)
         self._reader = None
@@ -179,4 +192,5 @@ def _predicted_batches(origin: PassOrigin, generator: torch.Generator | None, pa
             seed = _torch.draw_seed(generator)
         generator = torch.Generator().manual_seed(seed)
     sampler = samplers.copy_sampler(origin.settings, generator, origin.epochs_after(passes_ahead))
-    yield from open_sampler(sampler)
+    get_order = origin.drawn_order.reuse if passes_ahead == 0 else draw_anew
+    yield from open_sampler(sampler, get_order, is_generator_kept=not origin.draws_one_seed)

@@ -2,6 +2,7 @@
 
 import types
 
+import torch
 from torch.utils import data
 
 from unstall._sampling.cursor import SamplerCursor
@@ -47,3 +48,20 @@ def take(cursor, count=None):
 
 def window_of(cursor):
     return [request.keys for request in cursor.window]
+
+
+def count_draws(monkeypatch):
+    """Returns a list that gets the length of each order that is drawn from now on."""
+    sizes = []
+
+    def counted(draw):
+        def call(*args, **kwargs):
+            order = draw(*args, **kwargs)
+            sizes.append(len(order))
+            return order
+
+        return call
+
+    for name in ("randperm", "multinomial"):
+        monkeypatch.setattr(torch, name, counted(getattr(torch, name)))
+    return sizes

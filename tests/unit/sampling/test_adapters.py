@@ -1,5 +1,6 @@
 """What the adapters say of each type of sampler is true of the sampler itself."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -148,3 +149,36 @@ def test_an_unknown_sampler_may_draw_from_any_global_generator_or_one_that_it_st
             self.rng = seeded(0)
 
     assert list(samplers.generators_of(settings_for(Custom()))) == ["torch", "random", "numpy", "1:Generator:cpu"]
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_plain_shuffle"),
+    [
+        ([3, -1, 2], True),
+        ((3, 1, 3), False),
+        ([], False),
+        ([0, True], False),
+        ([1, 2.0], False),
+        ([np.int64(1)], False),
+        ([2**70, 2**70 + 1], True),
+        ([2**70, 2**70], False),
+        (range(5, 0, -2), True),
+        (range(0), False),
+        (np.array([3, 1, 2], np.uint8), True),
+        (np.array([3, 1, 3]), False),
+        (np.array([3, 1], object), True),
+        (np.array([], int), False),
+        (np.array([[1], [2]]), False),
+        (np.array([True, False]), False),
+        (torch.tensor([3, 1, 2]), True),
+        (torch.tensor([3, 1, 2], dtype=torch.int16), True),
+        (torch.tensor([3, 1, 3]), False),
+        (torch.tensor([1.0, 2.0]), False),
+    ],
+    ids=str,
+)
+def test_only_distinct_integers_make_a_subset_a_plain_shuffle(indices, is_plain_shuffle):
+    before = repr(indices)
+    answer = adapters.adapter_for(data.SubsetRandomSampler(indices), batched=False).shuffled_indices()
+    assert answer is (indices if is_plain_shuffle else None)
+    assert repr(indices) == before

@@ -11,7 +11,7 @@ from unstall._sampling.history import PassHistory
 from unstall._sampling.predictor import OrderPredictor, PassOrigin
 from unstall._sampling.rng_offset import RngOffset, draw_steps
 
-from unit.sampling.builders import settings_for, started_cursor, take
+from unit.sampling.builders import count_draws, settings_for, started_cursor, take
 
 SAMPLERS = {
     "shuffle": lambda generator: data.RandomSampler(range(11), generator=generator),
@@ -70,6 +70,68 @@ def test_predictions_equal_the_real_passes_and_move_no_generator(name, source, p
 
     first = (origin.pass_info, take(cursor))
     assert predicted == [first, real_pass(settings, history), real_pass(settings, history)]
+
+
+def draws_whole_order(name, size):
+    return {
+        "shuffle": lambda: data.RandomSampler(range(size)),
+        "subset": lambda: data.SubsetRandomSampler(range(size)),
+        "weighted": lambda: data.WeightedRandomSampler(torch.ones(size), size),
+        "few of many weights": lambda: data.WeightedRandomSampler(torch.ones(size), size // 2),
+        "distributed": lambda: data.DistributedSampler(range(size), 2, 1),
+    }[name]()
+
+
+every_whole_order = pytest.mark.parametrize(
+    "name", ["shuffle", "subset", "weighted", "few of many weights", "distributed"]
+)
+
+
+@every_whole_order
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_the_current_pass_is_predicted_without_another_draw(monkeypatch, name, is_resumed):
+    settings = settings_for(draws_whole_order(name, 30), workers=1)
+    history = PassHistory()
+    position = started_cursor(settings, history).position() if is_resumed else None
+    sizes = count_draws(monkeypatch)
+    cursor, origin = begin_pass(settings, history, position)
+    assert rest_of_pass(OrderPredictor(origin, 0)) == take(cursor)
+    assert len(sizes) == 1
+
+
+@every_whole_order
+def test_no_pass_is_predicted_after_a_long_one(monkeypatch, name):
+    sizes = count_draws(monkeypatch)
+    cursor, origin = begin_pass(settings_for(draws_whole_order(name, 250_002), 10_000, workers=1), PassHistory())
+    predictor = OrderPredictor(origin, 0)
+    first, *later = predict_passes(predictor, 3)
+    assert first == (origin.pass_info, take(cursor))
+    assert later == [(origin.pass_info, [])] * 2
+    assert len(sizes) == 1
+
+
+def test_a_long_draw_is_not_repeated_once_the_sampler_has_given_all_its_batches(monkeypatch):
+    sizes = count_draws(monkeypatch)
+    sampler = data.WeightedRandomSampler(torch.ones(250_002), 2)
+    cursor, origin = begin_pass(settings_for(sampler, workers=1), PassHistory())
+    assert cursor.ended
+    assert OrderPredictor(origin, cursor.reader.count).read() is None
+    assert len(sizes) == 1
+
+
+def test_a_long_pass_in_sequence_costs_no_draw_so_the_next_is_predicted():
+    _, origin = begin_pass(settings_for(data.SequentialSampler(range(250_002)), 10_000, workers=1), PassHistory())
+    (_, first), (_, second) = predict_passes(OrderPredictor(origin, 0), 2)
+    assert second == first
+
+
+@every_whole_order
+def test_a_finished_pass_holds_no_order_and_can_still_be_predicted(monkeypatch, name):
+    cursor, origin = begin_pass(settings_for(draws_whole_order(name, 30), workers=1), PassHistory())
+    batches = take(cursor)
+    sizes = count_draws(monkeypatch)
+    assert rest_of_pass(OrderPredictor(origin, 0)) == batches
+    assert len(sizes) == 1
 
 
 def test_only_the_first_pass_skips_batches():

@@ -215,7 +215,7 @@ def lmdb_opened_in_workers(folder):
     import lmdb
 
     path = folder / f"images-{len(list(folder.iterdir()))}.lmdb"  # a process can have a path open only once
-    with lmdb.open(str(path)) as environment, environment.begin(write=True) as transaction:
+    with lmdb.open(str(path), map_size=1 << 30) as environment, environment.begin(write=True) as transaction:
         for index in range(SIZE):
             transaction.put(b"%d" % index, pickle.dumps((index, jpeg(index))))
     return Pipeline(LmdbImages(path), shuffled())

@@ -79,7 +79,7 @@ class Dispatcher:
     def rest(self) -> None:
         """Note that no epoch is under way. The workers then stop by themselves once they are too old to be kept."""
         factory = self.factory
-        seconds_left = factory.inspection.made_at + factory.max_age - self.clock()
+        seconds_left = factory.lifetime.seconds_left(self.clock())
         if factory.policy.keeps_workers and math.isfinite(seconds_left):
             self._is_resting = True
             self.supervisor.stop_after(max(0.0, seconds_left) + _IDLE_MARGIN_SECONDS)
@@ -124,7 +124,6 @@ class Dispatcher:
         planner.start_predicting(cursor, was_predicted)
         scheduler.sizing.update()
         self.refill()
-        self.factory.inspection.finish()
 
     def refill(self, lazily: bool = False) -> None:
         """Plan batches to fill the buffer, and send their tasks to the workers.

@@ -22,6 +22,7 @@ from unstall._transport.messages import UserObjects
 # Change detection may cost about as much as the restart that it saves.
 _FORK_BUDGET_SECONDS = 0.1
 _SPAWN_BUDGET_SECONDS = 1.5
+_MAX_HIDDEN_SECONDS = 0.015  # so much can be read while the first worker starts
 
 
 def default_context() -> Any:
@@ -38,9 +39,14 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings, now: float) -> None:
+    def __init__(self, settings: Settings, allows_draft: bool, may_skip_data: bool) -> None:
+        """
+        Args:
+            allows_draft: Leaves large data for `finish`. Only after that can this be compared with another.
+            may_skip_data: Epochs are not known to be short. So data that takes longer to read than workers take to
+                start is not read at all, and these workers are not kept.
+        """
         self.settings = settings
-        self.made_at = now
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
         self.context = settings.context or default_context()
         self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
@@ -51,7 +57,9 @@ class Inspection:
             connect()  # before the fingerprint, since it sets environment variables
 
         self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
-        self.fingerprint = self._take_fingerprint()
+        self.fingerprint = self._take_fingerprint(allows_draft and self.forks)
+        if not settings.persistent and (may_skip_data or settings.persistent is False):
+            _skip_slow_data(self.fingerprint)
         self.generator_digests = _digest_generators(self.fingerprint.generators, settings)
         self._modes = thread_modes() if self.forks else ()
 
@@ -66,18 +74,27 @@ class Inspection:
         self._shares_tasks = policy.assignment is Assignment.ANY_WORKER
         self._why_not_keep = policy.why_not_keep
 
-    def _take_fingerprint(self) -> Fingerprint:
+    def _take_fingerprint(self, allows_draft: bool) -> Fingerprint:
         if not needs_fingerprint(self.settings):
             return Fingerprint()
         needs_digest = self.settings.persistent is not False
-        return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks)
+        return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks, allows_draft)
 
-    def finish(self) -> None:
-        """Do what only later epochs depend on. Call it while the first workers start, before the user goes on."""
+    def finish(self) -> bool:
+        """Read the large data while the workers start. Call it before any of the user's code runs, such as a sampler.
+
+        Returns False if that shows the workers to have been started on wrong facts.
+        """
+        draft = self.fingerprint
+        if draft.passed_over_seconds:
+            self.fingerprint = self._take_fingerprint(allows_draft=False)
+            facts = self._facts._replace(why_changes_may_be_missed=self.fingerprint.unverifiable_reason)
+            self._why_not_keep = choose_worker_policy(self.settings, facts).why_not_keep
         containers = self.fingerprint.long_containers
         if self.forks and self._why_not_keep is None:
             self.constant_ids.update(id(container) for container in containers if holds_only_constants(container))
         containers.clear()
+        return _findings_of(draft) == _findings_of(self.fingerprint)
 
     def choose_policy(self) -> WorkerPolicy:
         """Return the policy for new workers.
@@ -119,6 +136,20 @@ class Inspection:
         )
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self._shares_tasks else ()
         return pool, settings.on_error, self._shares_tasks, buffer
+
+
+def _skip_slow_data(draft: Fingerprint) -> None:
+    """Make a draft final, if what it has passed over is plain data that would delay the first batch."""
+    if draft.passed_over_seconds > _MAX_HIDDEN_SECONDS and not draft.has_passed_over_objects:
+        draft.passed_over_seconds = 0.0
+        reason = "the dataset takes long to check for changes, which is done only once epochs have proved short"
+        draft.unverifiable_reason = draft.unverifiable_reason or reason
+
+
+def _findings_of(fingerprint: Fingerprint) -> tuple[object, ...]:
+    """Return what the start of workers depends on."""
+    local_classes = {id(cls) for cls in fingerprint.classes if "<locals>" in cls.__qualname__}
+    return list(map(id, fingerprint.generators)), fingerprint.has_shared_memory, local_classes
 
 
 def _digest_generators(generators: list[Any], settings: Settings) -> tuple[int, ...]:

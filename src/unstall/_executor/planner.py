@@ -159,7 +159,7 @@ class Planner:
     def may_load_next_pass(self) -> bool:
         """Return whether the next pass is expected to be served from the same factory, and may be before it begins."""
         factory = self._factory
-        is_too_old = self._clock() - factory.inspection.made_at >= factory.max_age
+        is_too_old = factory.lifetime.seconds_left(self._clock()) <= 0
         return factory.serves_next_pass_early and not self._stops_at_pass_end and not is_too_old
 
     def next_pass(self) -> PassInfo:

@@ -61,7 +61,7 @@ class SharedExecutor:
         assert self._dispatcher is not None
         self._delivery.reset()
         self._dispatcher.begin(self._cursor, self._origin)
-        self._starting_seconds = self._dispatcher.clock() - self._dispatcher.factory.inspection.made_at
+        self._starting_seconds = self._dispatcher.clock() - self._dispatcher.factory.lifetime.start
 
     def take(self) -> Any:
         dispatcher = self._dispatcher
@@ -90,10 +90,10 @@ class SharedExecutor:
         if batch is None:
             raise StopIteration
 
-        if dispatcher.factory.restart_seconds is None:
+        if dispatcher.factory.lifetime.restart_seconds is None:
             slowest_start = max(dispatcher.supervisor.start_seconds.values(), default=0.0)
             waited = max(slowest_start, dispatcher.clock() - asked_at)
-            dispatcher.factory.restart_seconds = self._starting_seconds + waited
+            dispatcher.factory.lifetime.restart_seconds = self._starting_seconds + waited
         if self._cursor.steps_left == 0 and not self._carries_state(dispatcher):
             dispatcher.rest()
         if batch.bad:

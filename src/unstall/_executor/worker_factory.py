@@ -1,12 +1,13 @@
 """Starts workers on the dataset as it was at one inspection."""
 
-import math
+import sys
 import weakref
 from typing import TYPE_CHECKING
 
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.inspection import Inspection
+from unstall._executor.lifetime import Lifetime
 from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.worker_policy import Seeding, WorkerPolicy
 from unstall._inspect.shallow import FORKED_LIMITS, WalkLimits
@@ -19,13 +20,12 @@ from unstall._transport.memory import MemfdStore
 from unstall._transport.messages import WorkerConfig, WorkerState
 from unstall._transport.pickling import register_classes
 
+if sys.platform == "linux":  # now, or the first batch would wait for these modules
+    from unstall._pool.linux.pool import LinuxLauncher
 if TYPE_CHECKING:
     from unstall._pool.ray.pool import RayLauncher
 
 _MAX_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
-# Workers this many times older than a restart costs are not kept, so that restarts take at most 1% of the time.
-_MAX_AGE_PER_RESTART = 100
-_MIN_RESTART_SECONDS = 0.1
 
 
 def max_auto_workers(settings: Settings) -> int:
@@ -48,6 +48,7 @@ class WorkerFactory:
         inspection: Inspection,
         policy: WorkerPolicy,
         facts: LoadingFacts,
+        lifetime: Lifetime,
         arena: Arena,
         events: Events,
         round_trips: RoundTripEstimator,
@@ -56,12 +57,11 @@ class WorkerFactory:
         self.inspection = inspection
         self.policy = policy
         self.facts = facts
+        self.lifetime = lifetime
         self.arena = arena
         self.events = events
         self.max_buffer_bytes = settings.max_buffer_bytes or default_buffer_bytes()
         self.max_workers = max_auto_workers(settings) if settings.auto_workers else settings.workers
-        # What the user has waited for this factory's first batch, from the inspection on. None until then.
-        self.restart_seconds: float | None = None
         # Once an exception has reached the user, the next epoch starts anew from the main process.
         self.has_failed = False
         self._supervisors: weakref.WeakSet[Supervisor] = weakref.WeakSet()
@@ -125,13 +125,6 @@ class WorkerFactory:
         if self.ray_launcher is not None and self.ray_launcher.remote_dataset.is_stale():
             return "the dataset's shared memory changed"
         return "the workers were lost"
-
-    @property
-    def max_age(self) -> float:
-        """How long after the inspection the next epoch starts anew from the main process, whatever that finds."""
-        if self.policy.keeps_state or self.restart_seconds is None:
-            return math.inf
-        return _MAX_AGE_PER_RESTART * max(_MIN_RESTART_SECONDS, self.restart_seconds)
 
     # What follows from the facts, for workers that seed each sample
 
@@ -217,7 +210,7 @@ class WorkerFactory:
         self.reusable_part = None
 
 
-# Each kind of pool is imported only where it is used: Ray is an extra, and Linux's pool needs Linux.
+# The other kinds of pool are imported only where they are used. Ray is an extra.
 
 
 def _ray_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEstimator) -> "RayLauncher":
@@ -227,9 +220,7 @@ def _ray_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEs
 
 
 def _local_launcher(inspection: Inspection, arena: Arena) -> Launcher:
-    if isinstance(arena.store, MemfdStore):
-        from unstall._pool.linux.pool import LinuxLauncher
-
+    if sys.platform == "linux" and isinstance(arena.store, MemfdStore):
         return LinuxLauncher(inspection.user_objects, inspection.context, arena)
     from unstall._pool.portable import PortableLauncher
 

@@ -8,6 +8,7 @@ from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
 from unstall._executor.inspection import Inspection
+from unstall._executor.lifetime import Lifetime
 from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.scheduling.autoscaler import Autoscaler
 from unstall._executor.scheduling.cost_model import CostModel
@@ -34,6 +35,8 @@ class WorkerManager:
         self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
         self._reusable_part: object = None  # of the latest factory, held so that the next one starts sooner
         self._start_reason = "the first epoch"  # for the report, when workers next start
+        self._lifetime: Lifetime | None = None  # of the latest factory
+        self._trusts_drafts = True  # of an inspection, until one has been wrong
         self._facts = LoadingFacts()
         self._facts_subject: tuple[int, ...] = ()  # the ids of the user's objects that they are about
 
@@ -51,19 +54,23 @@ class WorkerManager:
         """
         if self._dispatcher is not None:
             self._dispatcher.wake()
-        inspection = Inspection(settings, self._clock())
+        now = self._clock()
+        are_epochs_long = self._lifetime is None or self._lifetime.seconds_left(now) <= 0
+        if limits_age and self._factory is not None and are_epochs_long:
+            self.release_workers("the workers were old enough for a restart to cost under 1%")
+        inspection = Inspection(
+            settings, allows_draft=self._factory is None and self._trusts_drafts, may_skip_data=are_epochs_long
+        )
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
-            age = inspection.made_at - self._factory.inspection.made_at
-            if reason is None and limits_age and age >= self._factory.max_age:
-                reason = "the workers were old enough for a restart to cost under 1%"
             if reason is None and self._factory.is_usable():
                 return self._factory
             self._start_reason = reason or self._factory.why_unusable()
         self._release_workers()
-        return self._new_factory(inspection)
+        self._lifetime = Lifetime(now, is_limited=not settings.persistent)
+        return self._new_factory(inspection, self._lifetime)
 
-    def _new_factory(self, inspection: Inspection) -> WorkerFactory:
+    def _new_factory(self, inspection: Inspection, lifetime: Lifetime) -> WorkerFactory:
         policy = inspection.choose_policy()
         if policy.keeps_noise_fixed:
             self._events.decide("torch-mode", "the loader does not shuffle, and its dataset stores a generator")
@@ -76,7 +83,9 @@ class WorkerManager:
             self._facts_subject = subject
             self._facts = LoadingFacts()
         self._facts.begin_factory(inspection.fingerprint.generators)
-        factory = WorkerFactory(inspection, policy, self._facts, self._arena, self._events, self.cost_model.round_trips)
+        factory = WorkerFactory(
+            inspection, policy, self._facts, lifetime, self._arena, self._events, self.cost_model.round_trips
+        )
         self._all_factories.add(factory)
         self._reusable_part = factory.reusable_part
         if policy.keeps_workers:
@@ -84,6 +93,15 @@ class WorkerManager:
         elif policy.why_not_keep:
             self._start_reason = policy.why_not_keep
         return factory
+
+    def confirm(self, factory: WorkerFactory) -> bool:
+        """Finish the inspection of a factory whose workers are starting. Returns False if it has had to be closed."""
+        if factory.inspection.finish():
+            return True
+        self._trusts_drafts = False
+        factory.close()
+        self.release_workers("the dataset's records hold more than a few of them showed")
+        return False
 
     def dispatcher(self, factory: WorkerFactory, cursor: SamplerCursor) -> Dispatcher:
         """Return shared workers from this factory: the kept ones if they are in good order, and otherwise new ones."""

@@ -21,6 +21,7 @@ class ReadingCost(NamedTuple):
     seconds: float  # at the walk's prices
     bytes: float  # of Python objects, which a forked process would copy
     holds_only_records: bool  # no generator and no dataset was among the sampled items and their parts
+    has_objects: bool  # some of those were more than built-in data and arrays
 
 
 def reading_cost(container: Any) -> ReadingCost:
@@ -32,13 +33,15 @@ def reading_cost(container: Any) -> ReadingCost:
     second_half = _cost_of(items[1::2], seen)
     scale = children.stored_count(container) / len(items[1::2])
     holds_only_records = first_half.holds_only_records and second_half.holds_only_records
-    return ReadingCost(scale * second_half.seconds, scale * second_half.bytes, holds_only_records)
+    has_objects = first_half.has_objects or second_half.has_objects
+    return ReadingCost(scale * second_half.seconds, scale * second_half.bytes, holds_only_records, has_objects)
 
 
 def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
     """Add up the items and their parts, other than those in `seen`."""
     seconds = 0.0
     size = 0
+    has_objects = False
     pending = list(items)
     for _ in range(_MAX_PARTS):
         if not pending:
@@ -56,12 +59,13 @@ def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
             continue
         kind = kind_of(cls)
         if kind is Kind.GENERATOR or Dataset in cls.__mro__:
-            return ReadingCost(seconds, size, holds_only_records=False)
+            return ReadingCost(seconds, size, holds_only_records=False, has_objects=True)
         seconds += PER_OBJECT / 3 if kind is Kind.TEXT else PER_OBJECT
         size += cls.__basicsize__
+        has_objects |= kind not in (Kind.TEXT, Kind.ARRAY, Kind.TENSOR)
         if kind is Kind.ATTRIBUTES:
             pending.append(children.attributes_of(part))
-    return ReadingCost(seconds, size, holds_only_records=True)
+    return ReadingCost(seconds, size, holds_only_records=True, has_objects=has_objects)
 
 
 def _members_of(value: Any) -> list[Any]:

@@ -21,6 +21,7 @@ from unstall._inspect.walk import Fingerprint, Walk
 
 # A longer list is data, and not a list of special values to test for.
 _MAX_MARKER_LIST_LENGTH = 256
+_DRAFT_DATA_SECONDS = 1e-3
 # Each is a module and its function that gives a setting, which only the library's inner code reads.
 _LIBRARY_MODE_GETTERS = (
     ("monai.data.meta_obj", "get_track_meta"),
@@ -30,16 +31,33 @@ _LIBRARY_MODE_GETTERS = (
 )
 
 
-def fingerprint_main(roots: list[Any], budget: float, hashing: bool = True, forks: bool = True) -> Fingerprint:
+def fingerprint_main(
+    roots: list[Any], budget: float, hashing: bool = True, forks: bool = True, allows_draft: bool = False
+) -> Fingerprint:
     """Fingerprint the user's objects in the main process, with the settings that a new worker would inherit.
 
+    With `allows_draft`, it passes over data that would take more than a few milliseconds.
     The result's `objects` is empty, or data that the user replaces would stay in memory.
     """
     inherited = _inherited_settings()
-    walk = Walk(budget, hashing=hashing, forks=forks, reads_library_settings=True)
+    walk_class = _DraftWalk if allows_draft else Walk
+    walk = walk_class(budget, hashing=hashing, forks=forks, reads_library_settings=True)
     fingerprint = walk.run([*roots, *inherited], VISITS)
     fingerprint.objects.clear()
     return fingerprint
+
+
+class _DraftWalk(Walk):
+    """The walk of one call of `fingerprint_main` that allows a draft."""
+
+    _data_seconds = 0.0
+
+    def passes_over(self, seconds: float) -> bool:
+        self._data_seconds += seconds
+        if self._data_seconds <= _DRAFT_DATA_SECONDS:
+            return False
+        self.fingerprint.passed_over_seconds += seconds
+        return True
 
 
 def fingerprint_worker(roots: list[Any], budget: float, hashing: bool) -> Fingerprint:

@@ -57,6 +57,8 @@ class Fingerprint:
         none_entries: In a worker, the owner's id and the key of each attribute or entry that was None.
         pinned: The objects that entered the digest by their ids. They are kept, so that the ids are not used again.
         long_containers: Those that were read whole.
+        passed_over_seconds: The price of the data that a draft has left out. If there is any, the digest means nothing.
+        has_passed_over_objects: Whether that data has objects which could hold a generator.
     """
 
     digest: int = 0
@@ -69,6 +71,8 @@ class Fingerprint:
     none_entries: set[tuple[int, Any]] = dataclasses.field(default_factory=set)
     pinned: list[Any] = dataclasses.field(default_factory=list)
     long_containers: list[Any] = dataclasses.field(default_factory=list)
+    passed_over_seconds: float = 0.0
+    has_passed_over_objects: bool = False
 
 
 VisitTable = Mapping[Kind, Callable[["Walk", Any], None]]
@@ -280,7 +284,7 @@ class Walk:
             self.note_too_large()
             return False
         self.budget_left -= size * PER_HASHED_BYTE
-        return self._hashing
+        return self._hashing and not self.passes_over(size * PER_HASHED_BYTE)
 
     def charge_for_code(self, module: Any, instructions: int) -> None:
         """Count the installed code that has been read, and stop reading such code past a limit.
@@ -311,6 +315,10 @@ class Walk:
 
     def leaves_unread(self, container: Any, length: int) -> bool:
         """Whether the walk has dealt with a long container by itself, so that its items are not to be touched."""
+        return False
+
+    def passes_over(self, seconds: float) -> bool:
+        """Whether the walk leaves data of this price to a later walk, though its budget would cover it."""
         return False
 
     def is_live_tensor(self, tensor: torch.Tensor) -> bool:

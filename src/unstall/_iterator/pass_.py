@@ -4,12 +4,14 @@ import warnings
 from typing import Any
 
 from unstall._config.settings import Settings
+from unstall._errors import warn_user
 from unstall._executor.base import Executor
 from unstall._executor.delivery import Delivery
 from unstall._executor.in_process import InProcessExecutor, freeze_if_small
 from unstall._executor.round_robin import RoundRobinExecutor
 from unstall._executor.shared import SharedExecutor
 from unstall._executor.threaded import ThreadedExecutor
+from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_policy import Assignment
 from unstall._iterator.loader_state import LoaderState
 from unstall._pool.base import ForkServerLostError
@@ -182,16 +184,22 @@ class Pass:
         )
 
     def _executor_with_workers(self, worker_states: WorkerStates | None) -> Executor:
+        manager = self._state.worker_manager
+        while True:
+            factory = manager.factory(self._settings)
+            executor = self._executor_on(factory, worker_states)
+            if manager.confirm(factory):
+                return executor
+
+    def _executor_on(self, factory: WorkerFactory, worker_states: WorkerStates | None) -> Executor:
         settings = self._settings
         cursor = self.cursor
         manager = self._state.worker_manager
-        factory = manager.factory(settings)
         if factory.policy.assignment is Assignment.ROUND_ROBIN:
             if settings.auto_workers or settings.threads > 1:
-                warnings.warn(
+                warn_user(
                     "num_workers='auto' and threads_per_worker are off, to keep the noise fixed: the loader does "
-                    "not shuffle, and its dataset stores a random generator.",
-                    stacklevel=3,
+                    "not shuffle, and its dataset stores a random generator."
                 )
             self.holds_stateful_workers = factory.policy.keeps_workers
             delivery = Delivery(self._transfer)

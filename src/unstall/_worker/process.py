@@ -10,13 +10,12 @@ import psutil
 import torch
 
 from unstall._system import kernel
+from unstall._worker.native_threads import limit_openmp_and_blas
 
 GROUP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # what terminals and schedulers send
 _TIMER_SIGNALS = ("SIGALRM", "SIGVTALRM")  # datasets time themselves out with these
 _PR_SET_PDEATHSIG = 1
 
-_BLAS_VARIABLES = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_OPENMP_VARIABLE = "OMP_NUM_THREADS"
 _OPENCV_VARIABLE = "OPENCV_FOR_THREADS_NUM"
 
 
@@ -78,24 +77,10 @@ def renew_torch_pool() -> None:
 
 def limit_threads() -> None:
     """Allow one thread to each numerical library, loaded or not, unless the user chose a number for it."""
-    if _OPENMP_VARIABLE not in os.environ:
-        _limit_openmp_and_blas()
+    limit_openmp_and_blas()
     renew_torch_pool()  # with one thread whatever the user chose, as in torch
     if _OPENCV_VARIABLE not in os.environ:
         _limit_opencv()
-
-
-def _limit_openmp_and_blas() -> None:
-    import threadpoolctl  # here, since it sets an environment variable, which the main process must not get
-
-    limits = {"openmp": 1}
-    if not any(name in os.environ for name in _BLAS_VARIABLES):
-        limits["blas"] = 1
-    # The variables reach the libraries that are loaded later, and threadpoolctl those that are loaded already.
-    os.environ[_OPENMP_VARIABLE] = "1"
-    for name in _BLAS_VARIABLES:
-        os.environ.setdefault(name, "1")
-    threadpoolctl.threadpool_limits(limits)
 
 
 def _limit_opencv() -> None:

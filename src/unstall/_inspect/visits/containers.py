@@ -84,7 +84,13 @@ def _default_factory_of(mapping: Any) -> Any:
 def _add_by_pickling(walk: Walk, container: Any) -> bool:
     """Add a long container. Returns False if it is too large, or too deeply nested."""
     walk.tokens.append(len(container))
-    if len(container) * PER_ENTRY < walk.budget_left and not _is_far_too_large(walk, container):
+    cost = reading_cost(container)
+    # Reading only a part of its records would use up the budget, and be unlikely to find a generator.
+    is_far_too_large = cost.holds_only_records and cost.seconds > walk.budget_left
+    if len(container) * PER_ENTRY < walk.budget_left and not is_far_too_large:
+        if cost.holds_only_records and walk.passes_over(max(cost.seconds, len(container) * PER_ENTRY)):
+            walk.fingerprint.has_passed_over_objects |= cost.has_objects
+            return False
         try:
             _ContainerPickler(walk).dump(container)
             walk.fingerprint.long_containers.append(container)
@@ -93,12 +99,6 @@ def _add_by_pickling(walk: Walk, container: Any) -> bool:
             pass
     walk.note_too_large()
     return False
-
-
-def _is_far_too_large(walk: Walk, container: Any) -> bool:
-    """Whether reading the container would only use up the budget, and find no generator."""
-    cost = reading_cost(container)
-    return cost.holds_only_records and cost.seconds > walk.budget_left
 
 
 class _ContainerPickler(pickle.Pickler):

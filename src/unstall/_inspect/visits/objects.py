@@ -20,6 +20,8 @@ from unstall._util.package import package_of
 # These are read even past the budget, since that is cheap and they often hold a transform.
 _CHEAP_TO_REDUCE = (functools.partial, types.SimpleNamespace)
 _SAMPLED_TOKENS = 256
+# These define datasets, but are nobody's own project. Reading their code would take tenths of a second.
+_DATASET_LIBRARIES = frozenset({"datasets", "monai", "timm", "transformers"})
 
 
 def visit_attributes(walk: Walk, value: Any) -> None:
@@ -30,7 +32,8 @@ def visit_attributes(walk: Walk, value: Any) -> None:
         return
     if Dataset in cls.__mro__:  # users install their own projects too, and from an index
         modules = [base.__module__ for base in cls.__mro__ if Dataset in base.__mro__]
-        walk.user_code.dataset_packages.update(package_of(name) for name in modules if not name.startswith("torch"))
+        packages = {package_of(name) for name in modules if not name.startswith("torch")}
+        walk.user_code.dataset_packages |= packages - _DATASET_LIBRARIES
     walk.add(cls)
     attributes = list(attributes_of(value).items())
     if package_of(cls.__module__) == "pandas":

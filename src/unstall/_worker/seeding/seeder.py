@@ -11,6 +11,7 @@ Seeding them all can take longer than a cheap sample does, so there are two ways
 
 import functools
 import random
+import sys
 from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any
@@ -40,7 +41,13 @@ Outcome = tuple[int, int]  # the id of a task, and the position of a batch or a 
 def seed_as_torch(base_seed: int, worker_id: int) -> None:
     """Seed the three global generators as one of torch's workers does when it starts."""
     random.seed(base_seed + worker_id)
+    # torch formats the stack for each accelerator that it will seed later, which takes 6 ms unless there is no stack.
+    users_limit = getattr(sys, "tracebacklimit", None)
+    sys.tracebacklimit = 0
     torch.manual_seed(base_seed + worker_id)
+    del sys.tracebacklimit
+    if users_limit is not None:
+        sys.tracebacklimit = users_limit
     np.random.seed(_torch.numpy_worker_seed(base_seed, worker_id))
 
 

@@ -1,5 +1,6 @@
 """Looks at the dataset and the loader's arguments as an epoch begins, to tell whether earlier workers can serve it."""
 
+import enum
 import multiprocessing
 from typing import Any
 
@@ -32,6 +33,15 @@ def default_context() -> Any:
     return multiprocessing.get_context(method)
 
 
+class Effort(enum.Enum):
+    """How much of the dataset's large data an inspection reads, and when. Workers are kept only if it reads all."""
+
+    ALL_AT_ONCE = enum.auto()  # so that it can be compared with an earlier inspection
+    ALL_DATA = enum.auto()  # in `finish`, while the workers start
+    QUICK_DATA = enum.auto()  # the same, unless it is plain data that would delay the first batch
+    DRAFT_ONLY = enum.auto()
+
+
 class Inspection:
     """What workers would be given if they started now.
 
@@ -39,13 +49,7 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings, allows_draft: bool, may_skip_data: bool) -> None:
-        """
-        Args:
-            allows_draft: Leaves large data for `finish`. Only after that can this be compared with another.
-            may_skip_data: Epochs are not known to be short. So data that takes longer to read than workers take to
-                start is not read at all, and these workers are not kept.
-        """
+    def __init__(self, settings: Settings, effort: Effort) -> None:
         self.settings = settings
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
         self.context = settings.context or default_context()
@@ -57,9 +61,8 @@ class Inspection:
             connect()  # before the fingerprint, since it sets environment variables
 
         self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
-        self.fingerprint = self._take_fingerprint(allows_draft and self.forks)
-        if not settings.persistent and (may_skip_data or settings.persistent is False):
-            _skip_slow_data(self.fingerprint)
+        self.fingerprint = self._take_fingerprint(allows_draft=self.forks and effort is not Effort.ALL_AT_ONCE)
+        _skip_data(self.fingerprint, effort)
         self.generator_digests = _digest_generators(self.fingerprint.generators, settings)
         self._modes = thread_modes() if self.forks else ()
 
@@ -73,6 +76,7 @@ class Inspection:
         policy = choose_worker_policy(settings, self._facts)
         self._shares_tasks = policy.assignment is Assignment.ANY_WORKER
         self._why_not_keep = policy.why_not_keep
+        self._is_as_torch = not self._shares_tasks and not policy.keeps_workers
 
     def _take_fingerprint(self, allows_draft: bool) -> Fingerprint:
         if not needs_fingerprint(self.settings):
@@ -80,13 +84,17 @@ class Inspection:
         needs_digest = self.settings.persistent is not False
         return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks, allows_draft)
 
+    @property
+    def may_keep_workers(self) -> bool:
+        return self._why_not_keep is None
+
     def finish(self) -> bool:
         """Read the large data while the workers start. Call it before any of the user's code runs, such as a sampler.
 
         Returns False if that shows the workers to have been started on wrong facts.
         """
         draft = self.fingerprint
-        if draft.passed_over_seconds:
+        if draft.passed_over_seconds and not self._is_as_torch:
             self.fingerprint = self._take_fingerprint(allows_draft=False)
             facts = self._facts._replace(why_changes_may_be_missed=self.fingerprint.unverifiable_reason)
             self._why_not_keep = choose_worker_policy(self.settings, facts).why_not_keep
@@ -138,12 +146,17 @@ class Inspection:
         return pool, settings.on_error, self._shares_tasks, buffer
 
 
-def _skip_slow_data(draft: Fingerprint) -> None:
-    """Make a draft final, if what it has passed over is plain data that would delay the first batch."""
-    if draft.passed_over_seconds > _MAX_HIDDEN_SECONDS and not draft.has_passed_over_objects:
-        draft.passed_over_seconds = 0.0
+def _skip_data(draft: Fingerprint, effort: Effort) -> None:
+    """Make a draft final, if the effort does not cover what it has passed over."""
+    is_slow_and_plain = draft.passed_over_seconds > _MAX_HIDDEN_SECONDS and not draft.has_passed_over_objects
+    if effort is Effort.DRAFT_ONLY and draft.passed_over_seconds:
+        reason = "the dataset takes longer to check for changes than workers take to start"
+    elif effort is Effort.QUICK_DATA and is_slow_and_plain:
         reason = "the dataset takes long to check for changes, which is done only once epochs have proved short"
-        draft.unverifiable_reason = draft.unverifiable_reason or reason
+    else:
+        return
+    draft.passed_over_seconds = 0.0
+    draft.unverifiable_reason = draft.unverifiable_reason or reason
 
 
 def _findings_of(fingerprint: Fingerprint) -> tuple[object, ...]:

@@ -16,7 +16,14 @@ class Lifetime:
     def __init__(self, start: float, is_limited: bool) -> None:
         self.start = start
         self.restart_seconds: float | None = None  # what the user waited for the first batch; None until it has come
+        self.reading_seconds = 0.0  # the part of that which went to checking the dataset's large data
         self._is_limited = is_limited
+
+    def is_reading_slower_than_restart(self) -> bool:
+        """Return whether the check that each epoch needs, to keep the workers, costs clearly more than new ones."""
+        if not self._is_limited or self.restart_seconds is None:
+            return False
+        return self.reading_seconds > 2 * max(_MIN_RESTART_SECONDS, self.restart_seconds - self.reading_seconds)
 
     def seconds_left(self, now: float) -> float:
         """Return how soon an epoch will start anew, even if nothing is seen to have changed."""

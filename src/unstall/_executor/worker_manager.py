@@ -7,7 +7,7 @@ from time import perf_counter
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
-from unstall._executor.inspection import Inspection
+from unstall._executor.inspection import Effort, Inspection
 from unstall._executor.lifetime import Lifetime
 from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.scheduling.autoscaler import Autoscaler
@@ -37,6 +37,7 @@ class WorkerManager:
         self._start_reason = "the first epoch"  # for the report, when workers next start
         self._lifetime: Lifetime | None = None  # of the latest factory
         self._trusts_drafts = True  # of an inspection, until one has been wrong
+        self._is_reading_in_vain = False  # the dataset's large data has been read once, and that did not pay
         self._facts = LoadingFacts()
         self._facts_subject: tuple[int, ...] = ()  # the ids of the user's objects that they are about
 
@@ -58,9 +59,11 @@ class WorkerManager:
         are_epochs_long = self._lifetime is None or self._lifetime.seconds_left(now) <= 0
         if limits_age and self._factory is not None and are_epochs_long:
             self.release_workers("the workers were old enough for a restart to cost under 1%")
-        inspection = Inspection(
-            settings, allows_draft=self._factory is None and self._trusts_drafts, may_skip_data=are_epochs_long
-        )
+        if self._lifetime is not None and self._lifetime.is_reading_slower_than_restart():
+            self._is_reading_in_vain = True
+            if limits_age and self._factory is not None:
+                self.release_workers("the dataset takes longer to check for changes than workers take to start")
+        inspection = Inspection(settings, self._choose_effort(settings, are_epochs_long))
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
             if reason is None and self._factory.is_usable():
@@ -69,6 +72,15 @@ class WorkerManager:
         self._release_workers()
         self._lifetime = Lifetime(now, is_limited=not settings.persistent)
         return self._new_factory(inspection, self._lifetime)
+
+    def _choose_effort(self, settings: Settings, are_epochs_long: bool) -> Effort:
+        if self._factory is not None or not self._trusts_drafts:
+            return Effort.ALL_AT_ONCE
+        if settings.persistent:
+            return Effort.ALL_DATA
+        if self._is_reading_in_vain:
+            return Effort.DRAFT_ONLY
+        return Effort.QUICK_DATA if are_epochs_long or settings.persistent is False else Effort.ALL_DATA
 
     def _new_factory(self, inspection: Inspection, lifetime: Lifetime) -> WorkerFactory:
         policy = inspection.choose_policy()
@@ -81,6 +93,7 @@ class WorkerManager:
         subject = tuple(map(id, inspection.user_objects))
         if subject != self._facts_subject:
             self._facts_subject = subject
+            self._is_reading_in_vain = False
             self._facts = LoadingFacts()
         self._facts.begin_factory(inspection.fingerprint.generators)
         factory = WorkerFactory(
@@ -96,7 +109,14 @@ class WorkerManager:
 
     def confirm(self, factory: WorkerFactory) -> bool:
         """Finish the inspection of a factory whose workers are starting. Returns False if it has had to be closed."""
-        if factory.inspection.finish():
+        inspection = factory.inspection
+        has_data_to_read = bool(inspection.fingerprint.passed_over_seconds)
+        start = self._clock()
+        is_confirmed = inspection.finish()
+        if has_data_to_read:
+            factory.lifetime.reading_seconds = self._clock() - start
+            self._is_reading_in_vain = not inspection.may_keep_workers
+        if is_confirmed:
             return True
         self._trusts_drafts = False
         factory.close()

@@ -12,11 +12,12 @@ from unstall._inspect.walk import PER_OBJECT, PER_PICKLED_BYTE
 _SAMPLED_ITEMS = 32
 _MAX_PARTS = 2000  # of each half of the sample
 _PICKLED_BYTES_PER_NUMBER = 2  # at least
+_RELATIVE_PRICES = {Kind.TEXT: 1 / 3, Kind.TENSOR: 3}  # beside another object's
 _PLAIN_CONTAINERS = (list, tuple, dict, set, frozenset)
 
 
 class ReadingCost(NamedTuple):
-    """What a walk would spend on one container. Both numbers tend to be too low."""
+    """What a walk would spend on one container."""
 
     seconds: float  # at the walk's prices
     bytes: float  # of Python objects, which a forked process would copy
@@ -60,10 +61,10 @@ def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
         kind = kind_of(cls)
         if kind is Kind.GENERATOR or Dataset in cls.__mro__:
             return ReadingCost(seconds, size, holds_only_records=False, has_objects=True)
-        seconds += PER_OBJECT / 3 if kind is Kind.TEXT else PER_OBJECT
+        seconds += PER_OBJECT * _RELATIVE_PRICES.get(kind, 1)
         size += cls.__basicsize__
         has_objects |= kind not in (Kind.TEXT, Kind.ARRAY, Kind.TENSOR)
-        if kind is Kind.ATTRIBUTES:
+        if kind in (Kind.ATTRIBUTES, Kind.TENSOR) and children.attributes_of(part):
             pending.append(children.attributes_of(part))
     return ReadingCost(seconds, size, holds_only_records=True, has_objects=has_objects)
 

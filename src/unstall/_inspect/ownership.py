@@ -113,8 +113,7 @@ def _is_installed_project(package: str) -> bool:
         return False
     distributions = list(importlib.metadata.distributions(name=package, path=[folder]))
     if not distributions:  # its distribution has another name, as PIL's has
-        candidates = importlib.metadata.distributions(path=[folder])
-        distributions = [candidate for candidate in candidates if _provides(candidate, package)]
+        distributions = _providers_of(package, folder)
     return all(map(_was_installed_from_source, distributions))
 
 
@@ -128,10 +127,18 @@ def _install_folder_of(package: str) -> str | None:
     return os.path.dirname(location)
 
 
-def _provides(distribution: importlib.metadata.Distribution, package: str) -> bool:
-    top_level = distribution.read_text("top_level.txt")
-    if top_level is not None:
-        return package in top_level.split()
+def _providers_of(package: str, folder: str) -> list[importlib.metadata.Distribution]:
+    """The distributions that hold a package. Their lists of files are long, and are read only if need be."""
+    top_levels = [
+        (found, found.read_text("top_level.txt")) for found in importlib.metadata.distributions(path=[folder])
+    ]
+    named = [found for found, top_level in top_levels if package in (top_level or "").split()]
+    if named:
+        return named
+    return [found for found, top_level in top_levels if top_level is None and _lists_files_of(found, package)]
+
+
+def _lists_files_of(distribution: importlib.metadata.Distribution, package: str) -> bool:
     files = f"\n{distribution.read_text('RECORD')}"
     return f"\n{package}/" in files or f"\n{package}." in files
 

@@ -114,7 +114,7 @@ class Dispatcher:
         if why_clean is not None and not was_predicted and self._router.has_used_workers():
             self._restart_workers(f"{why_clean}, so each epoch starts with clean workers")
 
-        planner.reserve_depth()
+        planner.reserve_depth(cursor.ended)
         for request in cursor.window:
             if not planner.accept(request):
                 self._on_wrong_prediction(request)
@@ -123,7 +123,7 @@ class Dispatcher:
 
         planner.start_predicting(cursor, was_predicted)
         scheduler.sizing.update()
-        self.refill()
+        self.refill(lazily=was_predicted)
 
     def refill(self, lazily: bool = False) -> None:
         """Plan batches to fill the buffer, and send their tasks to the workers.
@@ -425,5 +425,6 @@ def _limits_for(factory: WorkerFactory, workers: int) -> Limits:
         max_batches=max_batches,
         min_batches=min_batches,
         takes_turns=factory.takes_turns,
+        forks_ahead=factory.forks_ahead,
         is_first_round=factory.takes_turns and not factory.facts.is_known,
     )

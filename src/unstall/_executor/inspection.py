@@ -51,6 +51,7 @@ class Inspection:
 
     def __init__(self, settings: Settings, effort: Effort) -> None:
         self.settings = settings
+        self.is_finished = False
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
         self.context = settings.context or default_context()
         self.user_objects = UserObjects(settings.dataset, settings.collate_fn, settings.worker_init_fn)
@@ -93,6 +94,7 @@ class Inspection:
 
         Returns False if that shows the workers to have been started on wrong facts.
         """
+        self.is_finished = True
         draft = self.fingerprint
         if draft.passed_over_seconds and not self._is_as_torch:
             self.fingerprint = self._take_fingerprint(allows_draft=False)

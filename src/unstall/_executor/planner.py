@@ -12,6 +12,10 @@ from unstall._sampling.predictor import OrderPredictor, PassOrigin
 from unstall._sampling.reader import BatchRequest
 from unstall._sampling.rng_offset import RngOffset
 
+# In batches. It grows slowly, so that what is loaded in vain at the end stays a small part of the whole.
+_EXTRA_DEPTH_PER_PASS = 2
+_MAX_EXTRA_DEPTH = 12
+
 
 class Planner:
     """Carries out the look-ahead policy, and checks each prediction against the real sampler.
@@ -53,13 +57,21 @@ class Planner:
             self.stop_predicting()
         return was_predicted
 
-    def reserve_depth(self) -> None:
-        """Keep the buffer deep enough that a sample prefetch can start as soon as the pass before it begins."""
+    def reserve_depth(self, sampler_has_ended: bool) -> None:
+        """Keep the buffer deep enough that a sample prefetch can start as soon as the pass before it begins.
+
+        Short passes that are predicted get a deeper one, so that several of them can be planned in one call.
+        """
         facts = self._facts()
         min_depth = 1
-        if choose_look_ahead(facts) is LookAhead.NEXT_PASS_SAMPLES:
+        look_ahead = choose_look_ahead(facts)
+        if look_ahead is LookAhead.NEXT_PASS_SAMPLES:
             min_depth += facts.shuffled_batches
-        self._scheduler.sizing.min_depth = min_depth
+        sizing = self._scheduler.sizing
+        sizing.min_depth = min_depth
+        sizing.extra_depth = 0
+        if look_ahead is LookAhead.NEXT_PASS and sampler_has_ended and not self._factory.forks_ahead:
+            sizing.extra_depth = min(_MAX_EXTRA_DEPTH, _EXTRA_DEPTH_PER_PASS * self.current_pass.number)
 
     def start_predicting(self, cursor: SamplerCursor, was_predicted: bool) -> None:
         """Make a predictor for the rest of the pass, if the policy needs one and the last one has been wrong."""

@@ -17,9 +17,6 @@ from unstall._pool.supervisor import Awaited, TimedOutError, Wait
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import PassOrigin
 
-# With this many batches finished, the workers' answers can wait for the next step.
-_FINISHED_TO_SKIP_POLL = 3
-
 
 class SharedExecutor:
     """An `Executor` that takes the batches of one pass from a dispatcher, which may outlive it.
@@ -108,7 +105,7 @@ class SharedExecutor:
         scheduler = dispatcher.scheduler
         in_order = self._settings.in_order
         wait = None
-        if dispatcher.supervisor.has_renewals or not scheduler.has_finished(_FINISHED_TO_SKIP_POLL):
+        if dispatcher.supervisor.has_renewals or not scheduler.can_answers_wait():
             dispatcher.poll()
         while True:
             batch = scheduler.next_ready(in_order)

@@ -110,6 +110,8 @@ class WorkerManager:
     def confirm(self, factory: WorkerFactory) -> bool:
         """Finish the inspection of a factory whose workers are starting. Returns False if it has had to be closed."""
         inspection = factory.inspection
+        if inspection.is_finished:
+            return True
         has_data_to_read = bool(inspection.fingerprint.passed_over_seconds)
         start = self._clock()
         is_confirmed = inspection.finish()

@@ -7,7 +7,7 @@ from types import FrameType
 
 from unstall._transport.arena import Arena
 from unstall._transport.messages import WorkerConfig
-from unstall._transport.status import WorkerStatus
+from unstall._transport.status import WorkerStatus, stop_time_at
 from unstall._util import package
 from unstall._util.live_frames import current_stacks
 from unstall._util.user_calls import is_declared
@@ -27,6 +27,7 @@ class WorkerStatuses:
         self._slot = arena.take(size, reusable=False)
         ctypes.memset(self._slot.address, 0, size)
         self.config = config._replace(status=self._slot.block)
+        self.stop_time = stop_time_at(self._slot.address, config, self._slot)
 
     def of(self, worker: int) -> WorkerStatus:
         """A view of one worker's status, which keeps the memory alive."""

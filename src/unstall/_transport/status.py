@@ -6,6 +6,8 @@ Each worker has a row of 64-bit words:
     cells            one word each: the id of a task that the worker has taken, or 0
     thread statuses  three words each: TASK, BATCH and POSITION
     pid              one word: the worker's process id, or 0 until it can show its stacks
+
+After the rows comes one more word, which the main process writes: when idle workers are to stop by themselves.
 """
 
 import ctypes
@@ -80,7 +82,7 @@ class WorkerStatus:
     @staticmethod
     def bytes_for(config: WorkerConfig) -> int:
         """The size of a block with a row for every worker that there may come to be."""
-        return _row_bytes(config.threads) * config.max_workers
+        return _row_bytes(config.threads) * config.max_workers + _WORD_BYTES
 
     @property
     def pid(self) -> int:
@@ -103,6 +105,13 @@ class WorkerStatus:
         ]
         tasks = [cell[0] for cell in self.cells if cell[0]]
         return Activity(tasks, positions)
+
+
+def stop_time_at(address: int, config: WorkerConfig, owner: Any) -> ctypes.c_double:
+    """View the workers' stop time in the block that is mapped at `address`. It is monotonic, and 0 means never."""
+    stop_time: Any = ctypes.c_double.from_address(address + _row_bytes(config.threads) * config.max_workers)
+    stop_time.owner = owner
+    return stop_time  # type: ignore[no-any-return]
 
 
 def _cell_count(threads: int) -> int:

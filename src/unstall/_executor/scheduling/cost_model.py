@@ -207,12 +207,15 @@ class CostModel:
             return max(2, batch_size)
         return 1 + int(_MAX_REPEATED_SHARE * (batch_size + self._first_excess) / self._first_excess)
 
-    def count_parts(self, batch_size: int, workers: int, finished: int = 0) -> int:
-        """Return into how many parts to split a batch, when `finished` batches are ready to be delivered before it."""
+    def count_parts(self, batch_size: int, workers: int, finished: int = 0, unfinished: int = 0) -> int:
+        """Return into how many parts to split a batch, when so many others are to be delivered before it."""
         if self._loading_seconds is None:
             return min(workers, batch_size)
         batch_seconds = batch_size * self._loading_seconds
-        slack_seconds = _SLACK_SHARE * finished * (self._delivery_interval or 0.0)
+        interval = self._delivery_interval or 0.0
+        # An unfinished batch adds to the slack too, if training takes longer over it than the workers do.
+        gain_per_batch = max(0.0, min(interval, self._step_seconds) - batch_seconds / workers)
+        slack_seconds = _SLACK_SHARE * (finished * interval + unfinished * gain_per_batch)
         part_seconds = max(_PART_SECONDS, _TRIPS_PER_PART * self.round_trips.seconds, slack_seconds)
         long_parts = min(_MAX_PARTS, int(batch_seconds / _LONG_PART_SECONDS))
         parts_per_worker = max(1, long_parts // workers)

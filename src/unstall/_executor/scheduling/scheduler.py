@@ -22,6 +22,7 @@ from unstall._transport.messages import Done
 # The main process collates a batch of up to this size itself if it is due, or if the workers are on other machines.
 # That is quicker than asking one of them.
 _MAX_BYTES_TO_COLLATE_HERE = 1 << 20
+_FINISHED_TO_SKIP_POLL = 3
 
 
 class Scheduler:
@@ -199,7 +200,7 @@ class Scheduler:
             batch.sent = True
             if batch.outcome is not None:  # the sampler raised
                 continue
-            if not self._try_prefetched_samples(batch) and not self._try_splitting(batch):
+            if not self._try_prefetched_samples(batch) and not self._try_splitting(batch, ahead):
                 self.tasks.send_whole(self._take_bundle(batch, min(bundle_size, room)), sizing.bundle_size)
 
     def reload_whole(self, batch: Batch) -> None:
@@ -227,14 +228,14 @@ class Scheduler:
             bundle.append(unsent.popleft())
         return bundle
 
-    def _try_splitting(self, batch: Batch) -> bool:
+    def _try_splitting(self, batch: Batch, ahead: int) -> bool:
         """Send a batch in parts. Returns False if it is better loaded whole."""
         sizing = self.sizing
         if not sizing.should_split(batch.request.size):
             return False
         planned = itertools.chain(self.requested, self.predicted)
         finished = sum(1 for _ in itertools.takewhile(_is_loaded, planned))
-        part_count = sizing.count_parts(batch.request.size, finished)
+        part_count = sizing.count_parts(batch.request.size, finished, max(0, ahead - finished))
         if part_count == 1:
             return False
         self.tasks.send_split(batch, part_count, sizing.batch_size)
@@ -337,10 +338,10 @@ class Scheduler:
         due = self.requested[0]
         return {task_id for task_id, pending in self.tasks.pending.items() if due in pending.batches}
 
-    def has_finished(self, count: int) -> bool:
-        """Return whether a batch is requested and the next `count` are finished, or as many as are planned."""
-        upcoming = itertools.islice(itertools.chain(self.requested, self.predicted), count)
-        return bool(self.requested) and all(map(_is_finished, upcoming))
+    def can_answers_wait(self) -> bool:
+        """Return whether the next few batches are finished, so that the workers' answers can wait for the next step."""
+        upcoming = itertools.islice(itertools.chain(self.requested, self.predicted), _FINISHED_TO_SKIP_POLL)
+        return bool(self.requested or self.predicted) and all(map(_is_finished, upcoming))
 
     def has_finished_pass(self, pass_number: int) -> bool:
         """Return whether every planned batch of this pass is finished, and no worker has a task for it."""

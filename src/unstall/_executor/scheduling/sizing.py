@@ -6,6 +6,7 @@ from typing import NamedTuple
 from unstall._executor.scheduling.cost_model import CostModel
 
 _MAX_REFILL_SIZE = 3  # planning waits for room for this many batches, if the workers have enough meanwhile
+_MAX_EXTRA_BYTES = 16 << 20  # of the batches that `extra_depth` adds
 _UNLIMITED = 1 << 30
 
 
@@ -22,6 +23,7 @@ class Limits(NamedTuple):
     max_batches: int | None
     min_batches: int = 0
     takes_turns: bool = False  # each batch goes whole to the worker whose turn it is
+    forks_ahead: bool = False  # the buffer must also last while the next pass's workers start
     is_first_round: bool = False  # loading has yet to be seen, so each worker gets only one batch
 
 
@@ -33,6 +35,7 @@ class Sizing:
         self.limits = limits
         self.batch_size = 1  # the samples in a full batch
         self.min_depth = 0
+        self.extra_depth = 0  # beyond what is useful, so that planning is needed less often
 
         # Set by `update`. Each counts batches.
         self.depth = 1  # in the buffer, loaded or being loaded
@@ -50,12 +53,18 @@ class Sizing:
         useful_depth = self._cost_model.depth(batch_size, workers, self.should_split(batch_size))
         if limits.is_first_round:
             useful_depth = workers
-        depth = min(max(self.min_depth, limits.min_batches, useful_depth), self.max_depth())
-        self.depth = depth
+        elif limits.forks_ahead:
+            useful_depth += limits.workers
+        max_depth = self.max_depth()
+        depth = min(max(self.min_depth, limits.min_batches, useful_depth), max_depth)
         self.bundle_size = max(1, min(self._cost_model.bundle_size(batch_size), depth // (2 * workers)))
         if limits.takes_turns:
             self.bundle_size = 1
         self.refill_size = max(self.bundle_size, min(_MAX_REFILL_SIZE, depth // 3, depth - 2 * workers + 1))
+
+        extra_depth = min(self.extra_depth, max_depth - depth, _MAX_EXTRA_BYTES // (self._cost_model.batch_bytes + 1))
+        self.depth = depth + extra_depth
+        self.refill_size += extra_depth
 
     def max_depth(self) -> int:
         """Return how many undelivered batches the limits allow."""
@@ -82,11 +91,11 @@ class Sizing:
             and self.count_parts(batch_size) > 1
         )
 
-    def count_parts(self, samples: int, finished: int = 0) -> int:
-        """Return into how many parts to split these samples, when `finished` batches are ready before them."""
+    def count_parts(self, samples: int, finished: int = 0, unfinished: int = 0) -> int:
+        """Return into how many parts to split these samples, when so many batches come before them."""
         # A part has a sample for each of a worker's threads.
         samples_per_thread = max(1, samples // self.limits.threads)
-        return self._cost_model.count_parts(samples_per_thread, self.limits.workers, finished)
+        return self._cost_model.count_parts(samples_per_thread, self.limits.workers, finished, unfinished)
 
     def suits_sample_prefetch(self) -> bool:
         """Return whether samples are worth loading apart, and the workers have idle time in which to do it.

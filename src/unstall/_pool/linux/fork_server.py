@@ -28,7 +28,7 @@ from unstall._pool.base import GRACE_SECONDS, POLL_SECONDS
 from unstall._pool.children import ChildProcess, start_process
 from unstall._pool.linux import packets
 from unstall._pool.linux.fork_safety import is_safe_to_fork
-from unstall._pool.linux.worker import WorkerDescriptors, run_worker, send_packet
+from unstall._pool.linux.worker import IDLE_EXIT_CODE, WorkerDescriptors, run_worker, send_packet
 from unstall._system import kernel
 from unstall._system.causes import limit_behind
 from unstall._transport.messages import Exited, UserObjects, WorkerConfig
@@ -80,16 +80,6 @@ class StopWorkers(NamedTuple):
     pool_id: int
 
 
-class StopLater(NamedTuple):
-    """A pool is idle, and its workers are to be stopped after a while. A forked server then ends with its last one."""
-
-    pool_id: int
-    seconds: float | None  # None takes an earlier request back
-
-
-Request = StartWorkers | StopWorkers | StopLater
-
-
 @dataclass
 class _ChildWorker:
     """The fork server's record of a worker, from its start until its exit has been reported."""
@@ -104,12 +94,6 @@ class _ChildWorker:
     def begin_grace_period(self) -> None:
         if self.kill_time is None:
             self.kill_time = time.monotonic() + GRACE_SECONDS
-
-    def stop(self) -> None:
-        """Tell the worker to stop, as the main process would."""
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self.private_queue.fileno())) as queue:
-            queue.shutdown(socket.SHUT_RD)
-        self.begin_grace_period()
 
     def report_exit(self) -> None:
         exited = Exited(self.worker_id, self.process.pid, self.process.exitcode)
@@ -175,7 +159,6 @@ class _ForkServer:
         self._user_objects = user_objects
         self._inherited = inherited
         self._children: list[_ChildWorker] = []
-        self._stop_times: dict[int, float] = {}  # by the id of each idle pool
         self._is_serving = True  # until the main process ends, or closes the control socket
         self._main_pidfd = _open_pidfd(main_process.pid)
 
@@ -195,9 +178,6 @@ class _ForkServer:
                 self._handle_request()
             elif self._has_main_process_ended(ready):
                 self._is_serving = False
-                self._stop_times.clear()
-            else:
-                self._stop_idle_pools()
             for child in list(self._children):
                 self._supervise(child)
 
@@ -214,21 +194,11 @@ class _ForkServer:
     def _sleep_seconds(self) -> float:
         # Without a pidfd, it must wake now and then to look at the main process.
         seconds = POLL_SECONDS if self._main_pidfd is None else _MAX_SLEEP_SECONDS
-        kill_times = [child.kill_time for child in self._children if child.kill_time is not None]
-        for due in (*kill_times, *self._stop_times.values()):
-            seconds = min(seconds, max(_MIN_SLEEP_SECONDS, due - time.monotonic()))
+        for child in self._children:
+            if child.kill_time is not None:
+                until_kill = max(_MIN_SLEEP_SECONDS, child.kill_time - time.monotonic())
+                seconds = min(seconds, until_kill)
         return seconds
-
-    def _stop_idle_pools(self) -> None:
-        for pool_id, stop_time in list(self._stop_times.items()):
-            if time.monotonic() < stop_time:
-                continue
-            del self._stop_times[pool_id]
-            children = [child for child in self._children if child.pool_id == pool_id]
-            for child in children:
-                child.stop()
-            if self._user_objects is not None and len(children) == len(self._children):
-                self._is_serving = False
 
     def _has_main_process_ended(self, ready: set[int]) -> bool:
         if ready:
@@ -239,6 +209,9 @@ class _ForkServer:
         if not child.process.is_alive():
             self._children.remove(child)
             child.report_exit()
+            is_loader_idle = child.process.exitcode == IDLE_EXIT_CODE and not self._children
+            if is_loader_idle and self._user_objects is not None:  # its copy of the dataset is too old to serve again
+                self._is_serving = False
         elif child.kill_time is not None and time.monotonic() >= child.kill_time:
             child.process.kill()
         elif not self._is_serving:
@@ -252,14 +225,9 @@ class _ForkServer:
         if not payload:  # the main process has closed its end
             self._is_serving = False
             return
-        request: Request = pickle.loads(payload)
+        request: StartWorkers | StopWorkers = pickle.loads(payload)
         if isinstance(request, StartWorkers):
             self._start_workers(request, [Connection(descriptor) for descriptor in descriptors])
-            return
-        self._stop_times.pop(request.pool_id, None)
-        if isinstance(request, StopLater):
-            if request.seconds is not None:
-                self._stop_times[request.pool_id] = time.monotonic() + request.seconds
             return
         for child in self._children:
             if child.pool_id == request.pool_id:

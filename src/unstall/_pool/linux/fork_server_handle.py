@@ -12,7 +12,7 @@ from typing import Any
 
 from unstall._pool.children import ChildProcess, start_process
 from unstall._pool.linux import packets
-from unstall._pool.linux.fork_server import Request, run_fork_server
+from unstall._pool.linux.fork_server import StartWorkers, StopWorkers, run_fork_server
 from unstall._transport.messages import UserObjects
 
 _spawned: "weakref.WeakValueDictionary[Any, ForkServerHandle]" = weakref.WeakValueDictionary()
@@ -46,7 +46,7 @@ class ForkServerHandle:
         Finalize(self, _stop_fork_server, (self._control, self.process), exitpriority=15)  # at exit, after its pools
         _all.add(self)
 
-    def send(self, request: Request, descriptors: Sequence[int] = ()) -> None:
+    def send(self, request: StartWorkers | StopWorkers, descriptors: Sequence[int] = ()) -> None:
         """Send a request. It is no error here if the fork server is dead: the pool finds that out as it collects."""
         with contextlib.suppress(BrokenPipeError, ConnectionResetError):
             packets.send(self._control, pickle.dumps(request), descriptors=descriptors)

@@ -19,7 +19,7 @@ from unstall._errors import name_exit
 from unstall._pool.base import GRACE_SECONDS, POLL_SECONDS, STACK_SECONDS, ForkServerLostError, startup_hint
 from unstall._pool.dataset_file import write_dataset
 from unstall._pool.linux import packets
-from unstall._pool.linux.fork_server import ProcessEnvironment, StartWorkers, StopLater, StopWorkers
+from unstall._pool.linux.fork_server import ProcessEnvironment, StartWorkers, StopWorkers
 from unstall._pool.linux.fork_server_handle import ForkServerHandle, spawned_fork_server
 from unstall._pool.linux.worker import STACK_SIGNAL
 from unstall._pool.monitoring import WorkerStatuses, user_stacks
@@ -234,7 +234,7 @@ class LinuxPool:
         return replies
 
     def stop_after(self, seconds: float | None) -> None:
-        self._fork_server.send(StopLater(self._id, seconds))
+        self._statuses.stop_time.value = 0.0 if seconds is None else time.monotonic() + seconds
 
     def close(self) -> None:
         self._stop()

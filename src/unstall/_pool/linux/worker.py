@@ -1,6 +1,7 @@
 """What runs in a worker process of the Linux pool."""
 
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import logging
@@ -8,20 +9,26 @@ import os
 import select
 import signal
 import socket
+import sys
+import time
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from unstall._pool import pickled_dataset
 from unstall._pool.linux import packets
 from unstall._system import kernel
+from unstall._transport.memory import open_block
 from unstall._transport.messages import UserObjects, WorkerConfig
-from unstall._transport.status import WorkerStatus
+from unstall._transport.status import WorkerStatus, stop_time_at
 from unstall._worker import process
 from unstall._worker.loop import reporting_limits, serve
 
 _LOG = logging.getLogger("unstall")
 # It makes a worker write its stacks to its private queue. Nothing else is known to use this signal.
 STACK_SIGNAL = signal.SIGRTMIN + 9
+# The exit status of a worker that has stopped because its loader was idle. Its fork server may then end too.
+IDLE_EXIT_CODE = 117
+_IDLE_CHECK_SECONDS = 2.0
 
 
 class WorkerDescriptors(NamedTuple):
@@ -69,12 +76,16 @@ def run_worker(
             process.limit_threads()
         else:  # the fork server set the limits before it forked
             process.renew_torch_pool()
-        link = _SocketLink(descriptors)
-        faulthandler.register(STACK_SIGNAL, descriptors.private_queue.fileno(), all_threads=True)
         memfd = descriptors.arena.fileno()
+        assert config.status is not None
+        mapping = open_block(config.status, memfd)
+        link = _SocketLink(descriptors, stop_time_at(mapping.address, config, mapping))
+        faulthandler.register(STACK_SIGNAL, descriptors.private_queue.fileno(), all_threads=True)
         status = WorkerStatus.open(config, worker_id, memfd)
         status.pid = os.getpid()  # only now, since the signal would have killed it
         serve(load, config, worker_id, memfd, status, link, forked=user_objects is not None)
+        if link.was_idle_too_long:
+            sys.exit(IDLE_EXIT_CODE)
 
 
 def send_packet(end: "Connection[Any, Any]", payload: bytes) -> None:
@@ -100,7 +111,9 @@ class _SocketLink:
     pressing task. ``epoll`` is for sleeping, since it lets a task wake only one of the idle workers.
     """
 
-    def __init__(self, descriptors: WorkerDescriptors) -> None:
+    def __init__(self, descriptors: WorkerDescriptors, stop_time: ctypes.c_double) -> None:
+        self.was_idle_too_long = False
+        self._stop_time = stop_time
         ends = (descriptors.private_queue, descriptors.urgent_queue, descriptors.common_queue, descriptors.replies)
         private_queue, self._urgent_queue, common_queue, self._replies = map(_duplicate_as_socket, ends)
         self._buffer = packets.new_buffer()
@@ -120,7 +133,9 @@ class _SocketLink:
         while True:
             ready = self._poller.poll(0)
             if not ready:
-                self._sleeper.poll()
+                if not self._sleeper.poll(_IDLE_CHECK_SECONDS) and 0 < self._stop_time.value < time.monotonic():
+                    self.was_idle_too_long = True
+                    return None
                 continue
             descriptor, events = ready[0]
             if events & (select.POLLHUP | kernel.POLLRDHUP):

@@ -130,7 +130,7 @@ ALIKE = {
 def run_beside_torch(load, collate_fn):
     loader = unstall.DataLoader(Apply(24, slowly(load)), 8, num_workers=2, collate_fn=collate_fn)
     expected = epoch(data.DataLoader(Apply(24, load), 8, collate_fn=collate_fn))
-    assert epoch(loader) == epoch(loader) == expected
+    assert epoch(loader) == epoch(loader) == epoch(loader) == expected  # the first batches are never split
     return loader
 
 

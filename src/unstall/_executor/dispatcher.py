@@ -7,32 +7,27 @@ cursor --> planner --> scheduler --tasks--> router --> supervisor --> workers
 import math
 from collections.abc import Callable
 
-from unstall import _system, _torch
-from unstall._doctor.recording.records import DecisionKind, Trace
-from unstall._errors import warn_user
+from unstall._doctor.recording.records import Trace
+from unstall._executor.limits import limits_for, measure_capacity
 from unstall._executor.memory_watch import MemoryWatch
+from unstall._executor.notices import Notices
 from unstall._executor.planner import Planner
 from unstall._executor.router import Router
 from unstall._executor.scheduling.autoscaler import Autoscaler, Capacity
 from unstall._executor.scheduling.cost_model import CostModel
 from unstall._executor.scheduling.records import Batch
 from unstall._executor.scheduling.scheduler import Scheduler
-from unstall._executor.scheduling.sizing import Limits
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._pool.supervisor import Wait
 from unstall._sampling import paired_loaders
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import PassOrigin
 from unstall._sampling.reader import BatchRequest
-from unstall._system.topology import local_ranks
 from unstall._transport.failure import Failure
 from unstall._transport.messages import CopyFacts, Done, FirstDraws, Retry
 
 _EXTRA_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
-# Each growth of "auto" may take this share of the free memory, since young workers have yet to grow.
-_WORKERS_MEMORY_SHARE = 0.25
-_MIN_WORKER_BYTES = 16 << 20
-_REVIEW_EVERY_BATCHES = 32
+_REVIEW_EVERY_BATCHES = 32  # whether batches have stayed whole, for the report
 # Idle workers stop this long after they have become too old to be kept, so that an epoch never meets their end.
 _IDLE_MARGIN_SECONDS = 2.0
 
@@ -58,16 +53,16 @@ class Dispatcher:
         self.cursor = cursor
         self.clock = clock
         self.has_timed_out = False  # if so, these workers should not serve another pass
+        self.is_serving = False  # an executor that is still open has begun its pass
         self._cost_model = cost_model
         self._autoscaler = autoscaler
         self._is_resting = False
-        self._must_warn_of_resume = False  # if loading turns out to change the dataset
-        self._reported: set[str] = set()  # the reasons of the decisions that are reported only once
+        self._notices = Notices(factory)
         # Nothing is loaded beyond the epoch from live data, or by workers that will not stay.
         self._stops_at_epoch_end = factory.inspection.fingerprint.has_shared_memory or not factory.policy.keeps_workers
 
         self._start_workers(reason)
-        self.scheduler = Scheduler(cost_model, _limits_for(factory, self.supervisor.workers), factory.arena.take)
+        self.scheduler = Scheduler(cost_model, limits_for(factory, self.supervisor.workers), factory.arena.take)
         self._follow_facts()
         self.scheduler.tasks.tie_groups = cursor.stored_seeds.groups
         self._planner = Planner(self.scheduler, factory, clock)
@@ -75,6 +70,10 @@ class Dispatcher:
     def is_usable(self) -> bool:
         """Return whether its workers are fit to serve another pass."""
         return not self.supervisor.closed and not self.has_timed_out
+
+    def carries_state(self) -> bool:
+        """Return whether the rest of the pass depends on what these very workers have loaded."""
+        return self.factory.facts.changed is not None and not self.cursor.finished
 
     def rest(self) -> None:
         """Note that no epoch is under way. The workers then stop by themselves once they are too old to be kept."""
@@ -98,7 +97,8 @@ class Dispatcher:
         planner = self._planner
         self.wake()
         self.cursor = cursor
-        self._must_warn_of_resume = cursor.resumed is not None and cursor.delivered > 0
+        self.is_serving = True
+        self._notices.begin_pass(cursor)
         have_seeds_changed = cursor.stored_seeds.begin(is_repeat=not origin.fresh)
         if have_seeds_changed:
             self._restart_workers("a generator of the dataset was seeded or drawn from", reloads_all=True)
@@ -184,8 +184,8 @@ class Dispatcher:
             self._on_wrong_prediction(request)
         if self._autoscaler is not None:
             self._autoscale(self._autoscaler)
-        if batch.request.number % _REVIEW_EVERY_BATCHES == _REVIEW_EVERY_BATCHES - 1:
-            self._report_whole_batches()
+        if (batch.request.number + 1) % _REVIEW_EVERY_BATCHES == 0 and self.scheduler.sizing.would_repeat_work():
+            self._notices.on_repeated_work()
 
     def _set_horizon(self) -> None:
         if self._stops_at_epoch_end:
@@ -209,40 +209,20 @@ class Dispatcher:
         took_turns = factory.takes_turns
         had_changed = facts.changed is not None
         facts.add(reported, factory.inspection.constant_ids)
-        self._report_once("assignment", facts.describe())
         self._follow_facts()
-        if reported.warning is not None and reported.warning not in facts.given_warnings:
-            facts.given_warnings.add(reported.warning)
-            warn_user(reported.warning)
-        if self._must_warn_of_resume and facts.changed is not None:
-            self._must_warn_of_resume = False
-            warn_user(
-                f"Loading changes {facts.changed}, and a saved state does not hold that. The rest of this epoch has "
-                "the right samples and seeds, from workers whose copies of the dataset start clean."
-            )
         if facts.changed is not None and not had_changed and not factory.serves_next_pass_early:
             self._planner.drop_later_passes()
             self._withdraw_unneeded_tasks()
         if factory.takes_turns and not took_turns and self._router.has_shared and not has_refused:
             self._restart_workers(facts.describe(), reloads_all=True)
+        self._notices.on_facts(reported)
 
     def _follow_facts(self) -> None:
         self.scheduler.tasks.in_turn = self.factory.takes_turns
         if self.factory.facts.depends_on_worker:  # a task could not be done again
             self._cost_model.seed_all = True
-        self.scheduler.sizing.limits = _limits_for(self.factory, self.supervisor.workers)
+        self.scheduler.sizing.limits = limits_for(self.factory, self.supervisor.workers)
         self.scheduler.sizing.update()
-
-    def _report_whole_batches(self) -> None:
-        sizing = self.scheduler.sizing
-        could_split = sizing.limits.splits_batches and not sizing.limits.takes_turns and sizing.limits.workers > 1
-        if could_split and self._cost_model.does_splitting_repeat_work(sizing.batch_size):
-            self._report_once("whole-batches", "each part of a batch would repeat the work of its first sample")
-
-    def _report_once(self, kind: DecisionKind, reason: str) -> None:
-        if reason not in self._reported:
-            self._reported.add(reason)
-            self.factory.events.decide(kind, reason)
 
     def _fork_ahead(self) -> None:
         """Have clean workers started for the next pass, once the present ones have done all their work."""
@@ -384,47 +364,13 @@ class Dispatcher:
         self._start_workers(reason)
 
     def _autoscale(self, autoscaler: Autoscaler) -> None:
-        reason = autoscaler.observe_delivery(self.clock(), self.supervisor.awaits_starts, self._measure_capacity)
+        def capacity() -> Capacity:
+            return measure_capacity(self.factory, self.supervisor.pids.get(0), self._cost_model.batch_bytes)
+
+        reason = autoscaler.observe_delivery(self.clock(), self.supervisor.awaits_starts, capacity)
         if reason:
             self.factory.events.decide("workers-added", reason)
         if autoscaler.workers > self.supervisor.workers:
             self.supervisor.grow(autoscaler.workers)
             self._router.note_growth()
             self._follow_facts()
-
-    def _measure_capacity(self) -> Capacity:
-        ray_launcher = self.factory.ray_launcher
-        if ray_launcher is not None:  # each actor brings the cores that it asks for
-            max_workers = self.factory.max_workers
-            more_actors = ray_launcher.room() / self.cursor.settings.topology.world_size
-            return Capacity(cores=max_workers, more_workers=int(min(max_workers, more_actors)))
-
-        pid = self.supervisor.pids.get(0)
-        private_bytes = 0 if pid is None else _system.private_bytes(pid)
-        bytes_per_worker = max(_MIN_WORKER_BYTES, private_bytes) + self._cost_model.batch_bytes
-        free_bytes = int(_system.free_bytes() * _WORKERS_MEMORY_SHARE) // local_ranks()
-        return Capacity(cores=_system.cores_of_this_rank(), more_workers=free_bytes // bytes_per_worker)
-
-
-def _limits_for(factory: WorkerFactory, workers: int) -> Limits:
-    settings = factory.inspection.settings
-    max_batches = settings.read_ahead if settings.prefetch_factor else None
-    min_batches = 0
-    if factory.takes_turns and factory.policy.keeps_state and settings.threads == 1:
-        # What such workers load and never deliver changes their state, so it must be what torch's would load.
-        min_batches = settings.read_ahead
-        max_batches = settings.read_ahead
-    return Limits(
-        workers=workers,
-        threads=factory.policy.threads,
-        tolerates_bad_samples=settings.on_error != "raise",
-        splits_batches=factory.policy.splits_batches,
-        has_default_collation=_torch.is_default_collation(settings.collate_fn),
-        max_bytes=factory.max_buffer_bytes,
-        is_max_bytes_strict=settings.max_buffer_bytes is not None,
-        max_batches=max_batches,
-        min_batches=min_batches,
-        takes_turns=factory.takes_turns,
-        forks_ahead=factory.forks_ahead,
-        is_first_round=factory.takes_turns and not factory.facts.is_known,
-    )

@@ -23,8 +23,7 @@ class Router:
         """Queue a task: for the worker whose turn it is, or else for the first that is free."""
         header = task.header
         assert header is not None
-        if header.in_turn:
-            assert isinstance(task, LoadBatches)
+        if header.in_turn and isinstance(task, LoadBatches):  # a batch that was split before is finished as it began
             worker = self._worker_for(task, in_order)
             self._use(worker, header)
             self._shared_header = None

@@ -21,7 +21,8 @@ from unstall._sampling.predictor import PassOrigin
 class SharedExecutor:
     """An `Executor` that takes the batches of one pass from a dispatcher, which may outlive it.
 
-    A later iterator of the same loader takes the dispatcher over. If this one is used again, it starts its own.
+    A later iterator of the same loader takes the dispatcher over, unless its workers hold state for this one. If this
+    one is used again after that, it starts its own.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class SharedExecutor:
             slowest_start = max(dispatcher.supervisor.start_seconds.values(), default=0.0)
             waited = max(slowest_start, dispatcher.clock() - asked_at)
             dispatcher.factory.lifetime.restart_seconds = self._starting_seconds + waited
-        if self._cursor.steps_left == 0 and not self._carries_state(dispatcher):
+        if self._cursor.steps_left == 0 and not dispatcher.carries_state():
             dispatcher.rest()
         if batch.bad:
             self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
@@ -140,15 +141,11 @@ class SharedExecutor:
         dispatcher = self._dispatcher
         assert dispatcher is not None
         may_stay = settings.workers > 0 and dispatcher.factory.policy.keeps_workers and not dispatcher.has_timed_out
-        limits_age = not self._carries_state(dispatcher)
+        limits_age = not dispatcher.carries_state()
         if not may_stay or self._worker_manager.factory(settings, limits_age) is not dispatcher.factory:
             self.close()
         elif not self._is_taken_over(dispatcher):
             dispatcher.refill()
-
-    def _carries_state(self, dispatcher: Dispatcher) -> bool:
-        """Whether the rest of the pass depends on what these workers have loaded. Time must then not end them."""
-        return dispatcher.factory.facts.changed is not None and not self._cursor.finished
 
     def abort(self) -> None:
         if self._dispatcher is not None and not self._is_taken_over(self._dispatcher):
@@ -159,6 +156,7 @@ class SharedExecutor:
         dispatcher = self._dispatcher
         self._dispatcher = None
         if dispatcher is not None and not self._is_taken_over(dispatcher):
+            dispatcher.is_serving = False
             dispatcher.rest()
 
     def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -152,7 +152,7 @@ class WorkerFactory:
         if not self.policy.keeps_workers or not self.facts.is_current:
             return False
         if self.policy.keeps_state:
-            return self.facts.changed is None
+            return not self.facts.depends_on_worker
         return self.why_needs_clean_workers is None or self.forks_ahead
 
     @property
@@ -161,7 +161,7 @@ class WorkerFactory:
         facts = self.facts
         if facts.changed is not None:
             return f"loading changes {facts.changed}"
-        if facts.init_may_differ:
+        if facts.why_in_turn is not None:
             return facts.why_in_turn
         if self.policy.keeps_state and facts.why_unchecked is not None:
             return f"persistent_workers is True, and {facts.why_unchecked}"

@@ -127,8 +127,12 @@ class WorkerManager:
 
     def dispatcher(self, factory: WorkerFactory, cursor: SamplerCursor) -> Dispatcher:
         """Return shared workers from this factory: the kept ones if they are in good order, and otherwise new ones."""
-        if self._dispatcher is not None and self._dispatcher.factory is factory and self._dispatcher.is_usable():
-            return self._dispatcher
+        kept = self._dispatcher
+        if kept is not None and kept.factory is factory and kept.is_usable():
+            if factory.policy.keeps_state or not (kept.is_serving and kept.carries_state()):
+                return kept
+            self._start_reason = "the last epoch is unfinished, and its workers keep their state"
+        del kept
         self._dispatcher = None  # so that the old workers can end before the new ones start
         dispatcher = self.new_dispatcher(factory, cursor, self._take_start_reason())
         if factory is self._factory:

@@ -3,10 +3,13 @@
 Change detection, from the top down:
 
 - ``fingerprint``: the entry points. Each digests everything that some objects can reach.
+- ``shallow``, ``snapshot``, ``records``: a worker's checks, which touch no records that it does not read.
+- ``scratch``: the attributes that libraries change without harm.
 - ``fields``: the same with a digest for each attribute, for ``cache``.
 - ``walk``: the queue, the budget and the digest of one walk.
 - ``visits``: what the walk does with each kind of object.
 - ``kinds``: which kind an object is, and whether it is a handle or shared memory.
+- ``estimates``: what reading a long container would cost.
 - ``mappings``: asks Linux about shared memory that an object does not show.
 
 Building blocks, which import neither torch nor NumPy:
@@ -20,6 +23,8 @@ Single questions:
 - ``long_lists``, ``edits``: which lists ``pack`` may replace, and which attributes a class may edit.
 - ``python_objects``: which attribute takes the most memory in Python objects, for the doctor.
 - ``unpicklable``: which part of an object cannot be pickled, for error messages.
+- ``paths``: the name of an object that has changed.
+- ``partial_copies``: a dataset for each thread, with its own copy of what loading changes.
 - ``copies``: whether ``collate_fn`` could tell a copy of a sample from the sample.
 - ``draws``: whether loading a sample drew random numbers.
 - ``first_use``: when a stored generator is first used.

@@ -24,9 +24,11 @@ class CopyPlan:
     def __init__(self, fingerprint: ShallowFingerprint) -> None:
         self.ids: set[int] = set()
         self._holders: dict[int, list[Any]] = collections.defaultdict(list)  # by an object's id, those that hold it
+        states = _pickled_states(fingerprint)
         for holder in fingerprint.objects.values():
-            for part in _parts_of(holder):
-                self._holders[id(part)].append(holder)
+            if id(holder) not in states:
+                for part in _parts_of(holder):
+                    self._holders[id(part)].append(holder)
         # The code would go on finding the original of what a global, a class or a compiled object holds.
         self._fixed = {id(value) for value in fingerprint.variable_values()}
         for value_id, parent in fingerprint.parents.items():
@@ -51,6 +53,19 @@ class CopyPlan:
     def copy(self, root: Any) -> Any:
         """Return a new copy of the fingerprint's root."""
         return _Copier(self.ids).copy(root)
+
+
+def _pickled_states(fingerprint: ShallowFingerprint) -> set[int]:
+    """The ids of the containers through which the walk has entered a partial or a namespace. No copy has those."""
+    states = set()
+    for value in fingerprint.objects.values():
+        if type(value) is functools.partial:
+            states |= {id(value.args), id(value.keywords)}
+        if type(fingerprint.parents.get(id(value))) in (functools.partial, types.SimpleNamespace):
+            is_part = any(part is value for part in _parts_of(fingerprint.parents[id(value)]))
+            if not is_part:
+                states.add(id(value))
+    return states
 
 
 def _can_copy(value: Any) -> bool:

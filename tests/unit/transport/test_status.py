@@ -95,7 +95,7 @@ def test_without_a_block_each_status_is_private():
 
 @pytest.mark.parametrize(("threads", "row_bytes"), [(1, 128), (2, 128), (3, 256), (8, 384)])
 def test_each_worker_has_whole_cache_lines(threads, row_bytes):
-    assert WorkerStatus.bytes_for(make_config(threads, workers=5)) == 5 * row_bytes
+    assert WorkerStatus.bytes_for(make_config(threads, workers=5)) == 5 * row_bytes + 8  # and the stop time
 
 
 def test_a_thread_status_keeps_the_memory_mapped(arena):

@@ -10,7 +10,7 @@ _BATCHES_IN_HAND = 4  # a reading may include so many, which the worker's heap k
 # A new worker that is this large after so much of its predecessor's life needs the memory at once.
 _REGROWN_SHARE = 0.8
 _EARLY_LIFE_SHARE = 0.25
-_MAX_READINGS = 64
+_MIN_AGE_STEP = 1.05  # readings that are closer in age are kept as one, the larger
 
 
 class _Reading(NamedTuple):
@@ -34,10 +34,12 @@ class MemoryGrowth:
         readings = self._readings.setdefault(worker, [])
         if readings and age < readings[-1].age:  # it is a new worker
             readings.clear()
-        if len(readings) == _MAX_READINGS:
-            del readings[1::2]
-        readings.append(_Reading(age, private_bytes))
-        self._back_off_if_regrown(worker, readings[-1])
+        latest = _Reading(age, private_bytes)
+        if readings and age < _MIN_AGE_STEP * readings[-1].age:
+            readings[-1] = readings[-1]._replace(private_bytes=max(private_bytes, readings[-1].private_bytes))
+        else:
+            readings.append(latest)
+        self._back_off_if_regrown(worker, latest)
 
         early = [reading.private_bytes for reading in readings if reading.age <= age / 2]
         growth = private_bytes - max(early, default=readings[0].private_bytes)

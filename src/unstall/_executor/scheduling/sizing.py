@@ -91,6 +91,12 @@ class Sizing:
             and self.count_parts(batch_size) > 1
         )
 
+    def would_repeat_work(self) -> bool:
+        """Return whether batches stay whole only because each part would pay for a first sample."""
+        limits = self.limits
+        could_split = limits.splits_batches and not limits.takes_turns and limits.workers > 1
+        return could_split and self._cost_model.does_splitting_repeat_work(self.batch_size)
+
     def count_parts(self, samples: int, finished: int = 0, unfinished: int = 0) -> int:
         """Return into how many parts to split these samples, when so many batches come before them."""
         # A part has a sample for each of a worker's threads.

@@ -1,7 +1,7 @@
 """Keeps loading threads from overwriting each other's values, such as a crop that is chosen for an image and its label.
 
-The first sample is loaded alone. Each thread then gets its own copy of what that changed, and of the objects that are
-known to keep scratch values. If one of those cannot be copied, the threads load one sample at a time.
+The first two samples are loaded alone. Each thread then gets its own copy of what they changed, and of the objects
+that are known to keep scratch values. If one of those cannot be copied, the threads load one sample at a time.
 """
 
 import contextlib
@@ -20,7 +20,8 @@ from unstall._inspect.visits.containers import MAX_SHORT_LENGTH
 from unstall._worker.handles import LOCK_TYPES
 
 _MAX_COPIED_TENSOR_BYTES = 16 << 20  # a larger one is a table, of which each sample has its own rows
-_MAX_FIRST_CALL_SECONDS = 1.0  # the other threads wait no longer, since the first sample may be waiting for them
+_FIRST_CALLS = 2  # one alone may store the very value that was there
+_MAX_FIRST_CALL_SECONDS = 1.0  # the other threads wait no longer, since those samples may be waiting for them
 _GUARD_TYPES = (*LOCK_TYPES, threading.Condition)
 _MAX_REVIEWS = 16  # of those that find a change. Each costs a new snapshot
 
@@ -37,11 +38,16 @@ class ThreadCopies:
         self._dataset = dataset
         self._threads = threads
         self._in_worker = in_worker
-        self._datasets: list[Any] = []  # by thread, once the first sample has been loaded
+        self._datasets: list[Any] = []  # by thread, once the first samples have been loaded
         self._is_serial = True
-        self._lock = threading.Lock()  # held to make the first copies, and to load where there can be none
-        self._first_call = threading.Lock()  # taken for good by the thread that makes it
+        self._lock = threading.Lock()  # held to load, where there can be no copies
         self._has_copies = threading.Event()
+
+        self._first_calls = threading.Condition()  # guards these three
+        self._first_calls_left = _FIRST_CALLS
+        self._is_in_first_call = False
+        self._first_changes: list[Change] = []
+
         self._copied_ids: set[int] = set()
         self._overwritten: set[tuple[int, Any]] = set()  # the owner's id and the name of each, if threads share it
         self._reviews_left = _MAX_REVIEWS
@@ -56,23 +62,38 @@ class ThreadCopies:
     @contextlib.contextmanager
     def dataset_for(self, thread: int) -> Iterator[Any]:
         """Give a thread its dataset for one call."""
-        if not self._has_copies.is_set():
-            if self._first_call.acquire(blocking=False):
-                try:
-                    yield self._dataset
-                finally:
-                    self._make_first_copies()
-                return
-            self._has_copies.wait(_MAX_FIRST_CALL_SECONDS)
-            self._make_first_copies()
+        if not self._has_copies.is_set() and self._take_first_call():
+            try:
+                yield self._dataset
+            finally:
+                self._end_first_call()
+            return
         with self._lock if self._is_serial else contextlib.nullcontext():
             yield self._datasets[thread]
 
+    def _take_first_call(self) -> bool:
+        """Wait until this thread may load alone. Returns False instead once there are copies."""
+        with self._first_calls:
+            is_free = self._first_calls.wait_for(lambda: not self._is_in_first_call, _MAX_FIRST_CALL_SECONDS)
+            if is_free and not self._has_copies.is_set():
+                self._is_in_first_call = True
+                return True
+            self._make_first_copies()
+            return False
+
+    def _end_first_call(self) -> None:
+        with self._first_calls:
+            self._first_calls_left -= 1
+            self._first_changes += self._snapshot.changes()
+            if not self._first_calls_left:
+                self._make_first_copies()
+            self._is_in_first_call = False
+            self._first_calls.notify_all()
+
     def _make_first_copies(self) -> None:
-        with self._lock:
-            if not self._has_copies.is_set():
-                self._make_copies(self._snapshot.changes())
-                self._has_copies.set()
+        if not self._has_copies.is_set():
+            self._make_copies(self._first_changes + self._snapshot.changes())
+            self._has_copies.set()
 
     def _make_copies(self, changes: list[Change]) -> None:
         changes = list(filter(self._can_be_overwritten, changes))
@@ -120,7 +141,7 @@ class ThreadCopies:
             return
         for change in filter(self._can_be_overwritten, changes):
             place = (id(change.owner), change.key)
-            if type(change.key) is str and place in self._overwritten:
+            if place in self._overwritten:
                 self._reviews_left = 0
                 self.warning = (
                     f"Loading changes {self._paths.of_change(change)}, which the threads of threads_per_worker share. "

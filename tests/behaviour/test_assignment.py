@@ -1,0 +1,391 @@
+"""Which worker loads what. Where loading changes something, the batches are torch's, whenever that is found out."""
+
+import collections
+import functools
+import itertools
+import os
+import random
+import signal
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+
+import unstall
+
+from toys import Apply, Diary, decisions, epoch, pid, slowly, starts, values
+
+CALLS = 0
+
+
+def jitter():
+    time.sleep(random.SystemRandom().random() / 500)
+
+
+class Holds(data.Dataset):
+    """Sample i is ``step(self, i)``, which may change `held`."""
+
+    def __init__(self, held, step, size=48):
+        self.held = held
+        self.step = step
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        jitter()
+        return int(self.step(self, index))
+
+
+def count(dataset, _index):
+    dataset.held += 1
+    return dataset.held
+
+
+def count_in_attribute(dataset, _index):
+    dataset.held.calls += 1
+    return dataset.held.calls
+
+
+def count_in_item(dataset, _index):
+    dataset.held[0] += 1
+    return dataset.held[0]
+
+
+def count_in_global(_dataset, _index):
+    global CALLS
+    CALLS += 1
+    return CALLS
+
+
+def count_in_class(dataset, _index):
+    type(dataset.held).calls += 1
+    return dataset.held.calls
+
+
+def count_late(dataset, index):
+    return count(dataset, index) if index > 30 or dataset.held else 0
+
+
+def keep_recent(dataset, index):
+    dataset.held.append(index)
+    return sum(dataset.held)
+
+
+def fill_cache(dataset, index):
+    dataset.held[index] = index
+    return sum(entry is not None for entry in dataset.held[:48])
+
+
+def edit_record(dataset, index):
+    dataset.held[index]["visits"] += 1
+    return dataset.held[index]["visits"]
+
+
+def edit_row(dataset, index):
+    dataset.held[index] += 1
+    return dataset.held[index, 0]
+
+
+def counter():
+    calls = 0
+
+    def step(_dataset, _index):
+        nonlocal calls
+        calls += 1
+        return calls
+
+    return step
+
+
+def cached():
+    remember = functools.lru_cache(4)(lambda index: index)
+    return lambda _dataset, index: remember(index) + remember.cache_info().misses
+
+
+class Slotted:
+    __slots__ = ("calls",)
+
+    def __init__(self):
+        self.calls = 0
+
+
+class Counted:
+    calls = 0
+
+
+def store_id(worker):
+    data.get_worker_info().dataset.held = worker
+
+
+# Each is a dataset, further arguments for the loader, and words that the report must have.
+STATEFUL = {
+    "counter": lambda: (Holds(0, count), {}, "changes dataset.held,"),
+    "late counter": lambda: (Holds(0, count_late), {}, "changes dataset.held,"),
+    "namespace": lambda: (Holds(types.SimpleNamespace(calls=0), count_in_attribute), {}, "dataset.held.calls"),
+    "slot": lambda: (Holds(Slotted(), count_in_attribute), {}, "dataset.held.calls"),
+    "class attribute": lambda: (Holds(Counted(), count_in_class), {}, "Counted.calls"),
+    "global": lambda: (Holds(0, count_in_global), {}, "changes CALLS"),
+    "closure": lambda: (Holds(0, counter()), {}, "changes calls"),
+    "list": lambda: (Holds([0], count_in_item), {}, "changes dataset.held,"),
+    "dict": lambda: (Holds({0: 0}, count_in_item), {}, "changes dataset.held,"),
+    "array": lambda: (Holds(np.zeros(1), count_in_item), {}, "changes dataset.held,"),
+    "tensor": lambda: (Holds(torch.zeros(9999), count_in_item), {}, "changes dataset.held,"),
+    "deque": lambda: (Holds(collections.deque(maxlen=3), keep_recent), {}, "changes dataset.held,"),
+    "lru_cache": lambda: (Holds(0, cached()), {}, "changes remember"),
+    "long cache": lambda: (Holds([None] * 200_000, fill_cache), {}, "changes dataset.held,"),
+    "records": lambda: (Holds([{"visits": 0} for _ in range(30_000)], edit_record), repeats(), "dataset.held,"),
+    "rows": lambda: (Holds(np.zeros((48, 999)), edit_row), repeats(), "changes dataset.held,"),
+    "iterator": lambda: (Holds(itertools.count(), lambda dataset, _: next(dataset.held)), {}, "advance dataset.held"),
+    "worker's id": lambda: (Holds(0, lambda *_: data.get_worker_info().id), {}, "reads the worker's id"),
+    "worker_init_fn": lambda: (Holds(0, lambda dataset, _: dataset.held), {"worker_init_fn": store_id}, "_init_fn"),
+    "collate_fn": lambda: (Holds(0, lambda *_: 0), {"collate_fn": Collator()}, "changes collate_fn.calls"),
+    "Subset": lambda: (data.Subset(Holds(0, count), range(40)), {}, "dataset.dataset.held"),
+}
+
+
+def repeats():
+    return {"sampler": data.WeightedRandomSampler([1] * 6, 48), "shuffle": False}
+
+
+class Collator:
+    calls = 0
+
+    def __call__(self, _samples):
+        self.calls += 1
+        return torch.tensor([self.calls])
+
+
+def history(make, name, **more):
+    """Three epochs, of which the second is broken off, and the loader."""
+    torch.manual_seed(0)
+    dataset, options, _ = STATEFUL[name]()
+    loader = make(dataset, **{"batch_size": 4, "shuffle": True, "num_workers": 3, **options, **more})
+    return [epoch(itertools.islice(loader, steps)) for steps in (None, 2, None, None)], loader
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("persistent", [None, True, False])
+@pytest.mark.parametrize("name", STATEFUL)
+def test_batches_that_depend_on_their_worker_are_torchs(name, persistent):
+    expected, _ = history(data.DataLoader, name, persistent_workers=bool(persistent))
+    batches, loader = history(unstall.DataLoader, name, persistent_workers=persistent)
+    assert batches == expected
+    assert STATEFUL[name]()[2] in decisions(loader, "assignment")[-1]
+
+
+@pytest.mark.parametrize("name", ["counter", "late counter"])
+def test_so_they_are_on_every_system(system, name):
+    assert history(unstall.DataLoader, name)[0] == history(data.DataLoader, name)[0]
+
+
+@pytest.mark.slow
+def test_so_they_are_with_spawn():
+    spawned, _ = history(unstall.DataLoader, "counter", multiprocessing_context="spawn")
+    assert spawned == history(data.DataLoader, "counter")[0]
+
+
+def test_draws_between_epochs_that_spoil_the_prediction_leave_no_trace_in_the_workers():
+    def counts(make):
+        torch.manual_seed(0)
+        loader = make(Holds(0, lambda dataset, index: 100 * count(dataset, index) + index), 4, True, num_workers=2)
+        return [(values(loader), torch.rand(draws))[0] for draws in (1, 2, 3, 3, 3, 3, 1)]
+
+    assert counts(unstall.DataLoader) == counts(data.DataLoader)
+
+
+def test_two_iterators_each_keep_their_workers_state():
+    def pairs(make):
+        loader = make(Holds(0, count), 4, num_workers=2)
+        first = iter(loader)
+        head = [next(first).tolist() for _ in range(3)]
+        return head, [(one.tolist(), other.tolist()) for one, other in zip(first, loader, strict=False)]
+
+    assert pairs(unstall.DataLoader) == pairs(data.DataLoader)
+
+
+def test_the_next_epoch_is_loaded_ahead_by_clean_workers(tmp_path):
+    diary = Diary(tmp_path / "counts")
+    loader = unstall.DataLoader(Holds(0, lambda *call: diary.write(count(*call)), 16), 4, num_workers=2)
+    expected = [1, 2, 3, 4] * 2 + [5, 6, 7, 8] * 2
+    for _ in range(2):
+        assert values(time.sleep(0.3) or batch for batch in loader) == expected
+    assert sorted(diary.settled()) == sorted(expected * 3)
+
+
+def test_a_change_in_the_main_process_reaches_workers_that_were_forked_ahead():
+    loader = unstall.DataLoader(dataset := Holds(0, count, 8), 4, num_workers=1)
+    assert values(loader) == values(loader) == list(range(1, 9))
+    dataset.held = 10
+    assert values(loader) == list(range(11, 19))
+
+
+@pytest.mark.parametrize("size", [30_000, 200_000])
+def test_records_edited_out_of_sight_start_clean_each_epoch_and_batches_are_still_shared(size):
+    def load(index):
+        record = records[-1 - index]
+        record["visits"] += 1
+        return record["visits"], os.getpid()
+
+    records = [{"visits": 0} for _ in range(size)]
+    loader = unstall.DataLoader(Apply(96, slowly(load, 0.005)), 16, num_workers=2)
+    batches = [batch for _ in range(3) for batch in loader]
+    assert torch.cat([visits for visits, _ in batches]).unique().tolist() == [1]
+    assert max(len(pids.unique()) for _, pids in batches) == 2
+    assert "records is too large" in decisions(loader, "assignment")[0]
+
+
+def test_long_lists_of_constants_keep_the_workers():
+    samples = [(f"{index}.jpg", index) for index in range(30_000)]
+    loader = unstall.DataLoader(Apply(8, lambda index: samples[index][1]), 4, num_workers=2)
+    assert [values(loader) for _ in range(3)] == [list(range(8))] * 3
+    assert starts(loader) == 1
+
+
+def test_assigning_an_equal_value_is_no_change():
+    def load(dataset, index):
+        dataset.held = (float(len(dataset)), str(len(dataset)))
+        return index
+
+    loader = unstall.DataLoader(Holds((48.0, "48"), load), 4, num_workers=2)
+    assert values(loader) == values(loader) == list(range(48))
+    assert starts(loader) == 1
+
+
+# The other features, where loading changes the dataset
+
+
+def test_a_dead_worker_is_replaced_and_takes_its_turns(tmp_path):
+    def load(dataset, index):
+        dataset.held = index
+        if index == 21 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return index
+
+    loader = unstall.DataLoader(Holds(0, load), 4, num_workers=2)
+    with pytest.warns(UserWarning, match="has been replaced"):
+        assert [values(loader) for _ in range(3)] == [list(range(48))] * 3
+
+
+def test_bad_samples_are_skipped():
+    loader = unstall.DataLoader(
+        Holds(0, lambda dataset, index: count(dataset, index) // (index % 5)),
+        4,
+        num_workers=2,
+        on_error="skip",
+        max_errors=10,
+    )
+    with pytest.warns(UserWarning, match="index 0"):
+        first, second = values(loader), values(loader)
+    assert (len(first), first) == (38, second)
+
+
+def test_auto_adds_workers():
+    def load(dataset, index):
+        dataset.held = index
+        time.sleep(0.01)
+        return index
+
+    loader = unstall.DataLoader(Holds(0, load, 400), 4, num_workers="auto")
+    assert values(loader) == values(loader) == list(range(400))
+    assert loader.num_workers > 2
+
+
+def test_a_resumed_epoch_has_the_right_samples_and_says_what_is_lost():
+    def build():
+        torch.manual_seed(0)
+        dataset = Holds(0, lambda dataset, index: count(dataset, index) and 1000 * index + random.randrange(1000))
+        return unstall.DataLoader(dataset, 4, True, num_workers=2)
+
+    loader = build()
+    batches = iter(loader)
+    next(batches)
+    resumed = build()
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match=r"changes dataset\.held, and a saved state does not hold that"):
+        assert values(resumed) == values(batches)
+
+
+# Generators that fill something once
+
+GENERATORS = {
+    "RandomState": (np.random.RandomState, lambda generator: generator.randint(1 << 30)),
+    "Generator": (np.random.default_rng, lambda generator: generator.integers(1 << 30)),
+    "Random": (random.Random, lambda generator: generator.randrange(1 << 30)),
+    "torch": (torch.Generator().manual_seed, lambda generator: torch.randint(1 << 30, (), generator=generator)),
+}
+
+
+class Table(data.Dataset):
+    """A sample is a number that is drawn once and kept, and another that is drawn each time."""
+
+    def __init__(self, for_table, for_noise, draw, counts):
+        self.for_table = for_table
+        self.for_noise = for_noise
+        self.draw = draw
+        self.counts = counts
+        self.calls = 0
+
+    def __len__(self):
+        return 24
+
+    @functools.cached_property
+    def table(self):
+        return int(self.draw(self.for_table))
+
+    def __getitem__(self, _index):
+        self.calls += self.counts
+        return self.table, int(self.draw(self.for_noise))
+
+
+@pytest.mark.many_cases
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("kind", GENERATORS)
+@pytest.mark.parametrize(("is_shared", "counts"), [(False, False), (False, True), (True, False)])
+def test_what_is_drawn_once_is_torchs_and_other_draws_never_repeat(kind, batch_size, is_shared, counts):
+    make, draw = GENERATORS[kind]
+    expected = int(draw(make(42)))
+    for_table = make(42)
+    dataset = Table(for_table, for_table if is_shared else np.random.default_rng(1), draw, counts)
+    if not is_shared:
+        dataset.draw = lambda generator: draw(generator) if generator is for_table else generator.integers(1 << 30)
+    loader = unstall.DataLoader(dataset, batch_size, True, num_workers=2)
+    tables, noise = map(torch.cat, zip(*loader, *loader, *loader, strict=True))
+    assert tables.unique().tolist() == [expected]
+    assert len(noise.unique()) == 3 * 24
+
+
+def test_a_stored_generator_never_repeats_where_loading_keeps_changing_the_dataset():
+    generator = np.random.default_rng(0)
+    dataset = Holds(0, lambda dataset, index: count(dataset, index) and generator.integers(1 << 40))
+    loader = unstall.DataLoader(dataset, 4, True, num_workers=2)
+    assert len({*values(loader), *values(loader), *values(loader)}) == 3 * 48
+
+
+# Caches that no check can see
+
+
+def test_batches_stay_whole_where_each_part_would_read_the_same_chunk(tmp_path):
+    def load(index):
+        if latest[-1] != index // 16:
+            latest[-1] = index // 16
+            chunk.read_bytes()
+        time.sleep(0.002)
+        return os.getpid()
+
+    latest = np.full(1 << 10, -1)  # too large for a worker to see it change
+    chunk = tmp_path / "chunk"
+    chunk.write_bytes(bytes(1 << 20))
+    loader = unstall.DataLoader(Apply(16 * 40, load), 16, num_workers=4)
+    assert {len(batch.unique()) for batch in loader} == {1}
+    assert decisions(loader, "whole-batches") == ["each part of a batch would repeat the work of its first sample"]
+
+
+def test_the_first_batches_are_whole_and_in_turn():
+    batches = list(unstall.DataLoader(Apply(48, slowly(pid)), 16, num_workers=3))
+    assert len({batch.unique().item() for batch in batches}) == 3

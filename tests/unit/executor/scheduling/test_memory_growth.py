@@ -1,0 +1,39 @@
+"""When a worker's memory counts as growing, and when replacing it pays."""
+
+from unstall._executor.scheduling.memory_growth import MemoryGrowth
+
+MB = 1 << 20
+
+
+def first_replacement(growth, size_at, start_seconds=0.1, batch_bytes=0):
+    """The age at which a worker is replaced, with a reading each quarter of a second. None if it never is."""
+    for quarter in range(1, 4000):
+        age = quarter / 4
+        if growth.observe(0, age, size_at(age), batch_bytes) and growth.is_worth_replacing(age, start_seconds):
+            growth.note_replacement(0)
+            return age
+    return None
+
+
+def test_a_leak_is_ended_as_soon_as_that_costs_little():
+    growth = MemoryGrowth()
+    assert [first_replacement(growth, lambda age: 40 * MB * age) for _ in range(3)] == [5, 5, 5]
+    assert first_replacement(growth, lambda age: 40 * MB * age, start_seconds=2) == 100
+
+
+def test_a_slow_leak_is_ended_once_it_is_large():
+    assert 45 <= first_replacement(MemoryGrowth(), lambda age: MB * age) < 60
+
+
+def test_memory_that_is_needed_at_once_is_no_growth():
+    assert first_replacement(MemoryGrowth(), lambda age: 900 * MB * min(age, 1)) is None
+
+
+def test_a_large_batch_in_hand_is_no_growth():
+    assert first_replacement(MemoryGrowth(), lambda age: 100 * MB * (age > 20), batch_bytes=40 * MB) is None
+
+
+def test_replacing_waits_longer_once_a_new_worker_has_regrown_at_once():
+    growth = MemoryGrowth()
+    assert first_replacement(growth, lambda age: 40 * MB * age) == 5
+    assert first_replacement(growth, lambda age: 200 * MB + 40 * MB * age) == 10

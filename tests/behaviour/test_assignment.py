@@ -8,6 +8,7 @@ import random
 import signal
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -54,6 +55,11 @@ def count_in_attribute(dataset, _index):
 def count_in_item(dataset, _index):
     dataset.held[0] += 1
     return dataset.held[0]
+
+
+def count_in_last(dataset, _index):
+    dataset.held[-1] += 1
+    return dataset.held[-1]
 
 
 def count_in_global(_dataset, _index):
@@ -122,6 +128,18 @@ def store_id(worker):
     data.get_worker_info().dataset.held = worker
 
 
+def open_own_file(worker):
+    data.get_worker_info().dataset.held = open([os, random, np][worker].__file__)  # noqa: SIM115
+
+
+def read_own_file(dataset, _index):
+    return len(dataset.held.name)
+
+
+def set_variable(worker):
+    os.environ["WORKER"] = str(worker)
+
+
 # Each is a dataset, further arguments for the loader, and words that the report must have.
 STATEFUL = {
     "counter": lambda: (Holds(0, count), {}, "changes dataset.held,"),
@@ -140,6 +158,10 @@ STATEFUL = {
     "long cache": lambda: (Holds([None] * 200_000, fill_cache), {}, "changes dataset.held,"),
     "records": lambda: (Holds([{"visits": 0} for _ in range(30_000)], edit_record), repeats(), "dataset.held,"),
     "rows": lambda: (Holds(np.zeros((48, 999)), edit_row), repeats(), "changes dataset.held,"),
+    "long dict": lambda: (Holds(dict.fromkeys(range(-999, 1), 0), count_in_last), {}, "within the dataset"),
+    "long array": lambda: (Holds(np.zeros(9999), count_in_last), {}, "within the dataset"),
+    "worker's file": lambda: (Holds(None, read_own_file), {"worker_init_fn": open_own_file}, "worker_init_fn"),
+    "worker's variable": lambda: (Holds(0, lambda *_: os.environ["WORKER"]), {"worker_init_fn": set_variable}, "_fn"),
     "iterator": lambda: (Holds(itertools.count(), lambda dataset, _: next(dataset.held)), {}, "advance dataset.held"),
     "worker's id": lambda: (Holds(0, lambda *_: data.get_worker_info().id), {}, "reads the worker's id"),
     "worker_init_fn": lambda: (Holds(0, lambda dataset, _: dataset.held), {"worker_init_fn": store_id}, "_init_fn"),
@@ -244,6 +266,16 @@ def test_long_lists_of_constants_keep_the_workers():
     loader = unstall.DataLoader(Apply(8, lambda index: samples[index][1]), 4, num_workers=2)
     assert [values(loader) for _ in range(3)] == [list(range(8))] * 3
     assert starts(loader) == 1
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_weak_proxy_is_no_iterator(is_alive):
+    target = Counted()
+    loader = unstall.DataLoader(Holds(weakref.proxy(target), lambda _, index: index), 4, num_workers=2)
+    if not is_alive:
+        del target
+    assert values(loader) == list(range(48))
+    assert "any worker" in decisions(loader, "assignment")[0]
 
 
 def test_assigning_an_equal_value_is_no_change():
@@ -372,13 +404,12 @@ def test_a_stored_generator_never_repeats_where_loading_keeps_changing_the_datas
 
 def test_batches_stay_whole_where_each_part_would_read_the_same_chunk(tmp_path):
     def load(index):
-        if latest[-1] != index // 16:
-            latest[-1] = index // 16
+        if os.environ.get("CHUNK") != str(index // 16):  # a worker does not see this change
+            os.environ["CHUNK"] = str(index // 16)
             chunk.read_bytes()
         time.sleep(0.002)
         return os.getpid()
 
-    latest = np.full(1 << 10, -1)  # too large for a worker to see it change
     chunk = tmp_path / "chunk"
     chunk.write_bytes(bytes(1 << 20))
     loader = unstall.DataLoader(Apply(16 * 40, load), 16, num_workers=4)

@@ -369,15 +369,15 @@ def test_freed_memory_goes_back_though_only_one_batch_was_large():
 
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 def test_no_memory_for_a_samples_row_fails_its_batch_alone(monkeypatch, on_error):
-    latest, populate = np.zeros(1 << 10, int), Mapping.populate  # too large for a worker to see it change
+    populate = Mapping.populate
 
     def load(index):
-        latest[-1] = index
+        os.environ["LATEST"] = str(index)  # a worker does not see this change
         return ramp(index)
 
     def populate_or_fail(*arguments):
-        if latest[-1] == 21:
-            latest[-1] = 0
+        if os.environ.get("LATEST") == "21":
+            del os.environ["LATEST"]
             raise MemoryError("used up")
         populate(*arguments)
 

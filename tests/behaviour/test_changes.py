@@ -92,6 +92,17 @@ def test_the_digest_is_stable_until_something_changes(name):
     assert fingerprint_main([dataset], 1).digest != first.digest
 
 
+def test_a_database_connection_keeps_the_workers_until_it_is_written_through():
+    database = sqlite3.connect(":memory:")
+    database.execute("create table rows as select 1 as value")
+    loader = unstall.DataLoader(Apply(1, lambda _: database.execute("select * from rows").fetchone()[0]), num_workers=1)
+    assert (values(loader), values(loader), starts(loader)) == ([1], [1], 1)
+    database.execute("update rows set value = 2")
+    assert values(loader) == [2]
+    loader.close()
+    database.close()
+
+
 def test_harmless_holdings_keep_the_workers():
     dataset = Apply(4, lambda index: int(dataset.frame["a"].iloc[0]) + len(str(dataset.path / "x")) * 0 + index)
     dataset.frame, dataset.path = pd.DataFrame({"a": [0]}), pathlib.Path("a")

@@ -91,11 +91,11 @@ def test_loading_again_for_a_late_draw_does_not_edit_a_sample_twice(persistent):
     boxes = np.ones(1000)
 
     def load(index):
-        boxes[-1 - index] *= 2  # not at the sample's own index, where a worker would see it at once
-        return boxes[-1 - index] + (random.random() * 0 if index == 900 else 0)
+        boxes[index] *= 2 if index >= 500 else 1  # late, or the first check would see it
+        return boxes[index] + (random.random() * 0 if index == 900 else 0)
 
     loader = unstall.DataLoader(Apply(1000, load), 10, num_workers=1, persistent_workers=persistent)
-    assert values(loader) + values(loader) == [2] * 2000
+    assert values(loader) + values(loader) == ([1] * 500 + [2] * 500) * 2
     assert decisions(loader, "reloaded")
 
 

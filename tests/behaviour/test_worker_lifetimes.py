@@ -13,7 +13,7 @@ import unstall
 from unstall._executor import dispatcher, lifetime
 from unstall._executor.scheduling import memory_growth
 
-from toys import Apply, decisions, descendants, pid, starts, values, wait_until
+from toys import Apply, decisions, descendants, pid, values, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's pool replaces workers that are alive")
 
@@ -118,7 +118,7 @@ def test_slow_data_is_checked_only_once_epochs_have_proved_short():
     paths = [f"{index:040}.jpg" for index in range(100_000)]
     loader = unstall.DataLoader(Apply(2, lambda index: len(paths[index])), num_workers=1)
     assert [values(loader) for _ in range(4)] == [[44, 44]] * 4
-    assert starts(loader) == 2
+    assert ["proved short" in reason for reason in decisions(loader, "workers-started")] == [True, True]
     paths[1] = "x"
     assert values(loader) == [44, 1]
 

@@ -13,7 +13,7 @@ import unstall
 from unstall.integrations._install import delegate_of
 
 import pipelines
-from toys import Apply, plain
+from toys import Apply, decisions, plain, starts
 
 EPOCHS = 3
 # Only unstall's own warnings are errors here.
@@ -88,8 +88,57 @@ def test_streams_without_workers(build, tmp_path):
     assert history(unstall.DataLoader, build(tmp_path), 0)[0] == history(data.DataLoader, build(tmp_path), 0)[0]
 
 
+SHUFFLED = [
+    *(pipelines.timm_training, pipelines.albumentations_training, pipelines.monai_training, pipelines.pyg),
+    *(pipelines.hdf5_opened_before, pipelines.lmdb_opened_before, pipelines.lmdb_opened_in_workers),
+    *(pipelines.datasets_table, pipelines.padding_collator, pipelines.masking_collator),
+]
+
+
+@pytest.mark.parametrize("build", SHUFFLED, ids=lambda build: build.__name__)
+def test_scratch_values_and_handles_keep_the_workers_and_the_sharing(build, tmp_path):
+    _, loader = history(unstall.DataLoader, build(tmp_path))
+    assert decisions(loader, "assignment") == ["loading changes nothing, so any worker loads any sample"]
+    assert starts(loader) == 1
+
+
+@pytest.mark.parametrize("build", [pipelines.albumentations_training, pipelines.monai_training])
+def test_threads_keep_an_image_and_its_mask_together_and_keep_the_workers(build, tmp_path):
+    pipeline = build(tmp_path)
+    epochs, loader = history(unstall.DataLoader, pipeline, threads_per_worker=8)
+    assert rows(pipeline.augmented[0], epochs) == rows(pipeline.augmented[1], epochs)
+    assert starts(loader) == 1
+
+
+def test_a_seeded_masking_collator_gives_torchs_masks():
+    import transformers
+
+    def build():
+        tokenizer = pipelines.fast_tokenizer()
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, seed=7)
+        return pipelines.Pipeline(pipelines.Sentences(tokenizer, 60), pipelines.shuffled(collate_fn=collator))
+
+    assert history(unstall.DataLoader, build())[0] == history(data.DataLoader, build())[0]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tokenizer: tokenizer.add_tokens(["word1 word2"]),
+        lambda tokenizer: setattr(tokenizer, "normalizer", pytest.importorskip("tokenizers").normalizers.Lowercase()),
+        lambda tokenizer: tokenizer.enable_truncation(2),
+    ],
+)
+def test_a_change_to_a_compiled_tokenizer_is_seen(change):
+    tokenizer = pipelines.fast_tokenizer().backend_tokenizer
+    dataset = Apply(1, lambda _: tokenizer.encode("WORD0 word1 word2").ids)
+    loader = unstall.DataLoader(dataset, None, num_workers=1)
+    before = list(loader)
+    change(tokenizer)
+    assert before != list(loader) == [dataset[0]]
+
+
 def test_a_padding_collator_never_deadlocks():
-    """Its tokenizer changes at the first batch, so workers refuse tasks while others are ahead."""
     import transformers
 
     encoded = [{"input_ids": [5] * (1 + index % 7)} for index in range(128)]

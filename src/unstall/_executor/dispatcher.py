@@ -160,7 +160,7 @@ class Dispatcher:
             if isinstance(reply, Done):
                 self.scheduler.on_done(reply)
                 if reply.trace is not None:
-                    self._memory_watch.observe(Trace._make(reply.trace))
+                    self._memory_watch.observe(Trace._make(reply.trace), reply.cost)
                 if autoscaler is not None:
                     autoscaler.observe_work(reply.cost, self.scheduler.sizing.limits.threads)
             else:

@@ -8,8 +8,9 @@ from unstall._executor.worker_factory import WorkerFactory
 from unstall._inspect.python_objects import heaviest_attribute
 from unstall._pool.supervisor import Supervisor
 from unstall._rng.seeds import as_base_seed, mix
+from unstall._transport.messages import Cost
 
-_MIN_WARNED_BYTES = 128 << 20  # of one worker
+_MIN_WARNED_GROWTH_BYTES = 64 << 20  # in the later half of a worker's life
 _MIN_BLAMED_BYTES = 32 << 20  # of an attribute's Python objects
 
 
@@ -23,23 +24,26 @@ class MemoryWatch:
         self._growth = MemoryGrowth()
         self._replacements = 0
 
-    def observe(self, trace: Trace) -> None:
+    def observe(self, trace: Trace, cost: Cost) -> None:
         """Take in a task's trace, which now and then has a reading of its worker's memory."""
         supervisor = self._supervisor
         worker = trace.worker
+        self._growth.observe_task(worker, cost.samples, cost.loading, is_first=not cost.warm)
         if trace.notes is None or trace.notes.private_bytes is None or supervisor.is_renewing(worker):
             return
         private_bytes = trace.notes.private_bytes
         age = supervisor.age_of(worker)
-        if not self._growth.observe(worker, age, private_bytes, self._cost_model.batch_bytes):
+        growth = self._growth.observe(worker, age, private_bytes, self._cost_model.batch_bytes)
+        if not growth:
             return
 
         why_not = self._factory.why_workers_are_irreplaceable
         if why_not is not None:
-            self._warn(private_bytes, why_not)
+            if growth >= _MIN_WARNED_GROWTH_BYTES:
+                self._warn(private_bytes, why_not)
             return
         start_seconds = min(supervisor.start_seconds.values()) + self._cost_model.cold_seconds
-        if self._growth.is_worth_replacing(age, start_seconds):
+        if self._growth.is_worth_replacing(worker, age, start_seconds):
             self._growth.note_replacement(worker)
             self._replacements += 1
             # worker_init_fn may seed generators that the loader cannot see, and those must not repeat their draws.
@@ -48,7 +52,7 @@ class MemoryWatch:
 
     def _warn(self, private_bytes: int, why_not: str) -> None:
         facts = self._factory.facts
-        if private_bytes < _MIN_WARNED_BYTES or facts.has_warned_of_memory:
+        if facts.has_warned_of_memory:
             return
         facts.has_warned_of_memory = True
         text = (

@@ -18,7 +18,7 @@ from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._system import default_buffer_bytes
 from unstall._transport.device.transfer import Transfer
 from unstall._transport.pickling import estimate_bytes
-from unstall._worker.fetching.thread_copies import ThreadCopies
+from unstall._worker.fetching.thread_guard import ThreadGuard
 from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.handles import warning_for_threads
 
@@ -50,8 +50,8 @@ class ThreadedExecutor(InProcessExecutor):
         self._origin = origin
         self._takes_batches = settings.batched and batching.takes_batches(settings.dataset)
         unread_statuses = [[0, 0, 0] for _ in range(settings.threads)]  # only a supervisor would read them
-        self._copies = ThreadCopies(settings.dataset, settings.threads, in_worker=False)
-        self._threads = LoadingThreads(self._copies, unread_statuses)
+        self._guard = ThreadGuard(settings.dataset, on_change=None)
+        self._threads = LoadingThreads(settings.dataset, self._guard, unread_statuses)
         self._submitted: deque[_SubmittedBatch] = deque()  # the batch that is due comes first
         self._can_predict = origin.core is not None
         self._predictor: OrderPredictor | None = None
@@ -75,7 +75,7 @@ class ThreadedExecutor(InProcessExecutor):
     def _preload(self, request: BatchRequest) -> Preload | None:
         if self._has_fast_fetcher:
             return None
-        self._copies.review()
+        self._guard.review()
         if self._submitted and not same_keys(self._submitted[0].keys, request.keys):
             self._cancel_submitted()
             self._can_predict = False
@@ -84,9 +84,9 @@ class ThreadedExecutor(InProcessExecutor):
         self._submit_later_batches(request)
 
         self._submitted[0].done.wait()
-        if self._copies.warning is not None:
-            warning = self._copies.warning
-            self._copies.warning = None
+        if self._guard.warning is not None:
+            warning = self._guard.warning
+            self._guard.warning = None
             warn_user(warning)
         preload = self._submitted.popleft().preload
         if not self._batch_bytes or request.number % _MEASURE_EVERY_BATCHES == 0:

@@ -19,6 +19,8 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._transport.arena import Arena
 from unstall._transport.messages import WorkerState
 
+_STOPPED_AFTER_ERROR = "the workers were stopped after an error"
+
 
 class WorkerManager:
     """Owns a loader's shared memory, and the workers that stay between epochs. The loader's state owns it.
@@ -35,6 +37,7 @@ class WorkerManager:
         self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
         self._reusable_part: object = None  # of the latest factory, held so that the next one starts sooner
         self._start_reason = "the first epoch"  # for the report, when workers next start
+        self._usual_start_reason = _STOPPED_AFTER_ERROR
         self._lifetime: Lifetime | None = None  # of the latest factory
         self._trusts_drafts = True  # of an inspection, until one has been wrong
         self._is_reading_in_vain = False  # the dataset's large data has been read once, and that did not pay
@@ -101,6 +104,7 @@ class WorkerManager:
         )
         self._all_factories.add(factory)
         self._reusable_part = factory.reusable_part
+        self._usual_start_reason = policy.why_not_keep or _STOPPED_AFTER_ERROR
         if policy.keeps_workers:
             self._factory = factory
         elif policy.why_not_keep:
@@ -178,7 +182,7 @@ class WorkerManager:
 
     def _take_start_reason(self) -> str:
         reason = self._start_reason
-        self._start_reason = "the workers were stopped after an error"  # every other cause sets its own reason
+        self._start_reason = self._usual_start_reason  # every other cause sets its own reason
         return reason
 
     # Giving them up. Each `reason` is reported when workers next start.

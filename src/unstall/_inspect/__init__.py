@@ -24,7 +24,6 @@ Single questions:
 - ``python_objects``: which attribute takes the most memory in Python objects, for the doctor.
 - ``unpicklable``: which part of an object cannot be pickled, for error messages.
 - ``paths``: the name of an object that has changed.
-- ``partial_copies``: a dataset for each thread, with its own copy of what loading changes.
 - ``copies``: whether ``collate_fn`` could tell a copy of a sample from the sample.
 - ``draws``: whether loading a sample drew random numbers.
 - ``first_use``: when a stored generator is first used.

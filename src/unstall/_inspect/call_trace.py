@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import sys
 from types import CodeType, FrameType
 from typing import Any
@@ -22,6 +23,7 @@ class CallTrace:
         self.assigned_attributes: set[str] = set()
         self.assigned_globals: list[tuple[dict[str, Any], str]] = []  # a namespace and a name
         self.stores_items = False  # or anything else that has no name in the code
+        self.reads_arguments = False  # the first function that ran mentions one of its own, other than `self`
         # Whether every function that ran was seen. A thread can have only one profiler, and the user's comes first.
         self.is_complete = sys.getprofile() is None
         self._globals_of_code: dict[CodeType, dict[str, Any]] = {}  # for each function that ran
@@ -45,6 +47,8 @@ class CallTrace:
             sys.setprofile(None)
         for trigger in self._triggers:
             trigger.disarm()
+        first_code = next(iter(self._globals_of_code), None)
+        self.reads_arguments = first_code is not None and _reads_arguments(first_code)
         for code, namespace in self._globals_of_code.items():
             # A constructor fills a new object, which a comparison does see.
             fills_new_object = code.co_name in ("__init__", "<module>")
@@ -70,3 +74,14 @@ class CallTrace:
                 self.assigned_globals.append((namespace, name))
             elif operation == "STORE_SUBSCR" or assigns_nonlocal:
                 self.stores_items = True
+
+
+def _reads_arguments(code: CodeType) -> bool:
+    count = code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)
+    arguments = set(code.co_varnames[:count]) - {"self"}
+    for instruction in dis.get_instructions(code):
+        if "FAST" in instruction.opname:  # one instruction may load two variables
+            names = instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+            if not arguments.isdisjoint(names):
+                return True
+    return not arguments.isdisjoint(code.co_cellvars)

@@ -204,7 +204,7 @@ def is_opaque_handle(value: Any) -> bool:
 
     A cursor is not, since reading moves it.
     """
-    return is_known_handle(value) and not isinstance(value, Iterator) and not hasattr(type(value), "iternext")
+    return is_known_handle(value) and not issubclass(type(value), Iterator) and not hasattr(type(value), "iternext")
 
 
 def rows_changed_through(handle: Any) -> int:

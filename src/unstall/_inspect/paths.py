@@ -21,7 +21,8 @@ class Paths:
 
     def of_change(self, change: Change) -> str:
         """Name what has changed."""
-        if type(change.key) is not str:
+        is_container = issubclass(type(change.owner), (dict, *children.COLLECTION_TYPES))
+        if type(change.key) is not str or (is_container and not _is_globals(change.owner)):
             return self.of(change.owner)
         return self._of_entry(change.owner, change.key, _MAX_STEPS)
 
@@ -29,7 +30,7 @@ class Paths:
         """Name an object that the walk has reached. One with no better name goes by that of what holds it."""
         if id(value) in self._root_names:
             return self._root_names[id(value)]
-        if isinstance(value, type | types.FunctionType):
+        if issubclass(type(value), type | types.FunctionType):
             return f"{value.__name__}"
         parent = self._fingerprint.parents.get(id(value))
         if parent is None or not steps_left:
@@ -44,11 +45,14 @@ class Paths:
         return self.of(parent, steps_left - 1)
 
     def _of_entry(self, owner: Any, key: Any, steps_left: int) -> str:
-        is_globals = type(owner) is dict and "__builtins__" in owner
         is_closure = type(owner) is types.FunctionType and key in owner.__code__.co_freevars
-        if is_globals or is_closure:
+        if _is_globals(owner) or is_closure:
             return str(key)
         if not issubclass(type(owner), (dict, *children.COLLECTION_TYPES)):
             return f"{self.of(owner, steps_left)}.{key}"
         label = repr(key) if type(key) in (str, int) else "..."  # another key's repr may be the user's code
         return f"{self.of(owner, steps_left)}[{label}]"
+
+
+def _is_globals(owner: Any) -> bool:
+    return type(owner) is dict and "__builtins__" in owner

@@ -60,7 +60,8 @@ class ShallowFingerprint(Fingerprint):
 
 def namespace_of(owner: Any) -> Mapping[str, Any]:
     """The attributes of a class, or the globals themselves."""
-    return vars(owner) if isinstance(owner, type) else owner
+    namespace: Mapping[str, Any] = vars(owner) if issubclass(type(owner), type) else owner
+    return namespace
 
 
 def fingerprint_shallow(
@@ -113,7 +114,7 @@ class _ShallowWalk(Walk):
     def add_entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         scratch = scratch_attributes(type(owner))
         entries = [(key, value) for key, value in entries if not scratch or key not in scratch]
-        is_globals = owner is not self._visited and isinstance(owner, Mapping)
+        is_globals = owner is not self._visited and type(owner) is dict
         if is_globals or issubclass(type(owner), type):
             self.found.variables += [(owner, name) for name, _ in entries]
         super().add_entries(owner, entries)

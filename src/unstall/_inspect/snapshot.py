@@ -40,8 +40,7 @@ class Change(NamedTuple):
 
     owner: Any  # an object, a container, a function, a class or a module's globals
     key: Any = _ABSENT  # the attribute, entry or variable; absent if it is the owner's contents as a whole
-    was_empty: bool = False  # the attribute or variable was None or missing
-    is_table: bool = False  # the owner is a long container, or a dict or a set that has only gained entries
+    is_table: bool = False  # the owner is a long container
 
 
 class Snapshot:
@@ -120,16 +119,13 @@ class Snapshot:
                 for key in old_entries | new_entries
                 if self._differ(old_entries.get(key, _ABSENT), new_entries.get(key, _ABSENT))
             ]
-            is_container = issubclass(type(owner), _CONTAINER_TYPES)
+            yield from (Change(owner, key) for key in keys)
             is_reordered = len(old_entries) == len(new_entries) and list(old_entries) != list(new_entries)
-            if is_container and (keys or is_reordered):
-                has_only_gained = bool(keys) and old_entries.keys().isdisjoint(keys)
-                yield Change(owner, is_table=has_only_gained and issubclass(type(owner), dict | set))
-            else:
-                yield from (Change(owner, key, was_empty=old_entries.get(key) is None) for key in keys)
+            if is_reordered and not keys and issubclass(type(owner), dict):
+                yield Change(owner)
         for (owner, _, name), old, new in zip(self._variables, self._values, self._read_variables(), strict=True):
             if self._differ(old, new):
-                yield Change(owner, name, was_empty=old is None or old is _ABSENT)
+                yield Change(owner, name)
 
     def _differ(self, old: Any, new: Any) -> bool:
         if old is new:

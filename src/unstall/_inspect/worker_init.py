@@ -63,8 +63,9 @@ class InitCheck:
         return after.digest != before.digest or not self.trace.is_complete
 
     def _may_have_used_chance(self, worker_init_fn: Callable[[int], None]) -> bool:
+        """The worker's id counts as chance, since a sample may go to any worker."""
         names = fingerprint_shallow([worker_init_fn], self._limits, hashing=False).names
-        if self._global_digests != _digests_of_global_generators():
+        if self._global_digests != _digests_of_global_generators() or "id" in names or self.trace.reads_arguments:
             return True
         return any(map(_NAMES_OF_CHANCE.search, names))
 

@@ -1,5 +1,6 @@
 """Finds out what loading does to a worker's copy of the dataset. The main process chooses the assignment from that."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +22,8 @@ class ChangeCheck:
 
     - after every task, a quick one that sees assignments;
     - after the first task, one of the records that it has read;
-    - before a sample may be loaded a second time, one of all the contents that are cheap to read. A new `attempt` in a
-      task's header says when that is.
+    - then too, and before a sample may be loaded a second time, one of all the contents that are cheap to read. A new
+      `attempt` in a task's header says when that is.
 
     The worker's context owns it, and it lasts as long as the worker.
     """
@@ -52,7 +53,8 @@ class ChangeCheck:
         if init_may_differ:
             return "worker_init_fn stores something of its own in each worker"
         for value in self._baseline.objects.values():
-            if kind_of(type(value)) is Kind.OPAQUE and issubclass(type(value), Iterator):
+            cls = type(value)
+            if kind_of(cls) is Kind.OPAQUE and issubclass(cls, Iterator) and cls not in weakref.ProxyTypes:
                 return f"loading may advance {self._paths.of(value)}"
         return None
 
@@ -125,6 +127,8 @@ class ChangeCheck:
             table = self._record_check.edited_table()
             if table is not None:
                 self.note_change(self._paths.of(table))
+            elif self._config.threads == 1:  # or they may be using the dataset
+                self._have_contents_changed()
         self._record_check = None
         if self._has_reported and not self.facts.depends_on_worker:
             return None

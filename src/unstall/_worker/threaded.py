@@ -11,7 +11,6 @@ from collections.abc import Callable
 from unstall._transport.messages import Done, ReadStream, Retry, Task
 from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply, is_retire
-from unstall._worker.fetching.thread_copies import ThreadCopies
 from unstall._worker.fetching.threads import LoadingThreads, Preload
 from unstall._worker.runner import Runner
 from unstall._worker.worker_context import WorkerContext
@@ -37,8 +36,11 @@ class ThreadedWorker:
         self._loading_tasks: dict[int, tuple[Task, memoryview]] = {}  # by id, each with its cell
         self._backlog_emptied = threading.Event()
         self._task_accepted = threading.Semaphore(0)
-        self._copies = ThreadCopies(worker.dataset, worker.config.threads, in_worker=True)
-        self._threads = LoadingThreads(self._copies, status.thread_statuses[1:], self._backlog_emptied.set)
+        assert worker.thread_guard is not None
+        self._guard = worker.thread_guard
+        self._threads = LoadingThreads(
+            worker.dataset, self._guard, status.thread_statuses[1:], self._backlog_emptied.set
+        )
 
     def serve(self, receive: Callable[[memoryview], bytes | None], send: Callable[[bytes], None]) -> None:
         """Answer tasks until `receive` gives None. The caller is the main thread; a new thread calls `receive`."""
@@ -108,12 +110,9 @@ class ThreadedWorker:
         task, cell = self._loading_tasks.pop(preload.task_id)
         change_check = self._worker.change_check
         assert change_check is not None
-        self._copies.review()
-        changed = self._copies.changed_in_copies()
-        if changed is not None:
-            change_check.note_change(changed)
-        if self._copies.warning is not None:
-            change_check.note_warning(self._copies.warning)
+        self._guard.review()
+        if self._guard.warning is not None:
+            change_check.note_warning(self._guard.warning)
         self._reply(self._runner.run_admitted(task, preload), cell)
 
     def _reply(self, reply: Done | Retry, cell: memoryview) -> None:

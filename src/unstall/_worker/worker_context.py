@@ -14,6 +14,7 @@ from unstall._worker.collation.small_fields import FieldWriter
 from unstall._worker.collation.stacking import Stacker
 from unstall._worker.fetching.fast import set_up_shortcuts
 from unstall._worker.fetching.fetcher import Fetcher
+from unstall._worker.fetching.thread_guard import ThreadGuard
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import run_worker_init_fn, with_all_generators
 from unstall._worker.profiler import Profiler
@@ -70,6 +71,7 @@ class WorkerContext:
         self.mappings = Mappings(memfd)
 
         self.seeder: Seeder | None = None
+        self.thread_guard: ThreadGuard | None = None
         self.stream_reader: StreamReader | None = None
         self._generator_saver: GeneratorSaver | None = None
         self.fingerprint: Fingerprint
@@ -120,10 +122,12 @@ class WorkerContext:
         )
 
     def _set_up_seeding(self, init_effects: InitEffects) -> None:
-        """Make the seeder and the change check."""
+        """Make the seeder and the change check, and the guard of any threads."""
         config = self.config
+        if config.threads > 1:
+            self.thread_guard = ThreadGuard(self.dataset, self._note_change)
         roots = [self.dataset, self.collate_fn]
-        baseline = fingerprint_shallow(roots, WalkLimits(*config.walk_limits), hashing=config.checks_for_changes)
+        baseline = fingerprint_shallow(roots, WalkLimits(*config.walk_limits), hashing=True)
         self.fingerprint = with_all_generators(baseline, roots, config)
         named_roots = {"dataset": self.dataset, "collate_fn": self.collate_fn}
         self.change_check = ChangeCheck(named_roots, config, baseline, init_effects.may_differ)
@@ -135,6 +139,10 @@ class WorkerContext:
             first_draws=config.first_draws,
             has_dataset_changed=self.change_check.has_changed,
         )
+
+    def _note_change(self, name: str) -> None:
+        assert self.change_check is not None
+        self.change_check.note_change(name)
 
     def _set_up_saved_state(self, user_objects: UserObjects) -> None:
         """Make the stream reader, and go on from the state that the config holds for this worker, if there is one."""

@@ -10,6 +10,8 @@ _BATCHES_IN_HAND = 4  # a reading may include so many, which the worker's heap k
 # A new worker that is this large after so much of its predecessor's life needs the memory at once.
 _REGROWN_SHARE = 0.8
 _EARLY_LIFE_SHARE = 0.25
+# A worker that has become this much quicker is filling a cache, which a new one would have to fill again.
+_CACHE_SPEED_UP = 1.25
 _MIN_AGE_STEP = 1.05  # readings that are closer in age are kept as one, the larger
 
 
@@ -18,6 +20,14 @@ class _Reading(NamedTuple):
 
     age: float
     private_bytes: int
+    work: "_Work"  # so far
+
+
+class _Work(NamedTuple):
+    """What a worker has loaded."""
+
+    samples: int = 0
+    seconds: float = 0.0
 
 
 class MemoryGrowth:
@@ -27,14 +37,22 @@ class MemoryGrowth:
         self._patience = 1.0  # a factor on the least age, which doubles whenever a replacement was in vain
         # By worker:
         self._readings: dict[int, list[_Reading]] = {}
+        self._work: dict[int, _Work] = {}
         self._predecessors: dict[int, _Reading] = {}  # the last reading of the worker that it replaced
+
+    def observe_task(self, worker: int, samples: int, seconds: float, is_first: bool) -> None:
+        """Record the time that a task spent in the dataset. A worker's first does not count, and starts its record."""
+        if is_first:
+            self._readings.pop(worker, None)
+            self._work[worker] = _Work()
+            return
+        work = self._work.get(worker, _Work())
+        self._work[worker] = _Work(work.samples + samples, work.seconds + seconds)
 
     def observe(self, worker: int, age: float, private_bytes: int, batch_bytes: int) -> int:
         """Record a reading. Returns by how much the worker has grown in the later half of its life, or 0 if little."""
         readings = self._readings.setdefault(worker, [])
-        if readings and age < readings[-1].age:  # it is a new worker
-            readings.clear()
-        latest = _Reading(age, private_bytes)
+        latest = _Reading(age, private_bytes, self._work.get(worker, _Work()))
         if readings and age < _MIN_AGE_STEP * readings[-1].age:
             readings[-1] = readings[-1]._replace(private_bytes=max(private_bytes, readings[-1].private_bytes))
         else:
@@ -55,9 +73,16 @@ class MemoryGrowth:
             del self._predecessors[worker]
             self._patience *= 2
 
-    def is_worth_replacing(self, age: float, start_seconds: float) -> bool:
+    def is_worth_replacing(self, worker: int, age: float, start_seconds: float) -> bool:
         """Return whether a growing worker of this age is to be replaced, if a new one takes `start_seconds`."""
-        return age >= self._patience * _AGE_PER_START * start_seconds
+        return age >= self._patience * _AGE_PER_START * start_seconds and not self._has_sped_up(worker, age)
+
+    def _has_sped_up(self, worker: int, age: float) -> bool:
+        readings = self._readings[worker]
+        early = next((reading for reading in reversed(readings) if reading.age <= age / 2), readings[0]).work
+        total = self._work.get(worker, _Work())
+        late = _Work(total.samples - early.samples, total.seconds - early.seconds)
+        return early.seconds * late.samples > _CACHE_SPEED_UP * late.seconds * early.samples
 
     def note_replacement(self, worker: int) -> None:
         self._predecessors[worker] = self._readings.pop(worker)[-1]

@@ -1,12 +1,10 @@
 """Threads that load samples side by side, in a worker or in the main process."""
 
-import functools
 import itertools
 import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any
 
@@ -16,9 +14,8 @@ from unstall._errors import Raised
 from unstall._transport.device import cuda
 from unstall._transport.status import AT_ONCE, BATCH, IDLE, POSITION, TASK
 from unstall._worker.fetching import fetch
-from unstall._worker.fetching.thread_copies import ThreadCopies
-
-_BorrowDataset = Callable[[], AbstractContextManager[Any]]
+from unstall._worker.fetching.thread_attributes import begin_loading_thread
+from unstall._worker.fetching.thread_guard import ThreadGuard
 
 
 class Preload:
@@ -60,16 +57,19 @@ class LoadingThreads:
     """
 
     def __init__(
-        self, copies: ThreadCopies, thread_statuses: Sequence[Any], on_queue_empty: Callable[[], object] = lambda: None
+        self,
+        dataset: Any,
+        guard: ThreadGuard,
+        thread_statuses: Sequence[Any],
+        on_queue_empty: Callable[[], object] = lambda: None,
     ) -> None:
         """Start a thread for each status. `on_queue_empty` is called whenever one takes the last waiting call."""
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.close = weakref.finalize(self, _stop_threads, self._calls, len(thread_statuses))
         start_lock = threading.Lock()
-        for thread, thread_status in enumerate(thread_statuses):
+        for thread_status in thread_statuses:
             # A thread must not refer to this object, or the finalizer would never run.
-            borrow_dataset = functools.partial(copies.dataset_for, thread)
-            arguments = borrow_dataset, self._calls, thread_status, on_queue_empty, start_lock
+            arguments = dataset, guard, self._calls, thread_status, on_queue_empty, start_lock
             threading.Thread(target=_run_thread, args=arguments, name="unstall-loader", daemon=True).start()
 
     def submit(self, preload: Preload) -> None:
@@ -95,7 +95,8 @@ def _stop_threads(calls: "queue.SimpleQueue[Any]", thread_count: int) -> None:
 
 
 def _run_thread(
-    borrow_dataset: _BorrowDataset,
+    dataset: Any,
+    guard: ThreadGuard,
     calls: "queue.SimpleQueue[Any]",
     thread_status: Any,
     on_queue_empty: Callable[[], object],
@@ -103,15 +104,16 @@ def _run_thread(
 ) -> None:
     with start_lock:  # in a forked process, torch fails if several threads make their first call at once
         torch.get_num_threads()
+    begin_loading_thread()
     while (call := calls.get()) is not None:
         if calls.empty():
             on_queue_empty()
-        _make_call(borrow_dataset, thread_status, *call)
+        _make_call(dataset, guard, thread_status, *call)
         del call  # or an idle thread would keep a batch's samples
 
 
 def _make_call(
-    borrow_dataset: _BorrowDataset, thread_status: Any, preload: Preload, batch: int, position: int, key: Any
+    dataset: Any, guard: ThreadGuard, thread_status: Any, preload: Preload, batch: int, position: int, key: Any
 ) -> None:
     if preload.cancelled:
         return
@@ -128,7 +130,7 @@ def _make_call(
         result_index = position
     try:
         cuda.select(preload.gpu)
-        with borrow_dataset() as dataset:
+        with guard.calling():
             start = perf_counter()
             result = load(dataset, key)
     except BaseException as error:

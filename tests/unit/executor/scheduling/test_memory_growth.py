@@ -5,11 +5,13 @@ from unstall._executor.scheduling.memory_growth import MemoryGrowth
 MB = 1 << 20
 
 
-def first_replacement(growth, size_at, start_seconds=0.1, batch_bytes=0):
+def first_replacement(growth, size_at, start_seconds=0.1, batch_bytes=0, samples_at=lambda _: 10):
     """The age at which a worker is replaced, with a reading each quarter of a second. None if it never is."""
+    growth.observe_task(0, 10, 1.0, is_first=True)
     for quarter in range(1, 4000):
         age = quarter / 4
-        if growth.observe(0, age, size_at(age), batch_bytes) and growth.is_worth_replacing(age, start_seconds):
+        growth.observe_task(0, samples_at(age), 0.25, is_first=False)
+        if growth.observe(0, age, size_at(age), batch_bytes) and growth.is_worth_replacing(0, age, start_seconds):
             growth.note_replacement(0)
             return age
     return None
@@ -31,6 +33,10 @@ def test_memory_that_is_needed_at_once_is_no_growth():
 
 def test_a_large_batch_in_hand_is_no_growth():
     assert first_replacement(MemoryGrowth(), lambda age: 100 * MB * (age > 20), batch_bytes=40 * MB) is None
+
+
+def test_a_worker_that_gets_quicker_as_it_grows_is_filling_a_cache():
+    assert first_replacement(MemoryGrowth(), lambda age: 40 * MB * age, samples_at=lambda age: int(40 * age)) is None
 
 
 def test_replacing_waits_longer_once_a_new_worker_has_regrown_at_once():

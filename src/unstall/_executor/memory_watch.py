@@ -47,7 +47,7 @@ class MemoryWatch:
             self._growth.note_replacement(worker)
             self._replacements += 1
             # worker_init_fn may seed generators that the loader cannot see, and those must not repeat their draws.
-            supervisor.renew(worker, as_base_seed(mix(supervisor.base_seed, self._replacements)))
+            supervisor.renew(worker, as_base_seed(mix(supervisor.base_seed, self._replacements)), may_share=True)
             self._factory.events.decide("worker-replaced", "its private memory kept growing")
 
     def _warn(self, private_bytes: int, why_not: str) -> None:

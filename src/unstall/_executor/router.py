@@ -50,7 +50,7 @@ class Router:
     def _use(self, worker: int, header: TaskHeader) -> None:
         earlier = self._used_for.get(worker)
         if earlier is not None and earlier.attempt != header.attempt and self._factory.forks_ahead:
-            self._renew(worker, header.pass_info)
+            self._renew(worker, header.pass_info, may_share=not earlier.in_turn)
         self._used_for[worker] = header
 
     def note_growth(self) -> None:
@@ -71,12 +71,12 @@ class Router:
     def renew_for(self, pass_info: PassInfo) -> None:
         """Have clean workers ready for a later pass. No task of an earlier pass may be left in a shared queue."""
         for worker in self.workers_used_before(pass_info.number):
-            self._renew(worker, pass_info)
+            self._renew(worker, pass_info, may_share=False)
             del self._used_for[worker]
             self._shared_header = None
 
-    def _renew(self, worker: int, pass_info: PassInfo) -> None:
-        self._supervisor.renew(worker, pass_info.worker_seed)
+    def _renew(self, worker: int, pass_info: PassInfo, may_share: bool) -> None:
+        self._supervisor.renew(worker, pass_info.worker_seed, may_share)
         if pass_info.number != self._reported_pass:
             self._reported_pass = pass_info.number
             reason = self._factory.why_needs_clean_workers

@@ -55,6 +55,7 @@ class _Renewal(NamedTuple):
 
     base_seed: int  # of the new worker
     tasks: list[Task]
+    may_share: bool  # the old one may yet take a shared task, so it is known to be idle only once it has ended
 
 
 class Supervisor:
@@ -88,6 +89,7 @@ class Supervisor:
         self._owners: dict[int, int] = {}  # by the id of such a task, the worker in whose own queue it was put
         self._renewals: dict[int, deque[_Renewal]] = {}  # by worker. It has been told to retire for the first of them
         self._renewed: set[int] = set()  # those of `starting` that follow a retired worker
+        self._retired_pids: set[int | None] = set()  # of the workers that were replaced before they had ended
         self._requested_at = dict.fromkeys(self.starting, time.time())  # by worker, when its start was asked for
         self._crash_tracker = CrashTracker(config)
         self._failed_starts: Counter[int] = Counter()  # by worker
@@ -113,12 +115,16 @@ class Supervisor:
         """For each unanswered task that is in a worker's own queue, that worker."""
         return self._owners.values()
 
-    def renew(self, worker: int, base_seed: int) -> None:
-        """Have a worker end after the tasks in its own queue, and a new one take its later tasks. It does not wait."""
+    def renew(self, worker: int, base_seed: int, may_share: bool) -> None:
+        """Have a worker end after the tasks in its own queue, and a new one take its later tasks. It does not wait.
+
+        `may_share` says that there may be tasks in the shared queues.
+        """
         if worker not in self._renewals:
             self._renewals[worker] = deque()
             self._pool.submit(Retire(), worker, False)
-        self._renewals[worker].append(_Renewal(base_seed, []))
+        self._renewals[worker].append(_Renewal(base_seed, [], may_share))
+        self._renew_if_idle(worker)
 
     def is_renewing(self, worker: int) -> bool:
         """Whether a worker has been told to retire, and has not ended yet."""
@@ -175,9 +181,10 @@ class Supervisor:
                 self._on_exit(reply)
             else:
                 del self._tasks[reply.id]
-                if self._owners:
-                    self._owners.pop(reply.id, None)
+                owner = self._owners.pop(reply.id, None)
+                if owner is not None:
                     self._crash_tracker.forget(reply.id)
+                    self._renew_if_idle(owner)
                 self._deaths_without_progress = 0
                 if isinstance(reply, Done):
                     self._events.worked(reply.cost, reply.trace)
@@ -215,6 +222,9 @@ class Supervisor:
             self._pending_warnings.append(started.warning)
 
     def _on_exit(self, exited: Exited) -> None:
+        if exited.pid in self._retired_pids:
+            self._retired_pids.remove(exited.pid)
+            return
         worker = exited.worker
         self.pids.pop(worker, None)
         activity = self._pool.activity(worker)
@@ -223,8 +233,16 @@ class Supervisor:
             self._on_retirement(worker)
         else:
             self._on_death(exited, activity)
-        if worker in self._renewals:
-            self._pool.submit(Retire(), worker, False)
+            if worker in self._renewals:
+                self._pool.submit(Retire(), worker, False)
+
+    def _renew_if_idle(self, worker: int) -> None:
+        """Start the next worker without waiting for the end of one that has no work left. An exit takes a while."""
+        renewals = self._renewals.get(worker)
+        if not renewals or renewals[0].may_share or worker not in self.pids or worker in self._owners.values():
+            return
+        self._retired_pids.add(self.pids.pop(worker))
+        self._on_retirement(worker)
 
     def _on_retirement(self, worker: int) -> None:
         renewal = self._renewals[worker].popleft()
@@ -234,6 +252,8 @@ class Supervisor:
         self._renewed.add(worker)
         for task in renewal.tasks:
             self._submit_to(worker, task)
+        if worker in self._renewals:
+            self._pool.submit(Retire(), worker, False)
 
     def _on_death(self, exited: Exited, activity: Activity) -> None:
         """Replace a dead worker and send its tasks again, or raise RuntimeError."""

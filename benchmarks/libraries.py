@@ -206,6 +206,8 @@ def timed_run(build, make, workers):
 
 def watched_run(build, make, workers, watcher):
     pipeline = build()
+    gc.collect()  # or what the build has left would be freed during the run, and hide what the loader adds
+    ctypes.CDLL(None).malloc_trim(0)
     watcher.send("begin")
     watcher.recv()
     run_epochs(make, pipeline, workers)

@@ -26,6 +26,11 @@ def jitter():
     time.sleep(random.SystemRandom().random() / 500)
 
 
+def training(loader):
+    """Steps must take time, or no workers would be forked ahead."""
+    return (time.sleep(0.003) or batch for batch in loader)
+
+
 class Holds(data.Dataset):
     """Sample i is ``step(self, i)``, which may change `held`."""
 
@@ -183,11 +188,11 @@ class Collator:
 
 
 def history(make, name, **more):
-    """Three epochs, of which the second is broken off, and the loader."""
+    """Four epochs, of which the second is broken off, and the loader."""
     torch.manual_seed(0)
     dataset, options, _ = STATEFUL[name]()
     loader = make(dataset, **{"batch_size": 4, "shuffle": True, "num_workers": 3, **options, **more})
-    return [epoch(itertools.islice(loader, steps)) for steps in (None, 2, None, None)], loader
+    return [epoch(itertools.islice(training(loader), steps)) for steps in (None, 2, None, None)], loader
 
 
 @pytest.mark.many_cases
@@ -215,7 +220,7 @@ def test_draws_between_epochs_that_spoil_the_prediction_leave_no_trace_in_the_wo
     def counts(make):
         torch.manual_seed(0)
         loader = make(Holds(0, lambda dataset, index: 100 * count(dataset, index) + index), 4, True, num_workers=2)
-        return [(values(loader), torch.rand(draws))[0] for draws in (1, 2, 3, 3, 3, 3, 1)]
+        return [(values(training(loader)), torch.rand(draws))[0] for draws in (1, 2, 3, 3, 3, 3, 1)]
 
     assert counts(unstall.DataLoader) == counts(data.DataLoader)
 
@@ -241,7 +246,7 @@ def test_the_next_epoch_is_loaded_ahead_by_clean_workers(tmp_path):
 
 def test_a_change_in_the_main_process_reaches_workers_that_were_forked_ahead():
     loader = unstall.DataLoader(dataset := Holds(0, count, 8), 4, num_workers=1)
-    assert values(loader) == values(loader) == list(range(1, 9))
+    assert values(training(loader)) == values(training(loader)) == list(range(1, 9))
     dataset.held = 10
     assert values(loader) == list(range(11, 19))
 
@@ -255,7 +260,7 @@ def test_records_edited_out_of_sight_start_clean_each_epoch_and_batches_are_stil
 
     records = [{"visits": 0} for _ in range(size)]
     loader = unstall.DataLoader(Apply(96, slowly(load, 0.005)), 16, num_workers=2)
-    batches = [batch for _ in range(3) for batch in loader]
+    batches = [batch for _ in range(3) for batch in training(loader)]
     assert torch.cat([visits for visits, _ in batches]).unique().tolist() == [1]
     assert max(len(pids.unique()) for _, pids in batches) == 2
     assert "records is too large" in decisions(loader, "assignment")[0]
@@ -301,7 +306,7 @@ def test_a_dead_worker_is_replaced_and_takes_its_turns(tmp_path):
 
     loader = unstall.DataLoader(Holds(0, load), 4, num_workers=2)
     with pytest.warns(UserWarning, match="has been replaced"):
-        assert [values(loader) for _ in range(3)] == [list(range(48))] * 3
+        assert [values(training(loader)) for _ in range(3)] == [list(range(48))] * 3
 
 
 def test_bad_samples_are_skipped():

@@ -65,7 +65,7 @@ class Dispatcher:
         self.scheduler = Scheduler(cost_model, limits_for(factory, self.supervisor.workers), factory.arena.take)
         self._follow_facts()
         self.scheduler.tasks.tie_groups = cursor.stored_seeds.groups
-        self._planner = Planner(self.scheduler, factory, clock)
+        self._planner = Planner(self.scheduler, factory, cost_model, clock)
 
     def is_usable(self) -> bool:
         """Return whether its workers are fit to serve another pass."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from unstall._executor.scheduling.cost_model import CostModel
 from unstall._executor.scheduling.look_ahead import LookAhead, LookAheadFacts, can_skip_prediction, choose_look_ahead
 from unstall._executor.scheduling.scheduler import Scheduler
 from unstall._executor.worker_factory import WorkerFactory
@@ -25,8 +26,11 @@ class Planner:
 
     _origin: PassOrigin  # of the current pass
 
-    def __init__(self, scheduler: Scheduler, factory: WorkerFactory, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, factory: WorkerFactory, cost_model: CostModel, clock: Callable[[], float]
+    ) -> None:
         self._clock = clock
+        self._cost_model = cost_model
         self._scheduler = scheduler
         self._factory = factory
         self._predictor: OrderPredictor | None = None  # it goes on into later passes until it is wrong
@@ -171,6 +175,8 @@ class Planner:
     def may_load_next_pass(self) -> bool:
         """Return whether the next pass is expected to be served from the same factory, and may be before it begins."""
         factory = self._factory
+        if factory.forks_ahead and not self._cost_model.do_steps_take_time():  # it would gain nothing
+            return False
         is_too_old = factory.lifetime.seconds_left(self._clock()) <= 0
         return factory.serves_next_pass_early and not self._stops_at_pass_end and not is_too_old
 

@@ -73,7 +73,7 @@ class SharedExecutor:
             self.begin()
 
         asked_at = dispatcher.clock()
-        self._worker_manager.cost_model.observe_request(asked_at)
+        self._worker_manager.cost_model.observe_request(asked_at, is_first_of_pass=not self._cursor.delivered)
         try:
             batch = self._wait_for_batch(dispatcher)
             if batch is not None:

@@ -320,9 +320,10 @@ def test_no_shared_task_of_the_next_pass_can_reach_a_worker_that_was_not_checked
     assert "dataset.records is too large" in rig.events.reasons("assignment")[0]
 
 
-def test_workers_that_cannot_be_renewed_are_restarted_when_the_pass_begins(make_rig):
-    rig = make_rig()
-    rig.launcher.renews_workers = False
+@pytest.mark.parametrize(("can_renew", "step_seconds"), [(False, 0.1), (True, 0)])
+def test_workers_restart_as_the_pass_begins_if_renewing_cannot_help(make_rig, can_renew, step_seconds):
+    rig = make_rig(step_seconds=step_seconds)
+    rig.launcher.renews_workers = can_renew
     rig.facts = CHANGED
     assert (rig.run_pass(), rig.loaded(1)) == (IN_ORDER, [])
     assert rig.run_pass() == IN_ORDER

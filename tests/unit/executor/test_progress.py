@@ -3,6 +3,7 @@
 The whole loader runs here, on a pool without processes that refuses, dies and answers in any order.
 """
 
+import itertools
 import random
 import warnings
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import unstall
 from unstall._executor import worker_factory
+from unstall._executor.scheduling import cost_model
 from unstall._executor.scheduling.scheduler import Scheduler
 from unstall._transport.messages import CopyFacts, Exited, FirstDraws, Retire, Retry, Started
 from unstall._transport.status import Activity
@@ -46,7 +48,8 @@ class UnrulyPool:
         self.launcher = launcher
         self.draw = launcher.draw
         self.workers = workers
-        self.replies = [Started(worker, worker, None) for worker in range(workers)]
+        self.pids = itertools.count(1)  # no exit is reported with one of these
+        self.replies = [Started(worker, next(self.pids), None) for worker in range(workers)]
         self.tasks = []
         self.lost = []
         self.has_straggler = self.draw.random() < 0.5
@@ -54,7 +57,7 @@ class UnrulyPool:
 
     def start_worker(self, worker, base_seed):
         self.retiring.discard(worker)
-        self.replies.append(Started(worker, worker, None))
+        self.replies.append(Started(worker, next(self.pids), None))
 
     def activity(self, worker):
         return Activity(self.lost, [])
@@ -165,6 +168,7 @@ def test_every_batch_comes_despite_refusals_deaths_and_reloads(options, seed, tr
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* It has been replaced")
         warnings.filterwarnings("ignore", ".* generators have one seed")
+        patch.setattr(cost_model, "_MIN_STEP_SECONDS", 0.0)  # so that workers are forked ahead
         patch.setattr(worker_factory, "_local_launcher", lambda *_: UnrulyLauncher(seed, 0.0, sample_seconds))
         expected = history(options | {"in_order": True})
         patch.setattr(

@@ -52,6 +52,7 @@ _PEAK_BYTES_DECAY = 0.95
 # The workers never rest if a training step takes less than this share of the time that they need for a batch.
 _SATURATED_STEP_SHARE = 0.2
 _STEP_DECAY = 0.8
+_MIN_STEP_SECONDS = 1e-3
 
 # Stragglers
 
@@ -116,6 +117,7 @@ class CostModel:
         self._overrun_seconds = 0.0  # of the worst recent straggler
         self._recent_stragglers = 0.0
         self._step_seconds = 0.0  # the longest recent time from a delivery to the request for the next batch
+        self._usual_step_seconds: float | None = None
         self._delivery_interval: float | None = None
         self._last_delivery: float | None = None
 
@@ -138,10 +140,18 @@ class CostModel:
             self._bytes_outside_rows = _recent_peak(self._bytes_outside_rows, cost.outside_rows)
             self.row_sizes = cost.row_sizes
 
-    def observe_request(self, now: float) -> None:
+    def observe_request(self, now: float, is_first_of_pass: bool = False) -> None:
         """Record that the user has asked for the next batch."""
-        if self._last_delivery is not None:
-            self._step_seconds = max(now - self._last_delivery, self._step_seconds * _STEP_DECAY)
+        if self._last_delivery is None:
+            return
+        seconds = now - self._last_delivery
+        self._step_seconds = max(seconds, self._step_seconds * _STEP_DECAY)
+        if not is_first_of_pass:  # which includes the loader's own start of the pass
+            self._usual_step_seconds = smooth(self._usual_step_seconds, seconds)
+
+    def do_steps_take_time(self) -> bool:
+        """Return whether the user does anything between batches, behind which other work could be hidden."""
+        return (self._usual_step_seconds or 0.0) >= _MIN_STEP_SECONDS
 
     def observe_delivery(self, now: float) -> None:
         """Record that a batch has gone to the user."""

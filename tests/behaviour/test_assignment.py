@@ -9,6 +9,7 @@ import signal
 import time
 import types
 import weakref
+import zipfile
 
 import numpy as np
 import pytest
@@ -129,6 +130,22 @@ class Counted:
     calls = 0
 
 
+class Settings(dict):
+    calls = 0
+
+
+def count_late_in_attribute(dataset, index):
+    return count_in_attribute(dataset, index) if index > 40 or dataset.held.calls else 0
+
+
+def read_on(mode, read):
+    def step(dataset, _index):
+        dataset.held = dataset.held or open(__file__, mode)  # noqa: SIM115
+        return len(read(dataset.held))
+
+    return step
+
+
 def store_id(worker):
     data.get_worker_info().dataset.held = worker
 
@@ -165,6 +182,9 @@ STATEFUL = {
     "rows": lambda: (Holds(np.zeros((48, 999)), edit_row), repeats(), "changes dataset.held,"),
     "long dict": lambda: (Holds(dict.fromkeys(range(-999, 1), 0), count_in_last), {}, "within the dataset"),
     "long array": lambda: (Holds(np.zeros(9999), count_in_last), {}, "within the dataset"),
+    "dict's attribute": lambda: (Holds(Settings(), count_late_in_attribute), {"shuffle": False}, "dataset.held,"),
+    "bytes in sequence": lambda: (Holds(None, read_on("rb", lambda file: file.readline())), {}, "position in a file"),
+    "text in sequence": lambda: (Holds(None, read_on("r", next)), {}, "position in a file"),
     "worker's file": lambda: (Holds(None, read_own_file), {"worker_init_fn": open_own_file}, "worker_init_fn"),
     "worker's variable": lambda: (Holds(0, lambda *_: os.environ["WORKER"]), {"worker_init_fn": set_variable}, "_fn"),
     "iterator": lambda: (Holds(itertools.count(), lambda dataset, _: next(dataset.held)), {}, "advance dataset.held"),
@@ -221,6 +241,18 @@ def test_draws_between_epochs_that_spoil_the_prediction_leave_no_trace_in_the_wo
         torch.manual_seed(0)
         loader = make(Holds(0, lambda dataset, index: 100 * count(dataset, index) + index), 4, True, num_workers=2)
         return [(values(training(loader)), torch.rand(draws))[0] for draws in (1, 2, 3, 3, 3, 3, 1)]
+
+    assert counts(unstall.DataLoader) == counts(data.DataLoader)
+
+
+def test_contents_that_the_slowest_first_batch_edits_are_known_before_any_batch_is_delivered():
+    def load(dataset, index):
+        time.sleep(0.5 * (index == 0))  # the other worker gets to the end of the epoch meanwhile
+        dataset.held[-1] += index % 8 == 1
+        return dataset.held[-1]
+
+    def counts(make):
+        return values(make(Holds(np.zeros(9999), load, 16), 4, num_workers=2))
 
     assert counts(unstall.DataLoader) == counts(data.DataLoader)
 
@@ -291,6 +323,47 @@ def test_assigning_an_equal_value_is_no_change():
     loader = unstall.DataLoader(Holds((48.0, "48"), load), 4, num_workers=2)
     assert values(loader) == values(loader) == list(range(48))
     assert starts(loader) == 1
+
+
+@pytest.mark.parametrize("kind", ["seek", "pread", "archive"])
+def test_a_file_that_is_read_by_position_is_no_change(tmp_path, kind):
+    def by_seek(dataset, index):
+        dataset.held = dataset.held or path.open("rb")
+        dataset.held.seek(index)
+        return dataset.held.read(1)[0]
+
+    def by_pread(dataset, index):
+        dataset.held = dataset.held or path.open("rb")
+        return os.pread(dataset.held.fileno(), 1, index)[0]
+
+    def from_archive(dataset, index):
+        dataset.held = dataset.held or zipfile.ZipFile(tmp_path / "all.zip")
+        return dataset.held.read("bytes")[index]
+
+    path = tmp_path / "bytes"
+    path.write_bytes(bytes(range(48)))
+    with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
+        archive.write(path, "bytes")
+    step = {"seek": by_seek, "pread": by_pread, "archive": from_archive}[kind]
+    loader = unstall.DataLoader(Holds(None, step), 4, num_workers=2)
+    assert values(loader) == values(loader) == list(range(48))
+    assert starts(loader) == 1
+
+
+def test_what_an_older_iterators_workers_see_does_not_hide_the_edits_of_a_newer_ones():
+    def load(dataset, index):
+        record = dataset.held[-1 - index % 4]
+        record["visits"] += len(dataset.held) > 4
+        return record["visits"]
+
+    def newest_epochs(make):
+        loader = make(dataset := Holds([{"visits": 0} for _ in range(4)], load, 4), 4, num_workers=1)
+        older = iter(loader)
+        dataset.held = [{"visits": 0} for _ in range(30_000)]
+        newer = iter(loader)
+        return values(older), values(newer), values(loader), values(loader)
+
+    assert newest_epochs(unstall.DataLoader) == newest_epochs(data.DataLoader)
 
 
 # The other features, where loading changes the dataset
@@ -395,6 +468,49 @@ def test_what_is_drawn_once_is_torchs_and_other_draws_never_repeat(kind, batch_s
     tables, noise = map(torch.cat, zip(*loader, *loader, *loader, strict=True))
     assert tables.unique().tolist() == [expected]
     assert len(noise.unique()) == 3 * 24
+
+
+@pytest.mark.parametrize("kind", GENERATORS)
+def test_a_table_stays_torchs_though_its_generator_also_serves_a_dataset_that_keeps_changing(kind):
+    make, draw = GENERATORS[kind]
+    generator = make(42)
+    loader = unstall.DataLoader(Table(generator, generator, draw, counts=True), 4, True, num_workers=2)
+    tables, noise = map(torch.cat, zip(*loader, *loader, strict=True))
+    assert tables.unique().tolist() == [int(draw(make(42)))]
+    assert len(noise.unique()) == 2 * 24 - 3  # the first sample of each of the four workers has torch's draws
+
+
+class LazyTable:
+    """A transform that fills its table at its first call."""
+
+    table = None
+
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, _index):
+        if self.table is None:
+            self.table = self.generator.randrange(1 << 30)
+        time.sleep(0.002)
+        return self.table, self.generator.randrange(1 << 30)
+
+
+def test_threads_share_torchs_table():
+    loader = unstall.DataLoader(Apply(64, LazyTable(random.Random(42))), 8, True, num_workers=2, threads_per_worker=4)
+    tables, noise = map(torch.cat, zip(*loader, *loader, strict=True))
+    assert tables.unique().tolist() == [random.Random(42).randrange(1 << 30)]
+    assert len(noise.unique()) == 2 * 64
+
+
+def test_something_that_is_set_once_without_a_draw_leaves_every_sample_its_own_seed():
+    def load(dataset, index):
+        if not dataset.held:
+            dataset.name = "opened"
+        return count(dataset, index) and generator.integers(1 << 40)
+
+    generator = np.random.default_rng(0)
+    loader = unstall.DataLoader(Holds(0, load), 4, True, num_workers=2)
+    assert len({*values(loader), *values(loader)}) == 2 * 48
 
 
 def test_a_stored_generator_never_repeats_where_loading_keeps_changing_the_dataset():

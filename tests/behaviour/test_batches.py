@@ -19,6 +19,7 @@ from torchvision import tv_tensors
 
 import unstall
 from unstall import _torch
+from unstall._executor.scheduling.cost_model import CostModel
 from unstall._transport.memory import Mapping
 
 from toys import Apply, decisions, epoch, plain, slowly
@@ -376,14 +377,17 @@ def test_no_memory_for_a_samples_row_fails_its_batch_alone(monkeypatch, on_error
         return ramp(index)
 
     def populate_or_fail(*arguments):
-        if os.environ.get("LATEST") == "21":
+        if os.environ.get("LATEST") == "81":  # late enough for the size of a row to be known
             del os.environ["LATEST"]
             raise MemoryError("used up")
         populate(*arguments)
 
     monkeypatch.setattr(Mapping, "populate", populate_or_fail)
-    batches = iter(unstall.DataLoader(Apply(32, slowly(load, 0.02)), 4, num_workers=2, on_error=on_error))
-    assert [len(next(batches)) for _ in range(5)] == [4] * 5
+    monkeypatch.setattr(CostModel, "is_worth_splitting", lambda *_: True)  # whatever a busy machine measures
+    monkeypatch.setattr(CostModel, "count_parts", lambda *_: 2)
+    loader = unstall.DataLoader(Apply(92, load), 4, num_workers=2, prefetch_factor=2, on_error=on_error)
+    batches = iter(loader)
+    assert [len(next(batches)) for _ in range(20)] == [4] * 20
     with pytest.raises(MemoryError, match="used up"):
         next(batches)
-    assert torch.equal(torch.cat(list(batches)), torch.stack([ramp(index) for index in range(24, 32)]))
+    assert torch.equal(torch.cat(list(batches)), torch.stack([ramp(index) for index in range(84, 92)]))

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,12 @@ def as_key():
     return Holds(lambda dataset, index: dataset.factors[transform] * transform(index), factors={transform: 1})
 
 
+def after_the_lock(dataset, index):
+    with dataset.lock:
+        dataset.calls += 1
+    return through_attribute(dataset, index)
+
+
 ATTRIBUTES = {
     "dataset": lambda: Holds(through_attribute),
     "transform": lambda: Apply(64, Remember()),
@@ -82,6 +89,7 @@ ATTRIBUTES = {
     "global": lambda: Apply(64, lambda index: SHARED(index)),
     "key": as_key,
     "beside a lock": lambda: Holds(lambda dataset, i: dataset.crop(i), crop=Remember(), lock=threading.Lock()),
+    "outside the lock": lambda: Holds(after_the_lock, lock=threading.RLock(), calls=0),
     "Subset": lambda: data.Subset(Holds(through_attribute), range(64)),
 }
 
@@ -96,8 +104,9 @@ def test_each_thread_of_a_worker_has_its_own_value_of_an_attribute_that_loading_
     assert values(loader) == values(loader) == list(range(64))
 
 
-def test_without_workers_the_threads_then_load_one_at_a_time():
-    dataset = Holds(through_attribute)
+@pytest.mark.parametrize("name", ["dataset", "outside the lock"])
+def test_without_workers_the_threads_then_load_one_at_a_time(name):
+    dataset = ATTRIBUTES[name]()
     for _ in range(2):
         with pytest.warns(UserWarning, match=r"is off from here on: loading overwrites dataset\.latest.*num_workers"):
             assert values(threaded(dataset, 0)) == list(range(64))
@@ -116,14 +125,29 @@ def test_what_is_overwritten_only_later_gives_a_warning():
         list(threaded(dataset, 0, sampler=range(128)))
 
 
+def test_it_does_so_after_a_cache_has_grown_for_long():
+    def load(dataset, index):
+        dataset.cache[min(index, 200)] = True
+        if index > 200:
+            return through_attribute(dataset, index)
+        time.sleep(0.005)
+        return index
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match=r"changes dataset\.latest"):
+            list(threaded(Holds(load, cache={}), 0, sampler=range(1 << 14)))
+
+
 def count_under_lock(dataset, index):
     with dataset.lock:
         dataset.calls += 1
         return dataset.crop(dataset.calls)
 
 
-def test_what_a_lock_guards_stays_shared():
-    dataset = Holds(count_under_lock, lock=threading.Lock(), calls=0, crop=Remember())
+@pytest.mark.parametrize("lock", [threading.Lock, threading.RLock, threading.Condition])
+def test_what_a_lock_guards_stays_shared(lock):
+    dataset = Holds(count_under_lock, lock=lock(), calls=0, crop=Remember())
     assert sorted(values(threaded(dataset, 1))) == list(range(1, 65))
 
 

@@ -46,7 +46,7 @@ def test_a_growing_worker_that_keeps_state_stays_and_the_warning_names_the_recor
         dataset.last = index
         return leak(index)
 
-    dataset = Apply(300, load)
+    dataset = Apply(700, load)
     dataset.records = [{"path": f"{index:0200}.jpg"} for index in range(100_000)]
     with pytest.warns(UserWarning, match=r"because loading changes dataset\.last.*dataset\.records.*unstall\.pack"):
         assert len(set(values(unstall.DataLoader(dataset, 4, num_workers=1)))) == 1

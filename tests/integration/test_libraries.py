@@ -157,6 +157,20 @@ def test_the_generator_of_monais_classes_is_seeded():
     assert len(set(rows(0, history(unstall.DataLoader, pipeline)[0]))) == EPOCHS * pipelines.SIZE
 
 
+def test_a_bare_tokenizer_whose_padding_loading_sets_is_a_change():
+    def lengths(make):
+        def load(index):
+            if index % 8 == 1:
+                tokenizer.enable_padding(length=10 + index)
+            return len(tokenizer.encode("word1"))
+
+        tokenizer = pipelines.fast_tokenizer().backend_tokenizer
+        loader = make(Apply(32, load), 4, num_workers=2)
+        return [batch.tolist() for _ in range(EPOCHS) for batch in loader]
+
+    assert lengths(unstall.DataLoader) == lengths(data.DataLoader)
+
+
 # ---- Loaders that the libraries build ----
 
 

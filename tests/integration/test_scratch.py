@@ -13,6 +13,8 @@ import torch
 
 from unstall._inspect import scratch
 from unstall._inspect.scratch import scratch_attributes
+from unstall._inspect.shallow import FORKED_LIMITS, fingerprint_shallow
+from unstall._inspect.snapshot import Snapshot
 
 import pipelines
 
@@ -433,6 +435,17 @@ def test_a_tokenizer_and_its_collator(name, collator):
 
 
 # ---- The table ----
+
+
+def test_a_snapshot_sees_a_new_attribute_beside_the_scratch():
+    import albumentations
+
+    flip = albumentations.HorizontalFlip(p=1)
+    snapshot = Snapshot(fingerprint_shallow([flip], FORKED_LIMITS, hashing=False))
+    flip(image=pipelines.pixels(0))
+    assert not snapshot.changes()
+    flip.calls = 1
+    assert [change.key for change in snapshot.changes()] == ["calls"]
 
 
 def test_every_listed_type_has_a_case():

@@ -115,6 +115,7 @@ class FakePool:
         self.queued = {}  # by the id of the task
         self.replies = []
         self.started = []  # the workers, each as often as it was started
+        self.base_seeds = {}  # by worker, of its latest start
         self.exit_code_at_start = None  # if set, a new worker dies before it says `Started`
         self.closed = False
         self.retiring = set()
@@ -150,6 +151,7 @@ class FakePool:
 
     def start_worker(self, worker, base_seed):
         self.started.append(worker)
+        self.base_seeds[worker] = base_seed
         self._activities.pop(worker, None)
         self.retiring.discard(worker)
         if self.exit_code_at_start is None:

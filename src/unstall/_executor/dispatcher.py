@@ -56,7 +56,6 @@ class Dispatcher:
         self.is_serving = False  # an executor that is still open has begun its pass
         self._cost_model = cost_model
         self._autoscaler = autoscaler
-        self._is_resting = False
         self._notices = Notices(factory)
         # Nothing is loaded beyond the epoch from live data, or by workers that will not stay.
         self._stops_at_epoch_end = factory.inspection.fingerprint.has_shared_memory or not factory.policy.keeps_workers
@@ -75,19 +74,16 @@ class Dispatcher:
         """Return whether the rest of the pass depends on what these very workers have loaded."""
         return self.factory.facts.changed is not None and not self.cursor.finished
 
-    def rest(self) -> None:
+    def schedule_idle_stop(self) -> None:
         """Note that no epoch is under way. The workers then stop by themselves once they are too old to be kept."""
         factory = self.factory
         seconds_left = factory.lifetime.seconds_left(self.clock())
         if factory.policy.keeps_workers and math.isfinite(seconds_left):
-            self._is_resting = True
             self.supervisor.stop_after(max(0.0, seconds_left) + _IDLE_MARGIN_SECONDS)
 
-    def wake(self) -> None:
-        """Take back `rest`, before their age is looked at."""
-        if self._is_resting:
-            self._is_resting = False
-            self.supervisor.stop_after(None)
+    def cancel_idle_stop(self) -> None:
+        """Take back `schedule_idle_stop`, before the workers' age is looked at."""
+        self.supervisor.stop_after(None)
 
     # Serving a pass
 
@@ -95,7 +91,7 @@ class Dispatcher:
         """Serve this cursor from now on, keeping whatever was rightly loaded ahead for it."""
         scheduler = self.scheduler
         planner = self._planner
-        self.wake()
+        self.cancel_idle_stop()
         self.cursor = cursor
         self.is_serving = True
         self._notices.begin_pass(cursor)
@@ -213,7 +209,9 @@ class Dispatcher:
         if facts.changed is not None and not had_changed and not factory.serves_next_pass_early:
             self._planner.drop_later_passes()
             self._withdraw_unneeded_tasks()
-        if factory.takes_turns and not took_turns and self._router.has_shared and not has_refused:
+        # After a refusal it is too late to take turns from the start, unless a first batch is still to be delivered.
+        is_first_round = self._planner.current_pass.number == 0 and self.cursor.delivered < self.supervisor.workers
+        if factory.takes_turns and not took_turns and self._router.has_shared and (is_first_round or not has_refused):
             self._restart_workers(facts.describe(), reloads_all=True)
         self._notices.on_facts(reported)
 
@@ -231,7 +229,7 @@ class Dispatcher:
         number = planner.current_pass.number
         is_done = planner.has_planned_pass(self.cursor) and scheduler.has_finished_pass(number)
         if is_done and planner.may_load_next_pass():
-            self._router.renew_for(planner.next_pass())
+            self._router.renew_for(planner.next_pass_info())
         # In a shared queue, the next pass's tasks could go to a used worker.
         if not self.factory.takes_turns and self._router.workers_used_before(number + 1):
             scheduler.last_open_pass = number

@@ -25,6 +25,8 @@ _FORK_BUDGET_SECONDS = 0.1
 _SPAWN_BUDGET_SECONDS = 1.5
 _MAX_HIDDEN_SECONDS = 0.015  # so much can be read while the first worker starts
 
+TOO_SLOW_TO_CHECK = "the dataset takes longer to check for changes than workers take to start"
+
 
 def default_context() -> Any:
     """Return the multiprocessing context that torch's loader would use."""
@@ -33,13 +35,13 @@ def default_context() -> Any:
     return multiprocessing.get_context(method)
 
 
-class Effort(enum.Enum):
+class DataToRead(enum.Enum):
     """How much of the dataset's large data an inspection reads, and when. Workers are kept only if it reads all."""
 
-    ALL_AT_ONCE = enum.auto()  # so that it can be compared with an earlier inspection
-    ALL_DATA = enum.auto()  # in `finish`, while the workers start
-    QUICK_DATA = enum.auto()  # the same, unless it is plain data that would delay the first batch
-    DRAFT_ONLY = enum.auto()
+    ALL_NOW = enum.auto()  # so that it can be compared with an earlier inspection
+    ALL_WHILE_STARTING = enum.auto()  # in `Inspection.finish`
+    QUICK_WHILE_STARTING = enum.auto()  # the same, unless it is plain data that would delay the first batch
+    NONE = enum.auto()
 
 
 class Inspection:
@@ -49,7 +51,7 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings, effort: Effort) -> None:
+    def __init__(self, settings: Settings, to_read: DataToRead) -> None:
         self.settings = settings
         self.is_finished = False
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
@@ -62,8 +64,8 @@ class Inspection:
             connect()  # before the fingerprint, since it sets environment variables
 
         self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
-        self.fingerprint = self._take_fingerprint(allows_draft=self.forks and effort is not Effort.ALL_AT_ONCE)
-        _skip_data(self.fingerprint, effort)
+        self.fingerprint = self._take_fingerprint(allows_draft=self.forks and to_read is not DataToRead.ALL_NOW)
+        _skip_data(self.fingerprint, to_read)
         self.generator_digests = _digest_generators(self.fingerprint.generators, settings)
         self._modes = thread_modes() if self.forks else ()
 
@@ -148,12 +150,12 @@ class Inspection:
         return pool, settings.on_error, self._shares_tasks, buffer
 
 
-def _skip_data(draft: Fingerprint, effort: Effort) -> None:
-    """Make a draft final, if the effort does not cover what it has passed over."""
+def _skip_data(draft: Fingerprint, to_read: DataToRead) -> None:
+    """Make a draft final, if what it has passed over is not to be read."""
     is_slow_and_plain = draft.passed_over_seconds > _MAX_HIDDEN_SECONDS and not draft.has_passed_over_objects
-    if effort is Effort.DRAFT_ONLY and draft.passed_over_seconds:
-        reason = "the dataset takes longer to check for changes than workers take to start"
-    elif effort is Effort.QUICK_DATA and is_slow_and_plain:
+    if to_read is DataToRead.NONE and draft.passed_over_seconds:
+        reason = TOO_SLOW_TO_CHECK
+    elif to_read is DataToRead.QUICK_WHILE_STARTING and is_slow_and_plain:
         reason = "the dataset takes long to check for changes, which is done only once epochs have proved short"
     else:
         return

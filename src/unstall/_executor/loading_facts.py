@@ -8,6 +8,7 @@ Workers begin in turn, and check their copy of the dataset after each task. No r
 has changed its copy out of turn. So the batches are those of taking turns throughout, whenever the change is found.
 """
 
+import copy
 from collections.abc import Container
 
 from unstall._transport.messages import CopyFacts, FirstDraws
@@ -16,7 +17,8 @@ from unstall._transport.messages import CopyFacts, FirstDraws
 class LoadingFacts:
     """The sum of what workers have reported of one dataset and ``collate_fn``.
 
-    The worker manager keeps it for as long as the loader has those, so that new workers need not find it out again.
+    Each worker factory owns one. It begins as a copy of the last factory's, so that new workers need not find all that
+    out again.
     """
 
     def __init__(self) -> None:
@@ -24,22 +26,27 @@ class LoadingFacts:
         self.changed: str | None = None  # the name of the first thing that loading changed
         self.why_in_turn: str | None = None  # any other way in which a batch depends on its worker
         self.first_draws: FirstDraws | None = None  # None until a worker has looked into them
-        self._generator_ids: list[int] = []  # of those that `first_draws` is about
-        self.has_warned_of_memory = False
-        self.given_warnings: set[str] = set()  # those of the workers
+        self._generators: list[object] = []  # those that `first_draws` is about
+        self._given_warnings: set[str] = set()  # the copies share it
 
-        # Of the dataset as the latest worker factory has it:
-        self.is_current = False  # one of its workers has finished a task
+        self.is_current = False  # a worker of this very factory has finished a task, and so has set the next two
         self.init_may_differ = False
         self.why_unchecked: str | None = None
 
-    def begin_factory(self, generators: list[object]) -> None:
-        """Forget what may not hold for the dataset as it is now, when it stores these generators."""
-        self.is_current = False
-        generator_ids = list(map(id, generators))
-        if generator_ids != self._generator_ids:
-            self._generator_ids = generator_ids
-            self.first_draws = None
+    def for_next_factory(self, generators: list[object]) -> "LoadingFacts":
+        """Return a copy without what may not hold for the dataset as it is now, when it stores these generators."""
+        facts = copy.copy(self)
+        facts.is_current = False
+        if list(map(id, generators)) != list(map(id, self._generators)):
+            facts._generators = generators
+            facts.first_draws = None
+        return facts
+
+    def is_new_warning(self, topic: str) -> bool:
+        """Return True the first time that this is asked of a topic, for all the factories of this dataset."""
+        is_new = topic not in self._given_warnings
+        self._given_warnings.add(topic)
+        return is_new
 
     def add(self, reported: CopyFacts, constant_ids: Container[int]) -> None:
         """Take in one worker's facts. `constant_ids` are those of the containers whose items cannot be edited."""

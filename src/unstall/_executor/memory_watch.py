@@ -39,7 +39,7 @@ class MemoryWatch:
 
         why_not = self._factory.why_workers_are_irreplaceable
         if why_not is not None:
-            if growth >= _MIN_WARNED_GROWTH_BYTES:
+            if growth >= _MIN_WARNED_GROWTH_BYTES and self._growth.has_grown_steadily(worker):
                 self._warn(private_bytes, why_not)
             return
         start_seconds = min(supervisor.start_seconds.values()) + self._cost_model.cold_seconds
@@ -51,10 +51,8 @@ class MemoryWatch:
             self._factory.events.decide("worker-replaced", "its private memory kept growing")
 
     def _warn(self, private_bytes: int, why_not: str) -> None:
-        facts = self._factory.facts
-        if facts.has_warned_of_memory:
+        if not self._factory.facts.is_new_warning("growing memory"):
             return
-        facts.has_warned_of_memory = True
         text = (
             f"A DataLoader worker's private memory has grown to {private_bytes / 1e6:,.0f} MB, and goes on growing. "
             f"It cannot be replaced by a new worker, because {why_not}."

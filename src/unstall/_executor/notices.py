@@ -23,8 +23,7 @@ class Notices:
         """Pass on what a worker has seen, once that has been added to the facts."""
         facts = self._facts
         self._decide("assignment", facts.describe())
-        if reported.warning is not None and reported.warning not in facts.given_warnings:
-            facts.given_warnings.add(reported.warning)
+        if reported.warning is not None and facts.is_new_warning(reported.warning):
             warn_user(reported.warning)
         if self._is_resumed and facts.changed is not None:
             self._is_resumed = False

@@ -180,7 +180,7 @@ class Planner:
         is_too_old = factory.lifetime.seconds_left(self._clock()) <= 0
         return factory.serves_next_pass_early and not self._stops_at_pass_end and not is_too_old
 
-    def next_pass(self) -> PassInfo:
+    def next_pass_info(self) -> PassInfo:
         return self._origin.pass_after(1)
 
     def drop_later_passes(self) -> None:

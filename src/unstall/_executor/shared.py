@@ -93,7 +93,7 @@ class SharedExecutor:
             waited = max(slowest_start, dispatcher.clock() - asked_at)
             dispatcher.factory.lifetime.restart_seconds = self._starting_seconds + waited
         if self._cursor.steps_left == 0 and not dispatcher.carries_state():
-            dispatcher.rest()
+            dispatcher.schedule_idle_stop()
         if batch.bad:
             self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
         opened = self._delivery.open(batch.outcome, batch.slot)
@@ -157,7 +157,7 @@ class SharedExecutor:
         self._dispatcher = None
         if dispatcher is not None and not self._is_taken_over(dispatcher):
             dispatcher.is_serving = False
-            dispatcher.rest()
+            dispatcher.schedule_idle_stop()
 
     def __del__(self, getpid: Callable[[], int] = os.getpid, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # The functions are default arguments because a loader can outlive the modules' globals.

@@ -7,7 +7,7 @@ from time import perf_counter
 from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
-from unstall._executor.inspection import Effort, Inspection
+from unstall._executor.inspection import TOO_SLOW_TO_CHECK, DataToRead, Inspection
 from unstall._executor.lifetime import Lifetime
 from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.scheduling.autoscaler import Autoscaler
@@ -40,8 +40,8 @@ class WorkerManager:
         self._usual_start_reason = _STOPPED_AFTER_ERROR
         self._lifetime: Lifetime | None = None  # of the latest factory
         self._trusts_drafts = True  # of an inspection, until one has been wrong
-        self._is_reading_in_vain = False  # the dataset's large data has been read once, and that did not pay
-        self._facts = LoadingFacts()
+        self._skips_large_data = False  # it has been read once, and that did not pay
+        self._facts = LoadingFacts()  # of the latest factory
         self._facts_subject: tuple[int, ...] = ()  # the ids of the user's objects that they are about
 
         # The factory whose workers stay, and those workers: shared ones have a dispatcher, and others a supervisor.
@@ -57,16 +57,16 @@ class WorkerManager:
         With `limits_age`, old workers are not kept even if nothing is seen to have changed.
         """
         if self._dispatcher is not None:
-            self._dispatcher.wake()
+            self._dispatcher.cancel_idle_stop()
         now = self._clock()
         are_epochs_long = self._lifetime is None or self._lifetime.seconds_left(now) <= 0
         if limits_age and self._factory is not None and are_epochs_long:
             self.release_workers("the workers were old enough for a restart to cost under 1%")
         if self._lifetime is not None and self._lifetime.is_reading_slower_than_restart():
-            self._is_reading_in_vain = True
+            self._skips_large_data = True
             if limits_age and self._factory is not None:
-                self.release_workers("the dataset takes longer to check for changes than workers take to start")
-        inspection = Inspection(settings, self._choose_effort(settings, are_epochs_long))
+                self.release_workers(TOO_SLOW_TO_CHECK)
+        inspection = Inspection(settings, self._choose_data_to_read(settings, are_epochs_long))
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
             if reason is None and self._factory.is_usable():
@@ -76,14 +76,16 @@ class WorkerManager:
         self._lifetime = Lifetime(now, is_limited=not settings.persistent)
         return self._new_factory(inspection, self._lifetime)
 
-    def _choose_effort(self, settings: Settings, are_epochs_long: bool) -> Effort:
+    def _choose_data_to_read(self, settings: Settings, are_epochs_long: bool) -> DataToRead:
         if self._factory is not None or not self._trusts_drafts:
-            return Effort.ALL_AT_ONCE
+            return DataToRead.ALL_NOW
         if settings.persistent:
-            return Effort.ALL_DATA
-        if self._is_reading_in_vain:
-            return Effort.DRAFT_ONLY
-        return Effort.QUICK_DATA if are_epochs_long or settings.persistent is False else Effort.ALL_DATA
+            return DataToRead.ALL_WHILE_STARTING
+        if self._skips_large_data:
+            return DataToRead.NONE
+        if are_epochs_long or settings.persistent is False:
+            return DataToRead.QUICK_WHILE_STARTING
+        return DataToRead.ALL_WHILE_STARTING
 
     def _new_factory(self, inspection: Inspection, lifetime: Lifetime) -> WorkerFactory:
         policy = inspection.choose_policy()
@@ -96,9 +98,9 @@ class WorkerManager:
         subject = tuple(map(id, inspection.user_objects))
         if subject != self._facts_subject:
             self._facts_subject = subject
-            self._is_reading_in_vain = False
+            self._skips_large_data = False
             self._facts = LoadingFacts()
-        self._facts.begin_factory(inspection.fingerprint.generators)
+        self._facts = self._facts.for_next_factory(inspection.fingerprint.generators)
         factory = WorkerFactory(
             inspection, policy, self._facts, lifetime, self._arena, self._events, self.cost_model.round_trips
         )
@@ -121,7 +123,7 @@ class WorkerManager:
         is_confirmed = inspection.finish()
         if has_data_to_read:
             factory.lifetime.reading_seconds = self._clock() - start
-            self._is_reading_in_vain = not inspection.may_keep_workers
+            self._skips_large_data = not inspection.may_keep_workers
         if is_confirmed:
             return True
         self._trusts_drafts = False

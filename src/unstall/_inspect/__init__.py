@@ -3,9 +3,9 @@
 Change detection, from the top down:
 
 - ``fingerprint``: the entry points. Each digests everything that some objects can reach.
-- ``shallow``, ``snapshot``, ``records``: a worker's checks, which touch no records that it does not read.
-- ``scratch``: the attributes that libraries change without harm.
 - ``fields``: the same with a digest for each attribute, for ``cache``.
+- ``shallow``, ``snapshot``, ``records``, ``file_positions``: a worker's checks, which leave unread records alone.
+- ``scratch``: the attributes that libraries change without harm.
 - ``walk``: the queue, the budget and the digest of one walk.
 - ``visits``: what the walk does with each kind of object.
 - ``kinds``: which kind an object is, and whether it is a handle or shared memory.

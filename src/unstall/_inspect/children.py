@@ -109,6 +109,16 @@ def child_values(value: Any) -> Iterable[Any]:
     return attributes.values()
 
 
+def is_globals(value: Any) -> bool:
+    """Whether this is the dict of a module's globals."""
+    return type(value) is dict and "__builtins__" in value
+
+
+def label_of(key: Any) -> str:
+    """A key as a path shows it between brackets. Only a string's or an integer's repr is sure to run no user code."""
+    return repr(key) if type(key) in (str, int) else "..."
+
+
 def named_globals(function: types.FunctionType) -> list[tuple[str, Any]]:
     """The name and value of each global whose name a function mentions, even if only as an attribute."""
     namespace = function.__globals__

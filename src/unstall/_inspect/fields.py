@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
-from unstall._inspect.children import attributes_of
+from unstall._inspect.children import attributes_of, is_globals
 from unstall._inspect.kinds import PRIMITIVES
 from unstall._inspect.visits import VISITS
 from unstall._inspect.walk import MARSHAL_VERSION, Walk
@@ -85,11 +85,10 @@ class _FieldWalk(Walk):
 
     def add_entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         """Give each attribute and each global a field. A mapping's entries are data, and stay in the current one."""
-        is_globals = type(owner) is dict and "__builtins__" in owner
-        if issubclass(type(owner), Mapping) and not is_globals:
+        if issubclass(type(owner), Mapping) and not is_globals(owner):
             super().add_entries(owner, entries)
             return
-        namespace = owner if is_globals else attributes_of(owner)
+        namespace = owner if is_globals(owner) else attributes_of(owner)
         outer_field = self._field
         for name, value in entries:
             field = f"{outer_field}.{name}"

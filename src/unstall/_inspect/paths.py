@@ -22,7 +22,7 @@ class Paths:
     def of_change(self, change: Change) -> str:
         """Name what has changed."""
         is_container = issubclass(type(change.owner), (dict, *children.COLLECTION_TYPES))
-        if type(change.key) is not str or (is_container and not _is_globals(change.owner)):
+        if type(change.key) is not str or (is_container and not children.is_globals(change.owner)):
             return self.of(change.owner)
         return self._of_entry(change.owner, change.key, _MAX_STEPS)
 
@@ -46,13 +46,8 @@ class Paths:
 
     def _of_entry(self, owner: Any, key: Any, steps_left: int) -> str:
         is_closure = type(owner) is types.FunctionType and key in owner.__code__.co_freevars
-        if _is_globals(owner) or is_closure:
+        if children.is_globals(owner) or is_closure:
             return str(key)
         if not issubclass(type(owner), (dict, *children.COLLECTION_TYPES)):
             return f"{self.of(owner, steps_left)}.{key}"
-        label = repr(key) if type(key) in (str, int) else "..."  # another key's repr may be the user's code
-        return f"{self.of(owner, steps_left)}[{label}]"
-
-
-def _is_globals(owner: Any) -> bool:
-    return type(owner) is dict and "__builtins__" in owner
+        return f"{self.of(owner, steps_left)}[{children.label_of(key)}]"

@@ -60,8 +60,7 @@ def _children_with_paths(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     cls = type(value)
     if issubclass(cls, dict) or cls is list or cls is tuple:
         for key, item in itertools.islice(children.keyed_items(value), _MAX_SEARCHED_ITEMS):
-            label = repr(key) if type(key) in (str, int) else "..."  # another key's repr may be the user's code
-            yield f"{path}[{label}]", item
+            yield f"{path}[{children.label_of(key)}]", item
     elif cls is getattr(sys.modules.get("pandas"), "DataFrame", None):
         for label, column in itertools.islice(value.items(), _MAX_SEARCHED_ITEMS):
             if column.dtype == object:

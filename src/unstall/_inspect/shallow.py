@@ -18,6 +18,7 @@ from unstall._inspect.ownership import is_user_module
 from unstall._inspect.scratch import scratch_attributes
 from unstall._inspect.visits import VISITS
 from unstall._inspect.walk import Fingerprint, VisitTable, Walk
+from unstall._util.package import package_of
 
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 # CPython's list ends with the address of its array of items, and the capacity of that array.
@@ -75,7 +76,7 @@ def fingerprint_shallow(
     """Fingerprint a worker's copy of the user's objects. `Walk` describes the options."""
     walk = _ShallowWalk(limits, hashing, baseline, skips_generators)
     walk.run(roots, _VISITS)
-    return walk.found
+    return walk.fingerprint
 
 
 def digest_of_items(items: list[Any]) -> int:
@@ -90,14 +91,14 @@ def digest_of_items(items: list[Any]) -> int:
 class _ShallowWalk(Walk):
     """The walk of one call of `fingerprint_shallow`."""
 
+    fingerprint: ShallowFingerprint
     searches_past_budget = False
 
     def __init__(self, limits: WalkLimits, hashing: bool, baseline: Fingerprint | None, skips_generators: bool) -> None:
         super().__init__(
             limits.seconds, hashing=hashing, in_worker=True, baseline=baseline, skips_generators=skips_generators
         )
-        self.found = ShallowFingerprint()
-        self.fingerprint = self.found
+        self.fingerprint = ShallowFingerprint()
         self._record_bytes_left = limits.record_bytes
         self._array_bytes_left = limits.array_bytes
         self._visited: Any = None
@@ -106,17 +107,17 @@ class _ShallowWalk(Walk):
         self._visited = value
 
     def add(self, value: Any) -> None:
-        count_before = len(self.found.objects)
+        count_before = len(self.fingerprint.objects)
         super().add(value)
-        if len(self.found.objects) > count_before:
-            self.found.parents[id(value)] = self._visited
+        if len(self.fingerprint.objects) > count_before:
+            self.fingerprint.parents[id(value)] = self._visited
 
     def add_entries(self, owner: Any, entries: Iterable[tuple[Any, Any]]) -> None:
         scratch = scratch_attributes(type(owner))
         entries = [(key, value) for key, value in entries if not scratch or key not in scratch]
         is_globals = owner is not self._visited and type(owner) is dict
         if is_globals or issubclass(type(owner), type):
-            self.found.variables += [(owner, name) for name, _ in entries]
+            self.fingerprint.variables += [(owner, name) for name, _ in entries]
         super().add_entries(owner, entries)
 
     def leaves_unread(self, container: Any, length: int) -> bool:
@@ -124,7 +125,7 @@ class _ShallowWalk(Walk):
         if cost.bytes <= self._record_bytes_left or not cost.holds_only_records:
             self._record_bytes_left = max(0.0, self._record_bytes_left - cost.bytes)
             return False
-        self.found.unread.append(container)
+        self.fingerprint.unread.append(container)
         self.tokens.append(length)
         if issubclass(type(container), list):
             self.tokens.append(digest_of_items(container))
@@ -150,5 +151,18 @@ def _visit_wrapper(walk: Walk, wrapper: Any) -> None:
         VISITS[Kind.WRAPPER](walk, wrapper)
 
 
-# Loading cannot edit Arrow's data.
-_VISITS: VisitTable = {**VISITS, Kind.ARROW: Walk.add_by_identity, Kind.WRAPPER: _visit_wrapper}
+def _visit_tokenizer(walk: Walk, tokenizer: Any) -> None:
+    """Padding and truncation count too, unless transformers holds the tokenizer and so sets them for each call."""
+    assert isinstance(walk, _ShallowWalk)
+    VISITS[Kind.TOKENIZER](walk, tokenizer)
+    holder = type(walk.fingerprint.parents[id(tokenizer)])
+    if all(package_of(base.__module__) != "transformers" for base in holder.__mro__):
+        walk.tokens += [repr(tokenizer.padding), repr(tokenizer.truncation)]
+
+
+_VISITS: VisitTable = {
+    **VISITS,
+    Kind.ARROW: Walk.add_by_identity,  # loading cannot edit Arrow's data
+    Kind.TOKENIZER: _visit_tokenizer,
+    Kind.WRAPPER: _visit_wrapper,
+}

@@ -10,7 +10,7 @@ import gc
 import itertools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,11 @@ class Change(NamedTuple):
     key: Any = _ABSENT  # the attribute, entry or variable; absent if it is the owner's contents as a whole
     is_table: bool = False  # the owner is a long container
 
+    @property
+    def place(self) -> tuple[int, Any]:
+        """What two changes have in common if the same thing changed."""
+        return id(self.owner), self.key
+
 
 class Snapshot:
     """The state of the objects that a shallow walk has reached. Whoever took it owns it.
@@ -49,11 +54,15 @@ class Snapshot:
     It does not see edits within large arrays, within the items of long containers, or within compiled objects.
     """
 
-    def __init__(self, fingerprint: ShallowFingerprint) -> None:
+    def __init__(self, fingerprint: ShallowFingerprint, on_handle: Callable[[Any], object] = lambda _: None) -> None:
+        """`on_handle` is called with each handle that is found to have been opened, perhaps more than once."""
+        self._on_handle = on_handle
         self._known = fingerprint.objects
         self._variables = [(owner, namespace_of(owner), name) for owner, name in fingerprint.variables]
         self._owners: list[Any] = []
         self._holders: list[Any] = []  # the dicts, containers and cells that hold the owners' entries
+        # The objects whose attributes are among the variables, each with its attributes and the names that it may have.
+        self._named: list[tuple[Any, dict[str, Any], frozenset[str]]] = []
         self._summarised: list[Any] = []  # the objects that are compared by `_summary_of`
         for value in itertools.islice(fingerprint.objects.values(), _MAX_OBJECTS):
             with contextlib.suppress(Exception):  # the walk has found that it cannot be checked
@@ -68,6 +77,8 @@ class Snapshot:
     def _watch(self, value: Any) -> None:
         cls = type(value)
         kind = kind_of(cls)
+        if issubclass(cls, _CONTAINER_TYPES) and cls.__dictoffset__:
+            self._watch_by_name(value, ignored=frozenset())
         if _needs_summary(value, kind):
             self._summarised.append(value)
         elif kind is Kind.FUNCTION:
@@ -80,15 +91,19 @@ class Snapshot:
             self._watch_attributes(value)
 
     def _watch_attributes(self, value: Any) -> None:
-        attributes = children.attributes_of(value)
         scratch = scratch_attributes(type(value))
         if scratch:
-            self._variables += [(value, attributes, name) for name in attributes if name not in scratch]
+            self._watch_by_name(value, ignored=scratch)
             return
         self._owners.append(value)
-        self._holders.append(attributes)
+        self._holders.append(children.attributes_of(value))
         if hasattr(type(value), "__slots__"):
             self._holders.append(value)
+
+    def _watch_by_name(self, value: Any, ignored: frozenset[str]) -> None:
+        attributes = children.attributes_of(value)
+        self._variables += [(value, attributes, name) for name in attributes if name not in ignored]
+        self._named.append((value, attributes, ignored.union(attributes)))
 
     def _read_variables(self) -> list[Any]:
         return [namespace.get(name, _ABSENT) for _, namespace, name in self._variables]
@@ -104,6 +119,10 @@ class Snapshot:
             changes += self._changed_entries()
             if not changes:
                 self._referents = referents
+        for owner, attributes, names in self._named:
+            if not names.issuperset(attributes):
+                added = {name: value for name, value in attributes.copy().items() if name not in names}
+                changes += [Change(owner, name) for name, value in added.items() if self._differ(_ABSENT, value)]
         summaries = list(map(_summary_of, self._summarised))
         if summaries != self._summaries:
             compared = zip(self._summarised, self._summaries, summaries, strict=True)
@@ -135,7 +154,10 @@ class Snapshot:
         if type(old) is tuple and type(new) is tuple and len(old) == len(new):
             return any(map(self._differ, old, new))
         is_new_value = (old is None or old is _ABSENT) and id(new) not in self._known
-        return not (is_new_value and kinds.looks_like_handle(new, self._known))
+        if is_new_value and kinds.looks_like_handle(new, self._known):
+            self._on_handle(new)
+            return False
+        return True
 
 
 def entries_of(owner: Any) -> dict[Any, Any]:

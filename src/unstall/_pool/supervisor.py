@@ -91,6 +91,7 @@ class Supervisor:
         self._renewed: set[int] = set()  # those of `starting` that follow a retired worker
         self._retired_pids: set[int | None] = set()  # of the workers that were replaced before they had ended
         self._requested_at = dict.fromkeys(self.starting, time.time())  # by worker, when its start was asked for
+        self._base_seeds: dict[int, int] = {}  # by worker, of those that were not started with the pool
         self._crash_tracker = CrashTracker(config)
         self._failed_starts: Counter[int] = Counter()  # by worker
         self._deaths_without_progress = 0
@@ -204,6 +205,7 @@ class Supervisor:
 
     def _start_worker(self, worker: int, base_seed: int) -> None:
         self._requested_at[worker] = time.time()
+        self._base_seeds[worker] = base_seed
         self._pool.start_worker(worker, base_seed)
         self.starting.add(worker)
 
@@ -278,7 +280,7 @@ class Supervisor:
         poisoned = self._crash_tracker.record_death(positions, self._tasks, cause)
         if poisoned:
             self._deaths_without_progress = 0
-        self._start_worker(worker, self.base_seed)
+        self._start_worker(worker, self._base_seeds.get(worker, self.base_seed))
         for task_id in self._lost_tasks(worker, activity.tasks):
             self._send_again(self._tasks[task_id], worker, poisoned)
         self._events.decide("worker-replaced", message)

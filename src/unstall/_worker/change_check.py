@@ -4,11 +4,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from unstall._inspect.file_positions import FilePositions
 from unstall._inspect.kinds import Kind, kind_of
 from unstall._inspect.paths import Paths
 from unstall._inspect.records import RecordCheck
 from unstall._inspect.shallow import ShallowFingerprint, WalkLimits, fingerprint_shallow
-from unstall._inspect.snapshot import Snapshot
+from unstall._inspect.snapshot import Change, Snapshot
 from unstall._transport.messages import Collate, CopyFacts, LoadTask, TaskHeader, WorkerConfig
 
 _UNNAMED_CHANGE = "something within the dataset"
@@ -20,7 +21,7 @@ class ChangeCheck:
 
     There are three comparisons:
 
-    - after every task, a quick one that sees assignments;
+    - after every task, a quick one that sees assignments, and files that are read in sequence;
     - after the first task, one of the records that it has read;
     - then too, and before a sample may be loaded a second time, one of all the contents that are cheap to read. A new
       `attempt` in a task's header says when that is.
@@ -33,11 +34,13 @@ class ChangeCheck:
     ) -> None:
         """`roots` has the user's objects by name, the dataset first. `baseline` is their first fingerprint."""
         self.attempt: int | None = None  # the one that the worker is in; None before its first task
+        self.first_changes: list[Change] = []  # all that the quick comparison saw, when it first saw any
         self._roots = roots
         self._config = config
         self._baseline = baseline
         self._paths = Paths(baseline, list(roots.items()))
-        self._snapshot = Snapshot(baseline)
+        self._file_positions = FilePositions(baseline)
+        self._snapshot = Snapshot(baseline, on_handle=self._file_positions.add_opened)
         self._record_check: RecordCheck | None = None
         self._has_reported = False
         self.facts = CopyFacts(
@@ -101,9 +104,11 @@ class ChangeCheck:
     def has_changed(self) -> bool:
         """Make the quick comparison. Once the answer is yes, it stays so."""
         if self.facts.changed is None:
-            changes = self._snapshot.changes()
-            if changes:
-                self.note_change(self._paths.of_change(changes[0]))
+            self.first_changes = self._snapshot.changes()
+            if self.first_changes:
+                self.note_change(self._paths.of_change(self.first_changes[0]))
+            elif self._file_positions.has_any_moved():
+                self.note_change("the position in a file that stays open")
         return self.facts.changed is not None
 
     def note_change(self, name: str) -> None:

@@ -21,7 +21,7 @@ from unstall._transport.messages import (
 from unstall._transport.status import BATCH, COLLATING, IDLE, POSITION, TASK
 from unstall._worker.change_check import ChangeCheck
 from unstall._worker.fetching.threads import Preload
-from unstall._worker.first_draws import find_first_draws, load_first_sample
+from unstall._worker.first_draws import find_first_draws, load_first_sample, needs_warm_up
 from unstall._worker.tasks.collate import collate
 from unstall._worker.tasks.context import PAUSE_EVERY_SECONDS, RunUrgentTasks, TaskContext
 from unstall._worker.tasks.load_batches import load_batches
@@ -46,6 +46,7 @@ class Runner:
         self._run_urgent_tasks = run_urgent_tasks
         self._applied_header: TaskHeader | None = None  # what the seeder and ``get_worker_info()`` are set up for
         self._is_warm = False
+        self._needs_warm_up = needs_warm_up(worker)
         self._was_unchanged = True  # the dataset, as of the end of the last task
         self._cpu_at_last_reply = process_time()
 
@@ -82,6 +83,7 @@ class Runner:
             return None
         assert task.header is not None
         assert worker.seeder is not None
+        self._warm_up_once(task)
         self._apply_header(task.header)
         # Threads share the generators, so this only keeps different workers, ranks and epochs apart.
         worker.seeder.seed("spare", ~task.id, (task.id, 0))
@@ -123,24 +125,26 @@ class Runner:
         worker = self._worker
         assert task.header is not None
         assert worker.seeder is not None
-        first_draws = worker.config.first_draws
-        if not self._is_warm and first_draws is not None and first_draws.warms_up:
-            load_first_sample(worker, task)
-        was_unchanged = self._was_unchanged
+        self._warm_up_once(task)
         reply = self._make_reply(task, preload)
+        used_generators = worker.seeder.take_used()
         facts = change_check.end_task()
-        self._was_unchanged = change_check.facts.changed is None
         if facts is None:
-            worker.seeder.take_used()
             return reply
 
         reply = reply._replace(facts=facts)
-        is_first_change = was_unchanged and not self._was_unchanged
-        if is_first_change and first_draws is None and task.header.in_turn and isinstance(reply, Done):
-            found = find_first_draws(worker, task, lambda: self._make_reply(task, None))
-            return reply._replace(first_draws=found)
-        worker.seeder.take_used()
+        if self._was_unchanged and facts.changed is not None:
+            self._was_unchanged = False
+            if used_generators and isinstance(reply, Done):
+                found = find_first_draws(worker, task, used_generators, lambda: self._make_reply(task, None))
+                reply = reply._replace(first_draws=found)
+            worker.seeder.stop_noting_use()
         return reply
+
+    def _warm_up_once(self, task: LoadTask) -> None:
+        if self._needs_warm_up:
+            self._needs_warm_up = False
+            load_first_sample(self._worker, task)
 
     def _make_reply(self, task: Task, preload: Preload | None) -> Done | Retry:
         worker = self._worker

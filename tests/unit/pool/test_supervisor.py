@@ -8,10 +8,10 @@ from unstall._pool import supervisor as supervisor_module
 from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
 from unstall._rng.seeds import PassInfo
 from unstall._transport.failure import Failure
-from unstall._transport.messages import BatchSpec, LoadBatches, Retry, Started, TaskHeader
+from unstall._transport.messages import BatchSpec, Exited, LoadBatches, Retry, Started, TaskHeader
 from unstall._transport.status import COLLATING
 
-from fakes import KILLED, FakeClock, FakeEvents, FakePool, Submission, finish
+from fakes import FIRST_PID, KILLED, FakeClock, FakeEvents, FakePool, Submission, finish
 
 pytestmark = pytest.mark.filterwarnings("ignore:DataLoader worker .* has been replaced")
 
@@ -114,6 +114,17 @@ def test_a_dead_worker_is_replaced_and_only_its_task_is_sent_again():
     assert rig.pool.started == [0, 1, 1]
     sent_again = FIRST._replace(header=HEADER._replace(poisoned={}))
     assert rig.pool.submissions[2:] == [Submission(sent_again, worker=1, urgent=False)]
+
+
+def test_a_renewed_worker_that_dies_is_replaced_with_its_own_seed():
+    rig = Rig().start()
+    rig.supervisor.renew(0, base_seed=7, may_share=False)
+    rig.pool.replies.append(Exited(0, FIRST_PID, 0))
+    rig.supervisor.collect()
+    rig.pool.kill(0)
+    with pytest.warns(UserWarning, match="has been replaced"):
+        rig.supervisor.collect()
+    assert (rig.pool.started, rig.pool.base_seeds) == ([0, 1, 0, 0], {0: 7, 1: 0})
 
 
 def test_a_task_that_was_answered_just_before_the_death_is_not_sent_again():

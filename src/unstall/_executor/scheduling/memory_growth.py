@@ -12,6 +12,8 @@ _REGROWN_SHARE = 0.8
 _EARLY_LIFE_SHARE = 0.25
 # A worker that has become this much quicker is filling a cache, which a new one would have to fill again.
 _CACHE_SPEED_UP = 1.25
+# An import, or a first large batch, makes a worker larger in one or two steps. A leak does so again and again.
+_MIN_STEADY_RISES = 4
 _MIN_AGE_STEP = 1.05  # readings that are closer in age are kept as one, the larger
 
 
@@ -72,6 +74,17 @@ class MemoryGrowth:
         if reading.private_bytes > _REGROWN_SHARE * predecessor.private_bytes:
             del self._predecessors[worker]
             self._patience *= 2
+
+    def has_grown_steadily(self, worker: int) -> bool:
+        """Return whether several readings have each found the worker clearly larger than all before."""
+        first, *later = self._readings[worker]
+        largest = first.private_bytes
+        rises = 0
+        for reading in later:
+            if reading.private_bytes >= largest + _MIN_GROWTH_BYTES:
+                largest = reading.private_bytes
+                rises += 1
+        return rises >= _MIN_STEADY_RISES
 
     def is_worth_replacing(self, worker: int, age: float, start_seconds: float) -> bool:
         """Return whether a growing worker of this age is to be replaced, if a new one takes `start_seconds`."""

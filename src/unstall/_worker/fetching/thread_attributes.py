@@ -23,12 +23,12 @@ def begin_loading_thread() -> None:
 class _ThreadAttribute(NotInspected):
     """One attribute of one class. For all but the `owners` it is an ordinary one."""
 
-    def __init__(self, cls: type, name: str) -> None:
+    def __init__(self, name: str, inherited: Any) -> None:
         self.owners: dict[int, Any] = {}  # by id. They are kept, so that their ids are not used again
         self.on_write: dict[int, Callable[[], None]] = {}  # by the id of an owner, until its first write
         self.copied: set[int] = set()  # the ids of the owners whose value is a container that calls edit
         self._name = name
-        self._default = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _ABSENT)
+        self._default: Any = inherited._default if type(inherited) is _ThreadAttribute else inherited
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
         value = self._default
@@ -72,14 +72,12 @@ def separate_for_threads(owner: Any, name: str, on_write: Callable[[], None] | N
     and each thread also gets its own copy of a dict that is there.
     """
     cls = type(owner)
-    inherited = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    inherited = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _ABSENT)
     attribute = vars(cls).get(name)
     if type(attribute) is not _ThreadAttribute:
         if hasattr(type(inherited), "__get__") and type(inherited) is not _ThreadAttribute:  # a slot or a property
             return False
-        attribute = _ThreadAttribute(cls, name)
-        if type(inherited) is _ThreadAttribute:
-            attribute._default = inherited._default
+        attribute = _ThreadAttribute(name, inherited)
         try:
             type.__setattr__(cls, name, attribute)
         except TypeError:  # a built-in class

@@ -11,29 +11,32 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from unstall._inspect import children, kinds
+from unstall._inspect import kinds
 from unstall._inspect.kinds import Kind, kind_of
 from unstall._inspect.ownership import is_core_module
 from unstall._inspect.paths import Paths
 from unstall._inspect.scratch import scratch_attributes
 from unstall._inspect.shallow import FORKED_LIMITS, fingerprint_shallow
-from unstall._inspect.snapshot import Change, Snapshot, entries_of
-from unstall._inspect.visits.containers import MAX_SHORT_LENGTH
+from unstall._inspect.snapshot import Change, Snapshot
 from unstall._util.lengths import length_or_zero
+from unstall._worker.fetching.lock_check import LockCheck, holds_lock
 from unstall._worker.fetching.thread_attributes import separate_for_threads
-from unstall._worker.handles import LOCK_TYPES, warning_for_threads
+from unstall._worker.handles import warning_for_threads
 
 _FIRST_CALLS = 3  # the first may store the very value that was there
 _MAX_FIRST_CALLS_SECONDS = 1.0  # the other threads wait no longer, since those samples may be waiting for them
 _MAX_BUFFER_BYTES = 16 << 20  # of the arrays whose contents the first calls compare, together
-_MAX_REVIEWS = 16  # of those that find a change. Each costs a new snapshot
-_GUARD_TYPES = (*LOCK_TYPES, threading.Condition)
+# A review that finds a change costs a new snapshot, and a growing cache makes each find one. So after this many, each
+# is followed by a pause that is so many times as long as it took.
+_REVIEWS_WITHOUT_PAUSE = 16
+_PAUSE_FACTOR = 100
 _ADVICE = "Keep it in a local variable or a threading.local, or guard it with a lock that the same object holds."
 
 
@@ -52,7 +55,9 @@ class ThreadGuard:
         self._is_serial = False
         self._turn = threading.Lock()  # held to load, if they must load one at a time
         self._changed_once: set[tuple[int, Any]] = set()  # the owner's id and the key of each place
-        self._reviews_left = _MAX_REVIEWS
+        self._lock_check = LockCheck()
+        self._reviews = 0  # that have found a change
+        self._next_review_at = 0.0
         self._look_again()
         self._had_file_warning = warning_for_threads(self._fingerprint) is not None
         self._protect_transforms()
@@ -72,7 +77,8 @@ class ThreadGuard:
         """Wait until this thread may call the dataset, and hold that right for one call."""
         if self._first_calls_left and self._take_first_call():
             try:
-                yield
+                with self._lock_check.tracing(self._fingerprint.objects.values()):
+                    yield
             finally:
                 self._end_first_call()
             return
@@ -107,14 +113,18 @@ class ThreadGuard:
         for buffer_id, digest in buffers.items():
             if digest != self._buffers.get(buffer_id, digest):
                 changes.append(Change(self._fingerprint.objects[buffer_id]))
+        self._changed_once |= self._lock_check.unguarded
         for change in self._overwritten(changes):
             self._protect(change)
+        for change in filter(self._lies_beside_lock, changes):
+            self._lock_check.watch(change)
         if changes:
             self._look_again()
             buffers = self._digest_buffers()
         self._buffers = buffers
         # After two calls that have changed nothing, a third would show no more.
-        is_last = self._first_calls_left == 1 or (self._first_calls_left == 2 and not self._changed_once)
+        has_changed = bool(self._changed_once or self._lock_check.watched)
+        is_last = self._first_calls_left == 1 or (self._first_calls_left == 2 and not has_changed)
         if is_last:
             self._end_first_calls()
         else:
@@ -142,7 +152,8 @@ class ThreadGuard:
 
     def review(self) -> None:
         """Deal with what loading has turned out to overwrite after all. The owner calls it between batches."""
-        if self._first_calls_left or self._is_serial or not self._reviews_left:
+        start = perf_counter()
+        if self._first_calls_left or self._is_serial or start < self._next_review_at:
             return
         changes = self._snapshot.changes()
         if not changes:
@@ -155,14 +166,16 @@ class ThreadGuard:
             )
             if self._is_serial:
                 self.warning += " The threads now load one sample at a time."
-        self._reviews_left -= 1
         self._snapshot = Snapshot(self._fingerprint)
+        self._reviews += 1
+        if self._reviews > _REVIEWS_WITHOUT_PAUSE:
+            self._next_review_at = start + _PAUSE_FACTOR * (perf_counter() - start)
 
     # Telling what is overwritten, and protecting it
 
     def _overwritten(self, changes: list[Change]) -> list[Change]:
         """Return those of one look's changes that an earlier look has seen too, and that threads cannot share."""
-        by_place = {(id(change.owner), change.key): change for change in changes if not self._can_share(change)}
+        by_place = {change.place: change for change in changes if not self._can_share(change)}
         repeated = [change for place, change in by_place.items() if place in self._changed_once]
         self._changed_once |= by_place.keys()
         return repeated
@@ -174,8 +187,12 @@ class ThreadGuard:
             return True
         if issubclass(type(owner), np.ndarray | torch.Tensor) and self._has_a_row_for_each_sample(owner):
             return True
+        return self._lies_beside_lock(change) and change.place not in self._lock_check.unguarded
+
+    def _lies_beside_lock(self, change: Change) -> bool:
+        owner = change.owner
         while owner is not None:
-            if _holds_lock(owner):
+            if holds_lock(owner):
                 return True
             owner = self._fingerprint.parents.get(id(owner))
         return False
@@ -230,15 +247,8 @@ class ThreadGuard:
             self.warning += " With num_workers of 1 or more, each thread gets its own value of an attribute."
 
 
-def _holds_lock(owner: Any) -> bool:
-    if children.stored_length(owner) > MAX_SHORT_LENGTH:
-        return False
-    parts = vars(owner) if issubclass(type(owner), type) else entries_of(owner)
-    return any(type(part) in _GUARD_TYPES for part in parts.values())
-
-
 def _is_transform(value: Any) -> bool:
-    return kind_of(type(value)) is Kind.ATTRIBUTES and callable(value) and not _holds_lock(value)
+    return kind_of(type(value)) is Kind.ATTRIBUTES and callable(value) and not holds_lock(value)
 
 
 def _assigned_attributes(cls: type) -> set[str]:

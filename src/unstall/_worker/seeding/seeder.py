@@ -36,6 +36,8 @@ _WORTH_PARKING_SECONDS = 5e-3
 _STATE_READERS = ("initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate", "bit_generator", "spawn")
 
 Outcome = tuple[int, int]  # the id of a task, and the position of a batch or a sample in its reply
+# By the position of each stored generator that was used, its state at the end of the first call that used it.
+GeneratorUse = dict[int, object]
 
 
 def seed_as_torch(base_seed: int, worker_id: int) -> None:
@@ -75,7 +77,7 @@ class Seeder:
             threaded: Whether threads load the samples. They use the generators at any moment, so none is then lazy or
                 parked, and ties are not checked.
             first_draws: Says which stored generators to leave as they are until their first use. With None, the
-                seeder notes which ones each task uses, for `take_used`.
+                seeder notes which ones are used by the tasks that are in turn, for `take_used`.
             has_dataset_changed: Nothing is parked once this is true, since a task could then not be done again.
         """
         self.surprises = 0  # how often a parked generator was found to have moved
@@ -100,8 +102,9 @@ class Seeder:
                 self._eager.append(entry.seeded)
 
         self._positions = {entry.seeded: position for position, entry in enumerate(stored)}
-        self._used: set[int] = set()
-        self._notes_use = first_draws is None and not threaded
+        self._used: GeneratorUse = {}
+        self._may_note_use = first_draws is None and not threaded
+        self._notes_use = False
         self._noted: list[SeededGenerator] = []  # the eager ones whose use is being noted
         self._eager_states: dict[SeededGenerator, object] = {}  # of those, as the latest call got them
         self._has_dataset_changed = has_dataset_changed
@@ -132,7 +135,8 @@ class Seeder:
         """Take the pass and the ties for the calls that follow from a task's header."""
         self._end_call()
         self._noted = []
-        if self._notes_use and header.in_turn:
+        self._notes_use = self._may_note_use and header.in_turn
+        if self._notes_use:
             self._noted = [seeded for seeded in self._eager if seeded in self._positions]
         if header.seed_all and (self._parked or self._on_trial):
             if any(reference.original_has_moved() for reference in self._parked):
@@ -153,7 +157,7 @@ class Seeder:
         of `Purpose` are a stored format.
         """
         # This runs for each sample, so it makes no call that it can do without.
-        if self._on_trial or self._triggered or self._tied_eager or self._noted:
+        if self._on_trial or self._triggered or self._tied_eager or self._noted or self._unseeded:
             self._end_call()
         self._call = (purpose, position)
         self._outcome = outcome
@@ -180,18 +184,30 @@ class Seeder:
         if any(reference.original_has_moved() for reference in self._parked):
             self.surprises += 1
             self._stop_parking()
-        if self._unseeded:
-            self._begin_seeding_used()
         if not self._tie_uses:
             return None
         positions = [position for task_id, position in self._tie_uses if task_id == task]
         return {position: self._tie_uses.pop((task, position)) for position in positions}
 
-    def take_used(self) -> set[int]:
-        """Return the positions of the stored generators that calls have used since this was last asked."""
+    def take_used(self) -> GeneratorUse:
+        """Return the stored generators that calls have used since this was last asked."""
         used = self._used
-        self._used = set()
+        self._used = {}
         return used
+
+    def stop_noting_use(self) -> None:
+        self._may_note_use = False
+        self._notes_use = False
+        self._noted = []
+
+    def _note_use(self) -> None:
+        """Note which stored generators the latest call has used."""
+        moved = [seeded for seeded, state in self._eager_states.items() if comparable_state(seeded.generator) != state]
+        self._eager_states = {}
+        for seeded in (*self._triggered, *moved):
+            position = self._positions[seeded]
+            if position not in self._used:
+                self._used[position] = comparable_state(seeded.generator)
 
     def _begin_seeding_used(self) -> None:
         for seeded, state in list(self._unseeded.items()):
@@ -208,8 +224,6 @@ class Seeder:
 
     def _on_first_use(self, seeded: SeededGenerator) -> None:
         self._triggered.append(seeded)
-        if self._notes_use:
-            self._used.add(self._positions[seeded])
         self._ties.note_use(seeded)
         self._seed_for_call(seeded)
 
@@ -222,10 +236,10 @@ class Seeder:
         """Record what the latest call did with the generators, and arm again the lazy ones that it used."""
         outcome = self._outcome
         self._outcome = None
-        while self._eager_states:
-            seeded, state = self._eager_states.popitem()
-            if comparable_state(seeded.generator) != state:
-                self._used.add(self._positions[seeded])
+        if self._notes_use:
+            self._note_use()
+        if self._unseeded:
+            self._begin_seeding_used()
         if outcome is not None and self._on_trial:
             self._end_trial_call()
         if outcome is not None and (self._triggered or self._tied_eager):

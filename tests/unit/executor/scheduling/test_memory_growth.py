@@ -43,3 +43,15 @@ def test_replacing_waits_longer_once_a_new_worker_has_regrown_at_once():
     growth = MemoryGrowth()
     assert first_replacement(growth, lambda age: 40 * MB * age) == 5
     assert first_replacement(growth, lambda age: 200 * MB + 40 * MB * age) == 10
+
+
+def test_growth_is_steady_only_if_it_comes_in_several_steps():
+    def is_steady(megabytes):
+        growth = MemoryGrowth()
+        for age, size in enumerate(megabytes, start=1):
+            growth.observe(0, age, size * MB, batch_bytes=0)
+        return growth.has_grown_steadily(0)
+
+    assert not is_steady([100, 250, 410, 412, 411, 415])  # an import
+    assert not is_steady([100, 300, 100, 300, 100, 300, 100, 300])
+    assert is_steady(range(100, 250, 10))

@@ -220,12 +220,10 @@ def watch_memory(run):
     run.recv()
     before = megabytes()
     run.send("ready")
-    samples = [before, before]
+    samples = [before]
     while not run.poll(SECONDS_BETWEEN_SAMPLES):
-        with contextlib.suppress(OSError, KeyError, psutil.Error):  # a worker has just ended
-            samples.append(megabytes())
-    # Shared pages count twice in a sample during which a process ends, so a peak must last for two.
-    run.send(max(map(min, itertools.pairwise(samples))) - before)
+        samples.append(megabytes())
+    run.send(max(samples) - before)
 
 
 @contextlib.contextmanager

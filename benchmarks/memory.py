@@ -7,6 +7,7 @@ in this machine is left out.
 """
 
 import argparse
+import contextlib
 import gc
 import multiprocessing
 import re
@@ -47,11 +48,26 @@ def records(count):
 
 def megabytes():
     """Of the benchmark's processes. Shared memory is the machine's total: a queued batch is in no process's."""
-    me, total = psutil.Process().parent(), psutil.virtual_memory().shared
-    for process in [me, *me.children(recursive=True)]:
+    me = psutil.Process().parent()
+    while True:
+        sizes = {process: anonymous_bytes(process) for process in [me, *me.children(recursive=True)]}
+        # If one has ended since it was read, the others may have counted its share of their pages again.
+        if all(has_memory(process) for process, size in sizes.items() if size):
+            return (psutil.virtual_memory().shared + sum(sizes.values())) / 1e6
+
+
+def anonymous_bytes(process):
+    """A shared page is divided among those that share it."""
+    with contextlib.suppress(ProcessLookupError, FileNotFoundError):
         sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
-        total += 1024 * int(sizes["Pss_Anon"])
-    return total / 1e6
+        return 1024 * int(sizes["Pss_Anon"])
+    return 0
+
+
+def has_memory(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.memory_info().rss > 0
+    return False
 
 
 def free_megabytes():

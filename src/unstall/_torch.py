@@ -4,6 +4,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -163,9 +164,16 @@ def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
+def ignoring_tensor_subclasses() -> AbstractContextManager[None]:
+    """Within this, no subclass's ``__torch_function__`` runs. MONAI's makes even reading a shape slow."""
+    context: AbstractContextManager[None] = torch._C.DisableTorchFunctionSubclass()
+    return context
+
+
 def tensor_version(tensor: torch.Tensor) -> int:
     """Return how often torch has edited the tensor in place. It does not count that for an inference tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+    with ignoring_tensor_subclasses():
+        return 0 if tensor.is_inference() else tensor._version
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[str, tuple[torch.Tensor, ...], tuple[int, ...], bool] | None:

@@ -19,7 +19,7 @@ from torchvision import tv_tensors
 
 import unstall
 from unstall import _torch
-from unstall._executor.scheduling.cost_model import CostModel
+from unstall._executor.scheduling.sizing import Sizing
 from unstall._transport.memory import Mapping
 
 from toys import Apply, decisions, epoch, plain, slowly
@@ -383,8 +383,8 @@ def test_no_memory_for_a_samples_row_fails_its_batch_alone(monkeypatch, on_error
         populate(*arguments)
 
     monkeypatch.setattr(Mapping, "populate", populate_or_fail)
-    monkeypatch.setattr(CostModel, "is_worth_splitting", lambda *_: True)  # whatever a busy machine measures
-    monkeypatch.setattr(CostModel, "count_parts", lambda *_: 2)
+    monkeypatch.setattr(Sizing, "should_split", lambda *_: True)  # whatever a busy machine measures
+    monkeypatch.setattr(Sizing, "count_parts", lambda *_: 2)
     loader = unstall.DataLoader(Apply(92, load), 4, num_workers=2, prefetch_factor=2, on_error=on_error)
     batches = iter(loader)
     assert [len(next(batches)) for _ in range(20)] == [4] * 20

@@ -1,6 +1,7 @@
 """Workers are replaced when they grow, are not kept when they are old, and stop when they are idle."""
 
 import ctypes
+import math
 import os
 import random
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 import unstall
-from unstall._executor import dispatcher, lifetime
+from unstall._executor import dispatcher, inspection, lifetime
 from unstall._executor.scheduling import memory_growth
 
 from toys import Apply, decisions, descendants, pid, values, wait_until
@@ -120,6 +121,19 @@ def test_slow_data_is_checked_only_once_epochs_have_proved_short():
     assert [values(loader) for _ in range(4)] == [[44, 44]] * 4
     assert ["proved short" in reason for reason in decisions(loader, "workers-started")] == [True, True]
     paths[1] = "x"
+    assert values(loader) == [44, 1]
+
+
+@linux_only
+@pytest.mark.parametrize(("restart_per_price", "is_read"), [(0, True), (math.inf, False)])
+def test_editable_records_are_read_only_if_a_restart_takes_far_longer(monkeypatch, restart_per_price, is_read):
+    monkeypatch.setattr(inspection, "_MIN_RESTART_PER_RECORD_PRICE", restart_per_price)
+    monkeypatch.setattr(lifetime.Lifetime, "is_reading_slower_than_restart", lambda _: False)
+    records = [{"path": f"{index:040}.jpg"} for index in range(60_000)]
+    loader = unstall.DataLoader(Apply(2, lambda index: len(records[index]["path"])), num_workers=1)
+    assert [values(loader) for _ in range(3)] == [[44, 44]] * 3
+    assert (inspection.TOO_SLOW_TO_CHECK in decisions(loader, "workers-started")) != is_read
+    records[1]["path"] = "x"
     assert values(loader) == [44, 1]
 
 

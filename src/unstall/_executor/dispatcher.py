@@ -209,9 +209,9 @@ class Dispatcher:
         if facts.changed is not None and not had_changed and not factory.serves_next_pass_early:
             self._planner.drop_later_passes()
             self._withdraw_unneeded_tasks()
-        # After a refusal it is too late to take turns from the start, unless a first batch is still to be delivered.
-        is_first_round = self._planner.current_pass.number == 0 and self.cursor.delivered < self.supervisor.workers
-        if factory.takes_turns and not took_turns and self._router.has_shared and (is_first_round or not has_refused):
+        # After a refusal it is too late to take turns from the start, unless a worker is still at its first batch.
+        is_in_time = not has_refused or self.scheduler.tasks.has_tasks_in_turn()
+        if factory.takes_turns and not took_turns and self._router.has_shared and is_in_time:
             self._restart_workers(facts.describe(), reloads_all=True)
         self._notices.on_facts(reported)
 

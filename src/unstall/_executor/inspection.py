@@ -1,6 +1,7 @@
 """Looks at the dataset and the loader's arguments as an epoch begins, to tell whether earlier workers can serve it."""
 
 import enum
+import math
 import multiprocessing
 from typing import Any
 
@@ -24,6 +25,9 @@ from unstall._transport.messages import UserObjects
 _FORK_BUDGET_SECONDS = 0.1
 _SPAWN_BUDGET_SECONDS = 1.5
 _MAX_HIDDEN_SECONDS = 0.015  # so much can be read while the first worker starts
+# Reading records takes about four times their price, and makes the main process copy them. Where they could be edited,
+# each epoch gets clean workers all the same. So they are read only if a restart takes twice as long as that.
+_MIN_RESTART_PER_RECORD_PRICE = 8
 
 TOO_SLOW_TO_CHECK = "the dataset takes longer to check for changes than workers take to start"
 
@@ -51,7 +55,8 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings, to_read: DataToRead) -> None:
+    def __init__(self, settings: Settings, to_read: DataToRead, restart_seconds: float = math.inf) -> None:
+        """`restart_seconds` is what the last restart took, if one may be chosen in place of reading."""
         self.settings = settings
         self.is_finished = False
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
@@ -65,7 +70,7 @@ class Inspection:
 
         self.budget = _FORK_BUDGET_SECONDS if self.forks else _SPAWN_BUDGET_SECONDS
         self.fingerprint = self._take_fingerprint(allows_draft=self.forks and to_read is not DataToRead.ALL_NOW)
-        _skip_data(self.fingerprint, to_read)
+        _skip_data(self.fingerprint, to_read, restart_seconds)
         self.generator_digests = _digest_generators(self.fingerprint.generators, settings)
         self._modes = thread_modes() if self.forks else ()
 
@@ -150,13 +155,15 @@ class Inspection:
         return pool, settings.on_error, self._shares_tasks, buffer
 
 
-def _skip_data(draft: Fingerprint, to_read: DataToRead) -> None:
+def _skip_data(draft: Fingerprint, to_read: DataToRead, restart_seconds: float) -> None:
     """Make a draft final, if what it has passed over is not to be read."""
     is_slow_and_plain = draft.passed_over_seconds > _MAX_HIDDEN_SECONDS and not draft.has_passed_over_objects
     if to_read is DataToRead.NONE and draft.passed_over_seconds:
         reason = TOO_SLOW_TO_CHECK
     elif to_read is DataToRead.QUICK_WHILE_STARTING and is_slow_and_plain:
         reason = "the dataset takes long to check for changes, which is done only once epochs have proved short"
+    elif is_slow_and_plain and restart_seconds < _MIN_RESTART_PER_RECORD_PRICE * draft.passed_over_editable_seconds:
+        reason = TOO_SLOW_TO_CHECK
     else:
         return
     draft.passed_over_seconds = 0.0

@@ -1,5 +1,6 @@
 """Keeps a loader's workers from one epoch to the next, for as long as they can serve."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable
 from time import perf_counter
@@ -66,7 +67,10 @@ class WorkerManager:
             self._skips_large_data = True
             if limits_age and self._factory is not None:
                 self.release_workers(TOO_SLOW_TO_CHECK)
-        inspection = Inspection(settings, self._choose_data_to_read(settings, are_epochs_long))
+        restart_seconds = math.inf
+        if self._lifetime is not None and not settings.persistent:
+            restart_seconds = self._lifetime.restart_seconds or math.inf
+        inspection = Inspection(settings, self._choose_data_to_read(settings, are_epochs_long), restart_seconds)
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
             if reason is None and self._factory.is_usable():

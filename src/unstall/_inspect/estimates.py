@@ -23,6 +23,7 @@ class ReadingCost(NamedTuple):
     bytes: float  # of Python objects, which a forked process would copy
     holds_only_records: bool  # no generator and no dataset was among the sampled items and their parts
     has_objects: bool  # some of those were more than built-in data and arrays
+    is_editable: bool  # some were lists, dicts or sets
 
 
 def reading_cost(container: Any) -> ReadingCost:
@@ -35,7 +36,9 @@ def reading_cost(container: Any) -> ReadingCost:
     scale = children.stored_count(container) / len(items[1::2])
     holds_only_records = first_half.holds_only_records and second_half.holds_only_records
     has_objects = first_half.has_objects or second_half.has_objects
-    return ReadingCost(scale * second_half.seconds, scale * second_half.bytes, holds_only_records, has_objects)
+    is_editable = first_half.is_editable or second_half.is_editable
+    seconds = scale * second_half.seconds
+    return ReadingCost(seconds, scale * second_half.bytes, holds_only_records, has_objects, is_editable)
 
 
 def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
@@ -43,6 +46,7 @@ def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
     seconds = 0.0
     size = 0
     has_objects = False
+    is_editable = False
     pending = list(items)
     for _ in range(_MAX_PARTS):
         if not pending:
@@ -56,17 +60,18 @@ def _cost_of(items: list[Any], seen: dict[int, Any]) -> ReadingCost:
             pickled_bytes = len(part) if cls in (str, bytes) else _PICKLED_BYTES_PER_NUMBER
             seconds += pickled_bytes * PER_PICKLED_BYTE
             size += sys.getsizeof(part)
+            is_editable |= cls in (list, dict, set)
             pending += _members_of(part)
             continue
         kind = kind_of(cls)
         if kind is Kind.GENERATOR or Dataset in cls.__mro__:
-            return ReadingCost(seconds, size, holds_only_records=False, has_objects=True)
+            return ReadingCost(seconds, size, holds_only_records=False, has_objects=True, is_editable=True)
         seconds += PER_OBJECT * _RELATIVE_PRICES.get(kind, 1)
         size += cls.__basicsize__
         has_objects |= kind not in (Kind.TEXT, Kind.ARRAY, Kind.TENSOR)
         if kind in (Kind.ATTRIBUTES, Kind.TENSOR) and children.attributes_of(part):
             pending.append(children.attributes_of(part))
-    return ReadingCost(seconds, size, holds_only_records=True, has_objects=has_objects)
+    return ReadingCost(seconds, size, holds_only_records=True, has_objects=has_objects, is_editable=is_editable)
 
 
 def _members_of(value: Any) -> list[Any]:

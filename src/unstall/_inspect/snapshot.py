@@ -181,7 +181,8 @@ def _keeps_private_caches(value: Any) -> bool:
 
 def _needs_summary(value: Any, kind: Kind) -> bool:
     if kind is Kind.TENSOR:
-        return value.layout is torch.strided and not is_shared(value)
+        with _torch.ignoring_tensor_subclasses():
+            return value.layout is torch.strided and not is_shared(value)
     if kind is Kind.ARRAY:
         return type(value) is np.ndarray and value.nbytes <= _MAX_ARRAY_BYTES and kinds.sharing_of(value) is None
     if kind is Kind.WRAPPER:

@@ -58,6 +58,7 @@ class Fingerprint:
         pinned: The objects that entered the digest by their ids. They are kept, so that the ids are not used again.
         long_containers: Those that were read whole.
         passed_over_seconds: The price of the data that a draft has left out. If there is any, the digest means nothing.
+        passed_over_editable_seconds: The part of that which is for records that loading could edit.
         has_passed_over_objects: Whether that data has objects which could hold a generator.
     """
 
@@ -72,6 +73,7 @@ class Fingerprint:
     pinned: list[Any] = dataclasses.field(default_factory=list)
     long_containers: list[Any] = dataclasses.field(default_factory=list)
     passed_over_seconds: float = 0.0
+    passed_over_editable_seconds: float = 0.0
     has_passed_over_objects: bool = False
 
 

@@ -250,6 +250,7 @@ class Cost(NamedTuple):
     warm: bool = True  # False for a worker's first task, which pays for lazy imports
     collating: float = 0.0  # the time in ``collate_fn``
     cpu: float = 0.0  # the part of `total` that was spent on a core
+    queued: float = 0.0  # the time spent waiting for one, since the worker's last reply
     first_seconds: float = 0.0  # the part of `loading` that went to the first sample, if that was measured
     first_excess: tuple[float, float] | None = None  # see `FirstSample.excess`
 

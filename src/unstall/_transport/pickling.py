@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unstall._torch import is_on_cpu, reduce_typed_storage, sparse_parts
+from unstall._torch import ignoring_tensor_subclasses, is_on_cpu, reduce_typed_storage, sparse_parts
 from unstall._transport.memory import view_of
 
 CPU = torch.device("cpu")
@@ -162,9 +162,10 @@ class Pickler(pickle.Pickler):
 
 
 def _is_view_of_larger_storage(tensor: torch.Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
-        return False
-    return tensor.untyped_storage().nbytes() > tensor.nbytes
+    with ignoring_tensor_subclasses():
+        if tensor.layout is not torch.strided or tensor.requires_grad or tensor.is_nested:
+            return False
+        return tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
 def dumps(value: Any) -> bytes:

@@ -49,6 +49,7 @@ class Runner:
         self._needs_warm_up = needs_warm_up(worker)
         self._was_unchanged = True  # the dataset, as of the end of the last task
         self._cpu_at_last_reply = process_time()
+        self._queued_at_last_reply = worker.queued_counter.read()
 
     def run(self, task: Task) -> Done | Retry:
         """Run a task, unless the worker's copy of the dataset has changed."""
@@ -202,11 +203,13 @@ class Runner:
         """Return a finished task's cost with its times filled in, and note what they mean for the next task."""
         total_seconds = perf_counter() - context.started - context.paused_seconds + thread_seconds
         cpu = process_time()
+        queued = self._worker.queued_counter.read()
         cost = cost._replace(
             loading=context.loading_seconds,
             collating=context.collating_seconds,
             total=total_seconds,
             cpu=cpu - self._cpu_at_last_reply,
+            queued=(queued - self._queued_at_last_reply) / 1e9,
             warm=self._is_warm,
         )
         first = context.first_sample
@@ -215,6 +218,7 @@ class Runner:
             cost = cost._replace(first_seconds=first.seconds, first_excess=excess)
         self._is_warm = True
         self._cpu_at_last_reply = cpu
+        self._queued_at_last_reply = queued
         if cost.samples:
             self._worker.has_slow_samples = context.loading_seconds > _SLOW_SAMPLE_SECONDS * cost.samples
         return cost

@@ -7,6 +7,7 @@ from unstall._inspect.fingerprint import scan_contents
 from unstall._inspect.shallow import WalkLimits, fingerprint_shallow
 from unstall._inspect.walk import Fingerprint
 from unstall._inspect.worker_init import InitEffects
+from unstall._system.thread_counters import ThreadCounter
 from unstall._transport.memory import Mappings
 from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
 from unstall._worker.change_check import ChangeCheck
@@ -22,7 +23,6 @@ from unstall._worker.saved_state import GeneratorSaver
 from unstall._worker.seeding.seeder import Seeder, seed_as_torch
 from unstall._worker.streams import StreamReader
 from unstall._worker.tasks.context import TaskContext
-from unstall._worker.tasks.first_sample import ReadCounter
 
 
 class WorkerContext:
@@ -75,7 +75,8 @@ class WorkerContext:
         self.stream_reader: StreamReader | None = None
         self._generator_saver: GeneratorSaver | None = None
         self.fingerprint: Fingerprint
-        self.read_counter = ReadCounter()
+        self.read_counter = ThreadCounter("io")
+        self.queued_counter = ThreadCounter("schedstat")
         if config.seeds_each_sample:
             self._set_up_seeding(init_effects)
         else:

@@ -28,6 +28,10 @@ _SLACK_SHARE = 0.75
 # Splitting a batch costs each sample a pickle and an unpickle, which must stay small beside loading it.
 _MIN_SPLIT_SAMPLE_SECONDS = 200e-6
 _MAX_COPYING_SHARE = 0.25
+# Workers that compute and cannot keep up have no time to spare. With its unpickle and its messages, a sample's copy
+# takes about three times what is measured, so this adds a tenth.
+_MAX_COPYING_SHARE_WHEN_BEHIND = 0.03
+_MIN_COMPUTING_SHARE = 0.4  # of a task's time
 # Before anything is measured, batches are split unless they have more samples than this.
 _MAX_UNMEASURED_SPLIT_SAMPLES = 256
 
@@ -56,7 +60,7 @@ _MIN_STEP_SECONDS = 1e-3
 
 # Stragglers
 
-# A task that overruns by less than this was only waiting for a core.
+# A task that overruns by less than this may only have waited for a core, which not every system counts.
 _MIN_OVERRUN_SECONDS = 0.02
 # Stragglers come in clusters, and after one the buffer takes a while to fill again.
 _OVERRUN_SAFETY_FACTOR = 3.0
@@ -106,6 +110,7 @@ class CostModel:
         # Seconds for each sample:
         self._loading_seconds: float | None = None  # in the dataset
         self._copying_seconds: float | None = None  # that splitting its batch adds
+        self._cpu_seconds: float | None = None  # on a core
         self._total_seconds: float | None = None  # all told, in a batch that is loaded whole
 
         # What a task's first sample costs more than its others, as a multiple of one of those:
@@ -163,11 +168,12 @@ class CostModel:
 
     def _observe_loading(self, cost: Cost) -> None:
         if cost.warm and self._loading_seconds is not None:
-            overrun = cost.loading - 2 * self._loading_seconds * cost.samples
+            overrun = cost.loading - cost.queued - 2 * self._loading_seconds * cost.samples
             if overrun > _MIN_OVERRUN_SECONDS:
                 self._overrun_seconds = max(self._overrun_seconds, overrun)
                 self._recent_stragglers += 1
         self._loading_seconds = smooth(self._loading_seconds, cost.loading / cost.samples)
+        self._cpu_seconds = smooth(self._cpu_seconds, min(cost.cpu, cost.total) / cost.samples)
         if not cost.warm:
             self.cold_seconds = cost.first_seconds
         if cost.first_excess is not None:
@@ -206,6 +212,15 @@ class CostModel:
         if self._loading_seconds < _MIN_SPLIT_SAMPLE_SECONDS or self._max_parts(batch_size) == 1:
             return False
         return (self._copying_seconds or 0.0) <= _MAX_COPYING_SHARE * self._loading_seconds
+
+    def would_splitting_slow_training(self, batch_size: int, workers: int) -> bool:
+        """Return whether training waits for workers that compute, and copying the samples would add to their work."""
+        if self._loading_seconds is None or self._cpu_seconds is None or self._copying_seconds is None:
+            return False
+        is_behind = self._step_seconds < batch_size * self._loading_seconds / workers
+        is_computing = self._cpu_seconds > _MIN_COMPUTING_SHARE * self._loading_seconds
+        is_costly = self._copying_seconds > _MAX_COPYING_SHARE_WHEN_BEHIND * self._loading_seconds
+        return is_behind and is_computing and is_costly
 
     def does_splitting_repeat_work(self, batch_size: int) -> bool:
         """Return whether a cache that only whole batches would use has been measured, where samples are not cheap."""

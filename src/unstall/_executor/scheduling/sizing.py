@@ -88,6 +88,7 @@ class Sizing:
             and not limits.takes_turns
             and limits.workers > 1
             and self._cost_model.is_worth_splitting(batch_size)
+            and not self._cost_model.would_splitting_slow_training(batch_size, limits.workers)
             and self.count_parts(batch_size) > 1
         )
 

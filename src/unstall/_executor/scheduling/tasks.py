@@ -138,6 +138,11 @@ class TaskTable:
         self.pending[pending.task.id] = pending
         self.outbox.append(pending.task)
 
+    def has_tasks_in_turn(self) -> bool:
+        """Return whether any unanswered task went to the worker whose turn it was."""
+        headers = (pending.task.header for pending in self.pending.values())
+        return any(header is not None and header.in_turn for header in headers)
+
     # Forgetting
 
     def forget(self, task_ids: Iterable[int]) -> None:

@@ -23,6 +23,11 @@ def visit_tensor(walk: Walk, tensor: torch.Tensor) -> None:
     """Add a tensor's form and bytes. Only a dense tensor on the CPU can be checked."""
     if type(tensor) is not torch.Tensor or tensor.__dict__:
         visit_attributes(walk, tensor)
+    with _torch.ignoring_tensor_subclasses():
+        _add_form_and_bytes(walk, tensor)
+
+
+def _add_form_and_bytes(walk: Walk, tensor: torch.Tensor) -> None:
     walk.tokens.append(f"{tensor.dtype}{tuple(tensor.shape)}{tensor.requires_grad}")
     if not _has_readable_bytes(tensor):
         walk.tokens += [id(tensor), _torch.tensor_version(tensor)]

@@ -90,6 +90,8 @@ def _add_by_pickling(walk: Walk, container: Any) -> bool:
     if len(container) * PER_ENTRY < walk.budget_left and not is_far_too_large:
         if cost.holds_only_records and walk.passes_over(max(cost.seconds, len(container) * PER_ENTRY)):
             walk.fingerprint.has_passed_over_objects |= cost.has_objects
+            if cost.is_editable:
+                walk.fingerprint.passed_over_editable_seconds += cost.seconds
             return False
         try:
             _ContainerPickler(walk).dump(container)

@@ -170,6 +170,8 @@ class _ForkServer:
 
     def run(self) -> None:
         """Serve requests until the main process is done or gone, and then stay until the last worker has ended."""
+        if self._user_objects is not None:
+            process.limit_threads()  # while the main process makes its first request
         while self._is_serving or self._children:
             ready = self._wait()
             if self._wakeup_reader.fileno() in ready:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from unstall._system.thread_counters import ThreadCounter
 from unstall._transport.failure import Failure
 from unstall._transport.messages import TaskHeader
 from unstall._worker.fetching.fetcher import PoisonedPositions, Purpose
 from unstall._worker.seeding.seeder import Seeder
-from unstall._worker.tasks.first_sample import FirstSample, ReadCounter
+from unstall._worker.tasks.first_sample import FirstSample
 
 # How often a task looks for urgent ones. A collation that had to wait for the end of a long task would hold up a
 # batch that is all but ready.
@@ -49,7 +50,7 @@ class TaskContext:
         header: TaskHeader | None,
         seeder: Seeder | None,
         run_urgent_tasks: RunUrgentTasks,
-        read_counter: ReadCounter,
+        read_counter: ThreadCounter,
     ) -> None:
         """There is no header and no seeder in a worker that seeds as torch's do."""
         self.task_id = task_id

@@ -4,31 +4,13 @@ Some caches are invisible, such as HDF5's chunks or a video decoder's position. 
 and the others find them filled. Every part of a split batch would pay that again.
 """
 
-import os
 from time import perf_counter
+
+from unstall._system.thread_counters import ThreadCounter
 
 # Reading less than this for each sample counts as reading nothing. The counter's own file is read too.
 _MIN_BYTES = 4096
 _MIN_SECONDS = 1e-6
-
-
-class ReadCounter:
-    """Tells how many bytes the thread that made it has read. A worker owns one for life. Only Linux counts them."""
-
-    def __init__(self) -> None:
-        self._descriptor: int | None
-        try:
-            self._descriptor = os.open("/proc/thread-self/io", os.O_RDONLY)
-        except OSError:
-            self._descriptor = None
-
-    def read(self) -> int:
-        if self._descriptor is None:
-            return 0
-        try:
-            return int(os.pread(self._descriptor, 32, 0).split()[1])
-        except (OSError, IndexError, ValueError):
-            return 0
 
 
 class FirstSample:
@@ -36,7 +18,7 @@ class FirstSample:
 
     __slots__ = ("_bytes", "_bytes_at_end", "_counter", "_start", "seconds")
 
-    def __init__(self, counter: ReadCounter) -> None:
+    def __init__(self, counter: ThreadCounter) -> None:
         self.seconds: float | None = None  # until it has ended
         self._counter = counter
         self._bytes_at_end = 0

@@ -148,3 +148,32 @@ def test_workers_that_never_rest_are_told_from_those_that_do(step, saturated):
         cost_model.observe_delivery(number)
         cost_model.observe_request(number + step)
     assert cost_model.are_workers_saturated(32, workers=4) == saturated
+
+
+def model_with_step(seconds):
+    cost_model = CostModel()
+    for number in range(10):
+        cost_model.observe_delivery(number * seconds)
+        cost_model.observe_request((number + 1) * seconds)
+    return cost_model
+
+
+@pytest.mark.parametrize(
+    ("step", "cpu", "encoding", "is_slower"),
+    [(0.01, 0.032, 0.003, True), (0.05, 0.032, 0.003, False), (0.01, 0.002, 0.003, False), (0.01, 0.032, 1e-4, False)],
+    ids=["behind", "keeping up", "waiting on storage", "cheap copies"],
+)
+def test_samples_are_not_copied_at_the_cost_of_workers_that_compute_and_are_behind(step, cpu, encoding, is_slower):
+    cost_model = model_with_step(step)
+    cost_model.observe_samples(Cost(32, loading=0.032, encoding=encoding, total=0.035, largest=100, cpu=cpu))
+    assert cost_model.would_splitting_slow_training(32, workers=2) == is_slower
+
+
+def test_a_task_that_waited_for_a_core_does_not_deepen_the_buffer():
+    def depth_after(**times):
+        cost_model = model_with_step(0.005)
+        for cost in ({"loading": 0.01}, times):
+            cost_model.observe_batches(Cost(32, total=cost["loading"], largest=1 << 20, **cost))
+        return cost_model.depth(32, workers=8, is_split=False)
+
+    assert depth_after(loading=0.01) == depth_after(loading=0.2, queued=0.19) < depth_after(loading=0.2)

@@ -1,8 +1,10 @@
 """Which worker loads what. Where loading changes something, the batches are torch's, whenever that is found out."""
 
+import codecs
 import collections
 import functools
 import itertools
+import mmap
 import os
 import random
 import signal
@@ -138,12 +140,26 @@ def count_late_in_attribute(dataset, index):
     return count_in_attribute(dataset, index) if index > 40 or dataset.held.calls else 0
 
 
-def read_on(mode, read):
+def read_on(open_file, read):
+    """A dataset that opens this file, and then reads the next piece of it for each sample."""
+
     def step(dataset, _index):
-        dataset.held = dataset.held or open(__file__, mode)  # noqa: SIM115
+        dataset.held = dataset.held or open_file(__file__)
         return len(read(dataset.held))
 
-    return step
+    return Holds(None, step), {}, "position in a file"
+
+
+def mapped(path):
+    with open(path) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def line_or_rewind(file):
+    line = file.readline()
+    if not line:
+        file.seek(0)
+    return line
 
 
 def store_id(worker):
@@ -183,8 +199,11 @@ STATEFUL = {
     "long dict": lambda: (Holds(dict.fromkeys(range(-999, 1), 0), count_in_last), {}, "within the dataset"),
     "long array": lambda: (Holds(np.zeros(9999), count_in_last), {}, "within the dataset"),
     "dict's attribute": lambda: (Holds(Settings(), count_late_in_attribute), {"shuffle": False}, "dataset.held,"),
-    "bytes in sequence": lambda: (Holds(None, read_on("rb", lambda file: file.readline())), {}, "position in a file"),
-    "text in sequence": lambda: (Holds(None, read_on("r", next)), {}, "position in a file"),
+    "text in sequence": lambda: read_on(open, next),
+    "rewound file": lambda: read_on(open, line_or_rewind),
+    "nested file": lambda: read_on(lambda path: {"a": [open(path, "rb")]}, lambda held: held["a"][0].readline()),  # noqa: SIM115
+    "wrapped file": lambda: read_on(lambda path: codecs.getreader("utf8")(open(path, "rb")), next),  # noqa: SIM115
+    "mapped file": lambda: read_on(mapped, mmap.mmap.readline),
     "worker's file": lambda: (Holds(None, read_own_file), {"worker_init_fn": open_own_file}, "worker_init_fn"),
     "worker's variable": lambda: (Holds(0, lambda *_: os.environ["WORKER"]), {"worker_init_fn": set_variable}, "_fn"),
     "iterator": lambda: (Holds(itertools.count(), lambda dataset, _: next(dataset.held)), {}, "advance dataset.held"),
@@ -350,6 +369,16 @@ def test_a_file_that_is_read_by_position_is_no_change(tmp_path, kind):
     assert starts(loader) == 1
 
 
+def test_loading_may_detach_a_file():
+    def load(dataset, index):
+        if index == 20:
+            dataset.held.detach()
+        return index
+
+    with open(__file__) as file:
+        assert values(unstall.DataLoader(Holds(file, load), 4, num_workers=2)) == list(range(48))
+
+
 def test_what_an_older_iterators_workers_see_does_not_hide_the_edits_of_a_newer_ones():
     def load(dataset, index):
         record = dataset.held[-1 - index % 4]
@@ -500,6 +529,58 @@ def test_threads_share_torchs_table():
     tables, noise = map(torch.cat, zip(*loader, *loader, strict=True))
     assert tables.unique().tolist() == [random.Random(42).randrange(1 << 30)]
     assert len(noise.unique()) == 2 * 64
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_table_that_is_first_needed_late_is_torchs_in_each_part(has_cache, threads):
+    class Part(data.Dataset):
+        table = None
+
+        def __init__(self, seed):
+            self.generator = random.Random(seed)
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, _index):
+            if self.table is None:
+                self.table = self.generator.randrange(1 << 30)
+            return self.table
+
+    class Backwards(data.Sampler):
+        def __iter__(self):
+            return iter([*range(47, -1, -1), *range(95, 47, -1)])
+
+    def tables(make, **options):
+        first = Holds({}, lambda dataset, index: dataset.held.setdefault(index, 0) if has_cache else 0)
+        loader = make(
+            data.ConcatDataset([first, *map(Part, range(6))]), 4, sampler=Backwards(), num_workers=2, **options
+        )
+        return values(loader) + values(loader)
+
+    assert tables(unstall.DataLoader, threads_per_worker=threads) == tables(data.DataLoader)
+
+
+def test_a_second_table_from_the_same_generator_is_torchs():
+    def load(dataset, index):
+        name = "first" if index < 40 else "second"
+        if not hasattr(dataset, name):
+            setattr(dataset, name, dataset.held.randrange(1 << 30))
+        return getattr(dataset, name)
+
+    def tables(make):
+        loader = make(Holds(random.Random(42), load), 4, sampler=data.SubsetRandomSampler(range(48)), num_workers=2)
+        torch.manual_seed(0)
+        return values(loader) + values(loader)
+
+    assert tables(unstall.DataLoader) == tables(data.DataLoader)
+
+
+def test_a_table_that_collate_fn_draws_is_torchs():
+    table = LazyTable(random.Random(42))
+    loader = unstall.DataLoader(Apply(24), 4, True, num_workers=2, collate_fn=table)
+    assert {drawn for drawn, _ in (*loader, *loader)} == {random.Random(42).randrange(1 << 30)}
 
 
 def test_something_that_is_set_once_without_a_draw_leaves_every_sample_its_own_seed():

@@ -1,6 +1,10 @@
 """With ``threads_per_worker``, no sample gets a value that was stored for another."""
 
+import concurrent.futures
 import functools
+import multiprocessing
+import os
+import random
 import threading
 import time
 import warnings
@@ -11,6 +15,7 @@ import torch
 from torch.utils import data
 
 import unstall
+from unstall._worker.fetching import attribute_lock
 
 from toys import Apply, values
 
@@ -99,9 +104,124 @@ def threaded(dataset, workers, **options):
 
 
 @pytest.mark.parametrize("name", ATTRIBUTES)
-def test_each_thread_of_a_worker_has_its_own_value_of_an_attribute_that_loading_overwrites(name):
+def test_the_threads_of_a_worker_take_turns_with_an_attribute_that_loading_overwrites(name):
     loader = threaded(ATTRIBUTES[name](), 2)
     assert values(loader) == values(loader) == list(range(64))
+
+
+def test_they_still_wait_side_by_side_before_they_use_it():
+    def load(dataset, index):
+        if index >= 8:
+            dataset.together.wait(10)
+        return dataset.crop(index)
+
+    dataset = Holds(load, crop=Remember(), together=threading.Barrier(8))
+    assert values(threaded(dataset, 1, persistent_workers=False)) == list(range(64))
+
+
+def test_a_transforms_own_threads_see_what_it_has_stored():
+    class Helped:
+        def __call__(self, index):
+            self.stored = index
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(lambda: self.stored).result()
+
+    assert values(threaded(Apply(64, Helped()), 2)) == list(range(64))
+
+
+def test_a_transform_sets_itself_up_once():
+    class Lazy:
+        def __init__(self):
+            self.is_ready = False
+            self.steps = []
+
+        def __call__(self, index):
+            if not self.is_ready:
+                self.steps.append(1)
+                self.is_ready = True
+            time.sleep(0.002)
+            return index * len(self.steps)
+
+    assert values(threaded(Apply(64, Lazy()), 2)) == list(range(64))
+
+
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.Semaphore, multiprocessing.Lock])
+def test_an_attribute_keeps_describing_a_decoder_that_a_global_lock_guards(make_lock):
+    lock = make_lock()
+
+    def load(dataset, index):
+        with lock:
+            if dataset.current != index % 3:
+                os.environ["VIDEO"] = str(index % 3)  # state that no check can see
+                dataset.current = index % 3
+            time.sleep(0.001)
+            return os.environ["VIDEO"]
+
+    assert values(threaded(Holds(load, current=None), 1)) == [index % 3 for index in range(64)]
+
+
+def test_threads_that_wait_for_each_others_locks_go_on_with_a_warning(monkeypatch):
+    monkeypatch.setattr(attribute_lock, "_MAX_HOLD_SECONDS", 0.2)
+
+    def load(dataset, index):
+        for _ in range(2):
+            with semaphore:
+                dataset.latest = index
+            time.sleep(0.005)
+        return index
+
+    semaphore = threading.Semaphore()
+    with pytest.warns(UserWarning, match=r"changes dataset\.latest.*one sample at a time"):
+        assert values(threaded(Holds(load), 1)) == list(range(64))
+
+
+def test_replacing_an_attribute_that_other_calls_have_read_gives_a_warning():
+    class Videos:
+        current = None
+
+        def __call__(self, index):
+            if self.current != index // 12:
+                self.current = index // 12
+            time.sleep(0.05)
+            return self.current
+
+    with pytest.warns(UserWarning, match=r"changes dataset\.function\.current.*may have got another's value"):
+        list(threaded(Apply(24, Videos()), 1))
+
+
+@in_every_process
+@pytest.mark.parametrize("library", ["torch", "numpy", "random"])
+def test_a_sample_that_seeds_a_global_generator_loads_alone(library, workers):
+    def seeded_by_torch(index):
+        torch.manual_seed(index)
+        time.sleep(0.002)
+        return torch.rand(()).item()
+
+    def seeded_by_numpy(index):
+        np.random.seed(index)
+        time.sleep(0.002)
+        return np.random.random()
+
+    def seeded_by_random(index):
+        random.seed(index)
+        time.sleep(0.002)
+        return random.random()
+
+    load = {"torch": seeded_by_torch, "numpy": seeded_by_numpy, "random": seeded_by_random}[library]
+    with pytest.warns(UserWarning, match=f"seeded_by_{library} seeds a global generator"):
+        assert values(threaded(Apply(32, load), workers)) == list(map(load, range(32)))
+
+
+@in_every_process
+def test_several_threads_may_fill_one_entry_of_a_cache(workers):
+    def load(dataset, index):
+        if index // 8 not in dataset.cache:
+            time.sleep(0.004 * (index % 8))
+            dataset.cache[index // 8] = np.array(index // 8)
+        return dataset.cache[index // 8]
+
+    loader = unstall.DataLoader(Holds(load, cache={}), 2, num_workers=workers, threads_per_worker=4)
+    assert values(loader) == [index // 8 for index in range(64)]
 
 
 @pytest.mark.parametrize("name", ["dataset", "outside the lock"])
@@ -113,7 +233,10 @@ def test_without_workers_the_threads_then_load_one_at_a_time(name):
 
 
 @in_every_process
-@pytest.mark.parametrize("buffer", [dict, lambda: [0], lambda: np.zeros(9999), lambda: torch.zeros(9)])
+@pytest.mark.parametrize(
+    "buffer",
+    [dict, lambda: [0], lambda: np.zeros(9999), lambda: np.zeros(64), lambda: torch.zeros(9), lambda: bytearray(1)],
+)
 def test_so_they_do_for_a_buffer(buffer, workers):
     with pytest.warns(UserWarning, match=r"loading overwrites dataset\.buffer"):
         assert values(threaded(Holds(through_item, buffer=buffer()), workers)) == list(range(64))

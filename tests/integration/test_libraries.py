@@ -171,6 +171,19 @@ def test_a_bare_tokenizer_whose_padding_loading_sets_is_a_change():
     assert lengths(unstall.DataLoader) == lengths(data.DataLoader)
 
 
+def test_threads_keep_their_own_truncation_at_a_tokenizer():
+    def load(_index):
+        return [len(tokenizer(text, truncation=True, max_length=length)["input_ids"]) for length in (16, 8)]
+
+    def switch_often(_worker):
+        sys.setswitchinterval(1e-6)
+
+    tokenizer, text = pipelines.fast_tokenizer(), pipelines.sentence(0, 40)
+    options = {"collate_fn": list, "threads_per_worker": 4, "worker_init_fn": switch_often}
+    loader = unstall.DataLoader(Apply(2000, load), 100, num_workers=1, **options)
+    assert {tuple(lengths) for batch in loader for lengths in batch} == {(16, 8)}
+
+
 # ---- Loaders that the libraries build ----
 
 

@@ -154,6 +154,9 @@ class Dispatcher:
             if self.supervisor is not supervisor:  # the workers were restarted, and these tasks are forgotten
                 break
             if isinstance(reply, Done):
+                if reply.first_draws is not None and self.factory.policy.threads > 1:
+                    self.adopt_first_draws(reply.first_draws)  # at once, since an earlier task may have drawn them
+                    break
                 self.scheduler.on_done(reply)
                 if reply.trace is not None:
                     self._memory_watch.observe(Trace._make(reply.trace), reply.cost)

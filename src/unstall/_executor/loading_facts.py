@@ -25,7 +25,7 @@ class LoadingFacts:
         self.is_known = False  # a worker has finished a task
         self.changed: str | None = None  # the name of the first thing that loading changed
         self.why_in_turn: str | None = None  # any other way in which a batch depends on its worker
-        self.first_draws: FirstDraws | None = None  # None until a worker has looked into them
+        self.first_draws = FirstDraws()
         self._generators: list[object] = []  # those that `first_draws` is about
         self._given_warnings: set[str] = set()  # the copies share it
 
@@ -39,7 +39,7 @@ class LoadingFacts:
         facts.is_current = False
         if list(map(id, generators)) != list(map(id, self._generators)):
             facts._generators = generators
-            facts.first_draws = None
+            facts.first_draws = FirstDraws()
         return facts
 
     def is_new_warning(self, topic: str) -> bool:

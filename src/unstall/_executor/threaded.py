@@ -50,7 +50,7 @@ class ThreadedExecutor(InProcessExecutor):
         self._origin = origin
         self._takes_batches = settings.batched and batching.takes_batches(settings.dataset)
         unread_statuses = [[0, 0, 0] for _ in range(settings.threads)]  # only a supervisor would read them
-        self._guard = ThreadGuard(settings.dataset, on_change=None)
+        self._guard = ThreadGuard(settings.dataset, settings.threads, in_worker=False)
         self._threads = LoadingThreads(settings.dataset, self._guard, unread_statuses)
         self._submitted: deque[_SubmittedBatch] = deque()  # the batch that is due comes first
         self._can_predict = origin.core is not None

@@ -5,8 +5,10 @@ import dis
 import functools
 import importlib.util
 import sys
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
+
+from unstall._inspect.ownership import is_core_module
 
 
 class LocalImport(NamedTuple):
@@ -71,6 +73,23 @@ def imported_modules(names: CodeNames, package: str | None) -> list[tuple[Module
             module = sys.modules[importlib.util.resolve_name(name, package)]
             modules.append((module, member))
     return modules
+
+
+def assigned_attributes(cls: type) -> set[str]:
+    """The attributes that a class's methods may assign to after its constructor. It may do so only now and then."""
+    names: set[str] = set()
+    for base in cls.__mro__:
+        if is_core_module(base.__module__):
+            continue
+        for name, method in vars(base).items():
+            if type(method) is FunctionType and name not in ("__init__", "__setstate__"):
+                names |= attributes_assigned_by(method.__code__)
+    return names
+
+
+@functools.lru_cache(maxsize=4096)
+def attributes_assigned_by(code: CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
 
 
 def _path_at(instructions: list[dis.Instruction], start: int) -> tuple[str, ...]:

@@ -21,8 +21,7 @@ class Paths:
 
     def of_change(self, change: Change) -> str:
         """Name what has changed."""
-        is_container = issubclass(type(change.owner), (dict, *children.COLLECTION_TYPES))
-        if type(change.key) is not str or (is_container and not children.is_globals(change.owner)):
+        if not change.is_attribute:
             return self.of(change.owner)
         return self._of_entry(change.owner, change.key, _MAX_STEPS)
 

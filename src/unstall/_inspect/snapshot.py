@@ -35,6 +35,9 @@ _ABSENT = object()
 _CONTAINER_TYPES = (dict, list, set, collections.deque)
 
 
+Place = tuple[int, Any]  # an owner's id, and a key
+
+
 class Change(NamedTuple):
     """Something that is no longer as it was."""
 
@@ -43,9 +46,15 @@ class Change(NamedTuple):
     is_table: bool = False  # the owner is a long container
 
     @property
-    def place(self) -> tuple[int, Any]:
+    def place(self) -> Place:
         """What two changes have in common if the same thing changed."""
         return id(self.owner), self.key
+
+    @property
+    def is_attribute(self) -> bool:
+        """Whether it is an attribute or a variable, and not an entry of a container."""
+        is_container = issubclass(type(self.owner), (dict, *children.COLLECTION_TYPES))
+        return type(self.key) is str and (not is_container or children.is_globals(self.owner))
 
 
 class Snapshot:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from unstall._config.settings import OnError
-from unstall._rng.seeds import Groups, PassInfo, Positions, TieUse
+from unstall._rng.seeds import Groups, PassInfo, TieUse
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.memory import Block
@@ -65,7 +65,9 @@ class WorkerState(NamedTuple):
 class FirstDraws(NamedTuple):
     """How a worker keeps torch's values for what the dataset draws once, from a stored generator, and then keeps."""
 
-    unseeded: Positions = ()  # the stored generators that are left as they are until they have first been used
+    examined: frozenset[int] = frozenset()  # the positions of the stored generators that this is known for
+    never_seeded: frozenset[int] = frozenset()  # of those that serve only to fill such things
+    seeded_late: frozenset[int] = frozenset()  # of those that are left as they are until they have first been used
     warms_up: bool = False  # it loads one sample before it seeds anything, and throws it away
 
 
@@ -115,8 +117,8 @@ class WorkerConfig(NamedTuple):
     worker_states: tuple[WorkerState | None, ...] = ()
     # For each generator that the dataset stores, the number that its seeds are made from, by the digest of its state.
     own_seeds: dict[int, int] | None = None
-    # None has the workers look into these, if a task both changes the dataset and draws from a stored generator.
-    first_draws: FirstDraws | None = None
+    # What is known so far of the stored generators that fill something once.
+    first_draws: FirstDraws = FirstDraws()
 
 
 # Tasks, from the main process to a worker. Each has an `id`, which its reply repeats, and a `block` to write to.

@@ -9,7 +9,7 @@ from unstall._inspect.kinds import Kind, kind_of
 from unstall._inspect.paths import Paths
 from unstall._inspect.records import RecordCheck
 from unstall._inspect.shallow import ShallowFingerprint, WalkLimits, fingerprint_shallow
-from unstall._inspect.snapshot import Change, Snapshot
+from unstall._inspect.snapshot import Change, Place, Snapshot
 from unstall._transport.messages import Collate, CopyFacts, LoadTask, TaskHeader, WorkerConfig
 
 _UNNAMED_CHANGE = "something within the dataset"
@@ -34,7 +34,6 @@ class ChangeCheck:
     ) -> None:
         """`roots` has the user's objects by name, the dataset first. `baseline` is their first fingerprint."""
         self.attempt: int | None = None  # the one that the worker is in; None before its first task
-        self.first_changes: list[Change] = []  # all that the quick comparison saw, when it first saw any
         self._roots = roots
         self._config = config
         self._baseline = baseline
@@ -42,6 +41,8 @@ class ChangeCheck:
         self._file_positions = FilePositions(baseline)
         self._snapshot = Snapshot(baseline, on_handle=self._file_positions.add_opened)
         self._record_check: RecordCheck | None = None
+        self._known_places: set[Place] = set()  # those that `new_changes` has given
+        self._has_traced = False
         self._has_reported = False
         self.facts = CopyFacts(
             why_in_turn=self._why_in_turn(init_may_differ),
@@ -104,12 +105,30 @@ class ChangeCheck:
     def has_changed(self) -> bool:
         """Make the quick comparison. Once the answer is yes, it stays so."""
         if self.facts.changed is None:
-            self.first_changes = self._snapshot.changes()
-            if self.first_changes:
-                self.note_change(self._paths.of_change(self.first_changes[0]))
+            changes = self._snapshot.changes()
+            if changes:
+                self.note_change(self._paths.of_change(changes[0]))
             elif self._file_positions.has_any_moved():
                 self.note_change("the position in a file that stays open")
         return self.facts.changed is not None
+
+    def new_changes(self) -> list[Change]:
+        """Return what has changed, other than what an earlier call has returned. A container counts only once."""
+        by_place = {
+            change.place if change.is_attribute else Change(change.owner).place: change
+            for change in self._snapshot.changes()
+        }
+        changes = [change for place, change in by_place.items() if place not in self._known_places]
+        self._known_places |= by_place.keys()
+        return changes
+
+    def trace_files(self) -> None:
+        """See whether the worker's second sample seeks. Call it before that one, and before those that follow."""
+        if self._has_traced:
+            self._file_positions.end_trace()
+        elif not self._snapshot.changes():  # which finds the files that have been opened
+            self._file_positions.begin_trace()
+        self._has_traced = True
 
     def note_change(self, name: str) -> None:
         """Record that loading has changed the attribute of this name."""
@@ -128,6 +147,7 @@ class ChangeCheck:
 
     def end_task(self) -> CopyFacts | None:
         """Look for a change, and return the facts for the task's reply. There are none while nothing is to be said."""
+        self._file_positions.end_trace()
         if not self.has_changed() and self._record_check is not None:
             table = self._record_check.edited_table()
             if table is not None:

@@ -1,15 +1,16 @@
 """Keeps torch's values for a generator that the dataset draws from to fill something that stays, such as a table.
 
-With a seed for each sample, every worker and epoch would fill it differently. So when a task first changes the dataset
-and also draws from a stored generator, the worker loads it again to see what kind of change that was. The main process
-then starts new workers, which act on the answer.
+With a seed for each sample, every worker and epoch would fill it differently. So when a task is the first to use a
+stored generator, and also changes something that no task has changed before, the worker loads it again to see what kind
+of change that was. The main process then starts new workers, which act on the answer.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from unstall._errors import UserCodeError
-from unstall._inspect.shallow import WalkLimits, fingerprint_shallow
+from unstall._inspect import children
+from unstall._inspect.shallow import ShallowFingerprint, WalkLimits, fingerprint_shallow
 from unstall._inspect.snapshot import Change, Snapshot
 from unstall._transport.messages import FirstDraws, LoadTask
 from unstall._worker.fetching import fetch
@@ -18,45 +19,63 @@ from unstall._worker.worker_context import WorkerContext
 
 
 def find_first_draws(
-    worker: WorkerContext, task: LoadTask, used_at_first: GeneratorUse, run_again: Callable[[], object]
+    worker: WorkerContext,
+    task: LoadTask,
+    used_at_first: GeneratorUse,
+    new_changes: list[Change],
+    run_again: Callable[[], object],
 ) -> FirstDraws:
-    """Examine a task that has just changed the dataset and drawn from stored generators.
+    """Examine a task that has just made `new_changes`, and return that with all that was known before.
 
     This worker then has loaded samples twice, and must be replaced.
     """
     assert worker.seeder is not None
-    assert worker.change_check is not None
-    run_again()
-    used_again = worker.seeder.take_used()
-    used_once = used_at_first.keys() - used_again.keys()
-    used_twice = used_at_first.keys() & used_again.keys()
-
     roots = [worker.dataset, worker.collate_fn]
     snapshot = Snapshot(fingerprint_shallow(roots, WalkLimits(*worker.config.walk_limits), hashing=False))
-    load_first_sample(worker, task)
-    later_changes = snapshot.changes()
-    if not later_changes:
-        return FirstDraws(tuple(sorted(used_once)), warms_up=bool(used_twice))
-    # The dataset keeps changing, so a sample that is thrown away would leave a trace in it.
-    if _is_any_set_once(worker.change_check.first_changes, later_changes):
-        used_once |= {position for position in used_twice if used_at_first[position] != used_again[position]}
-    return FirstDraws(tuple(sorted(used_once)))
+    worker.seeder.note_use_again(used_at_first)
+    run_again()
+    used_again = worker.seeder.take_used()
+    later_places = {change.place for change in snapshot.changes()}
+    load_first_sample(worker, task)  # the whole task may have ended with the same values as before
+    later_places |= {change.place for change in snapshot.changes()}
+
+    used_once = used_at_first.keys() - used_again.keys()
+    # These serve each sample too, and drew more the first time.
+    drew_more = {position for position, state in used_at_first.items() if used_again.get(position, state) != state}
+    is_any_set_once = any(change.is_attribute and change.place not in later_places for change in new_changes)
+    if later_places and not is_any_set_once:
+        drew_more = set()
+    # A sample that is thrown away would leave a trace in a dataset that keeps changing. With threads, a generator would
+    # stay unseeded for a whole task without it.
+    warms_up = bool(drew_more) and (not later_places or worker.config.threads > 1)
+    # A container may be a cache with draws for each sample, which must not repeat. With threads, the generator may
+    # have been another task's.
+    never_seeded = used_once if is_any_set_once and worker.config.threads == 1 else set()
+
+    known = worker.config.first_draws
+    return FirstDraws(
+        examined=known.examined | _with_their_like(worker, used_at_first.keys()),
+        never_seeded=known.never_seeded | _with_their_like(worker, never_seeded),
+        seeded_late=known.seeded_late | _with_their_like(worker, (used_once | drew_more) - never_seeded),
+        warms_up=known.warms_up or warms_up,
+    )
 
 
-def _is_any_set_once(first_changes: list[Change], later_changes: list[Change]) -> bool:
-    later_places = {change.place for change in later_changes}
-    return any(type(change.key) is str and change.place not in later_places for change in first_changes)
+def _with_their_like(worker: WorkerContext, positions: Set[int]) -> frozenset[int]:
+    """Add the generators that other objects of the same class hold under the same name, as a dataset's parts do."""
+    fingerprint = worker.fingerprint
+    if not isinstance(fingerprint, ShallowFingerprint):
+        return frozenset(positions)
+    roles = [_role_of(generator, fingerprint.parents[id(generator)]) for generator in fingerprint.generators]
+    wanted = {roles[position] for position in positions}
+    return frozenset(position for position, role in enumerate(roles) if role in wanted)
 
 
-def needs_warm_up(worker: WorkerContext) -> bool:
-    """Whether a worker is to call `load_first_sample` before it seeds anything.
-
-    Threads use the generators at any moment, so with those nothing can be found out, and it always is.
-    """
-    config = worker.config
-    if config.threads > 1:
-        return bool(worker.fingerprint.generators)
-    return config.first_draws is not None and config.first_draws.warms_up
+def _role_of(generator: object, holder: object) -> tuple[int, object]:
+    for name, value in children.attributes_of(holder).items():
+        if value is generator:
+            return id(type(holder)), name
+    return id(holder), None
 
 
 def load_first_sample(worker: WorkerContext, task: LoadTask) -> None:

@@ -1,5 +1,6 @@
 """Runs one task in a worker: checks that it may run, has its work done, and makes the reply with its cost."""
 
+import functools
 from time import perf_counter, process_time
 from typing import Any
 
@@ -21,7 +22,7 @@ from unstall._transport.messages import (
 from unstall._transport.status import BATCH, COLLATING, IDLE, POSITION, TASK
 from unstall._worker.change_check import ChangeCheck
 from unstall._worker.fetching.threads import Preload
-from unstall._worker.first_draws import find_first_draws, load_first_sample, needs_warm_up
+from unstall._worker.first_draws import find_first_draws, load_first_sample
 from unstall._worker.tasks.collate import collate
 from unstall._worker.tasks.context import PAUSE_EVERY_SECONDS, RunUrgentTasks, TaskContext
 from unstall._worker.tasks.load_batches import load_batches
@@ -46,7 +47,7 @@ class Runner:
         self._run_urgent_tasks = run_urgent_tasks
         self._applied_header: TaskHeader | None = None  # what the seeder and ``get_worker_info()`` are set up for
         self._is_warm = False
-        self._needs_warm_up = needs_warm_up(worker)
+        self._needs_warm_up = worker.config.first_draws.warms_up
         self._was_unchanged = True  # the dataset, as of the end of the last task
         self._cpu_at_last_reply = process_time()
         self._queued_at_last_reply = worker.queued_counter.read()
@@ -134,12 +135,14 @@ class Runner:
             return reply
 
         reply = reply._replace(facts=facts)
-        if self._was_unchanged and facts.changed is not None:
-            self._was_unchanged = False
-            if used_generators and isinstance(reply, Done):
-                found = find_first_draws(worker, task, used_generators, lambda: self._make_reply(task, None))
-                reply = reply._replace(first_draws=found)
-            worker.seeder.stop_noting_use()
+        is_first_change = self._was_unchanged and facts.changed is not None
+        self._was_unchanged = facts.changed is None
+        if is_first_change or (used_generators and facts.changed is not None):
+            new_changes = change_check.new_changes()
+            if used_generators and (is_first_change or new_changes) and isinstance(reply, Done):
+                run_again = functools.partial(self._make_reply, task, None)
+                found = find_first_draws(worker, task, used_generators, new_changes, run_again)
+                return reply._replace(first_draws=found)
         return reply
 
     def _warm_up_once(self, task: LoadTask) -> None:
@@ -152,6 +155,8 @@ class Runner:
         seeder = worker.seeder
         header = None if isinstance(task, ReadStream) else task.header
         context = TaskContext(task.id, header, seeder, self._run_urgent_tasks, worker.read_counter)
+        if not self._is_warm and worker.change_check is not None:
+            context.before_later_sample = worker.change_check.trace_files
         preloaded = None
         thread_seconds = 0.0
         if preload is not None:

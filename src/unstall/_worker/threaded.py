@@ -89,9 +89,12 @@ class ThreadedWorker:
             return
         batches = None
         if not runs_alone:
-            batches = self._runner.begin_preload(task)
+            with self._guard.between_calls():
+                batches = self._runner.begin_preload(task)
         if batches is None:
-            self._reply(self._runner.run_admitted(task), cell)
+            with self._guard.between_calls():
+                reply = self._runner.run_admitted(task)
+            self._reply(reply, cell)
             return
         self._loading_tasks[task.id] = task, cell
         self._threads.submit(
@@ -113,7 +116,9 @@ class ThreadedWorker:
         self._guard.review()
         if self._guard.warning is not None:
             change_check.note_warning(self._guard.warning)
-        self._reply(self._runner.run_admitted(task, preload), cell)
+        with self._guard.between_calls():
+            reply = self._runner.run_admitted(task, preload)
+        self._reply(reply, cell)
 
     def _reply(self, reply: Done | Retry, cell: memoryview) -> None:
         self._send(encode_reply(reply))

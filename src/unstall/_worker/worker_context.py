@@ -126,7 +126,7 @@ class WorkerContext:
         """Make the seeder and the change check, and the guard of any threads."""
         config = self.config
         if config.threads > 1:
-            self.thread_guard = ThreadGuard(self.dataset, self._note_change)
+            self.thread_guard = ThreadGuard(self.dataset, config.threads, in_worker=True)
         roots = [self.dataset, self.collate_fn]
         baseline = fingerprint_shallow(roots, WalkLimits(*config.walk_limits), hashing=True)
         self.fingerprint = with_all_generators(baseline, roots, config)
@@ -140,10 +140,6 @@ class WorkerContext:
             first_draws=config.first_draws,
             has_dataset_changed=self.change_check.has_changed,
         )
-
-    def _note_change(self, name: str) -> None:
-        assert self.change_check is not None
-        self.change_check.note_change(name)
 
     def _set_up_saved_state(self, user_objects: UserObjects) -> None:
         """Make the stream reader, and go on from the state that the config holds for this worker, if there is one."""

@@ -1,15 +1,16 @@
-"""Finds out whether loading really holds a lock when it assigns to something that lies beside one."""
+"""Finds out whether loading really holds a lock when it assigns to an attribute or an entry."""
 
 import contextlib
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from unstall._inspect import children
-from unstall._inspect.snapshot import Change, entries_of
+from unstall._inspect.snapshot import Change, Place, entries_of
 from unstall._inspect.visits.containers import MAX_SHORT_LENGTH
+from unstall._inspect.walk import Fingerprint
 from unstall._worker.handles import LOCK_TYPES
 
 _MAX_WATCHED = 16  # each is looked up at every line that is traced
@@ -27,21 +28,28 @@ class LockCheck:
     """Traces single calls of the dataset, line by line. A thread guard owns one, and uses it for its first calls."""
 
     def __init__(self) -> None:
-        self.watched: dict[tuple[int, Any], Change] = {}  # by place
-        self.unguarded: set[tuple[int, Any]] = set()  # the places that were assigned to while no lock was held
+        self.watched: dict[Place, Change] = {}
+        self.unguarded: set[Place] = set()  # assigned to while no lock was held
+        self._assigned: set[Place] = set()
+        self._has_locks = False
+
+    def guarded(self) -> set[Place]:
+        """Return the places that have been assigned to, and only while a lock was held."""
+        return self._assigned - self.unguarded
 
     def watch(self, change: Change) -> None:
         """Watch an attribute or a dict's entry in the calls that follow. Any other change is passed over."""
-        if len(self.watched) < _MAX_WATCHED and change.key in _namespace_of(change.owner):
+        if self._has_locks and len(self.watched) < _MAX_WATCHED and change.key in _namespace_of(change.owner):
             self.watched[change.place] = change
 
     @contextlib.contextmanager
-    def tracing(self, reachable: Iterable[Any]) -> Iterator[None]:
-        """Trace the call within. Any lock among the `reachable` objects counts, so no other thread may be loading."""
+    def tracing(self, fingerprint: Fingerprint) -> Iterator[None]:
+        """Trace the call within. Any lock in the fingerprint counts, so no other thread may be loading."""
+        locks = [value for value in fingerprint.objects.values() if type(value) in LOCK_TYPES]
+        self._has_locks = bool(locks)
         if not self.watched or sys.gettrace() is not None:  # a debugger comes first
             yield
             return
-        locks = [value for value in reachable if type(value) in LOCK_TYPES]
         namespaces = {place: _namespace_of(change.owner) for place, change in self.watched.items()}
         values = {place: namespace.get(place[1]) for place, namespace in namespaces.items()}
 
@@ -49,9 +57,11 @@ class LockCheck:
             # A line begins before a lock is released, even at the end of a ``with`` block.
             for place, namespace in namespaces.items():
                 value = namespace.get(place[1])
-                if value is not values[place] and not any(map(_is_held, locks)):
-                    self.unguarded.add(place)
-                values[place] = value
+                if value is not values[place]:
+                    values[place] = value
+                    self._assigned.add(place)
+                    if not any(map(_is_held, locks)):
+                        self.unguarded.add(place)
             return on_event
 
         sys.settrace(on_event)

@@ -1,22 +1,25 @@
-"""Gives each loading thread its own value of an attribute, on an object that all of them share.
+"""Makes single attributes safe for loading threads, on objects that all of them share.
 
 The object keeps its identity and its type: a descriptor on its class takes over the attribute. That changes the class
-for good, so only a worker may do it.
+for good, so only a worker may do it. Threads other than the loading ones use the attribute as it is.
+
+A library's scratch attribute gets a value for each thread. That would be wrong for any other, which may describe
+something that stays shared, such as an open decoder. So calls take turns with those: see `attribute_lock`.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from unstall._inspect import children
 from unstall._inspect.kinds import NotInspected
+from unstall._worker.fetching.attribute_lock import LockedAttribute
 
 _ABSENT = object()
 _thread = threading.local()  # a loading thread has `values`: its own, by the owner's id and the attribute's name
 
 
 def begin_loading_thread() -> None:
-    """Make the calling thread one that has its own values. Any other reads and writes the object's."""
+    """Make the calling thread one that the descriptors act for."""
     _thread.values = {}
 
 
@@ -25,66 +28,79 @@ class _ThreadAttribute(NotInspected):
 
     def __init__(self, name: str, inherited: Any) -> None:
         self.owners: dict[int, Any] = {}  # by id. They are kept, so that their ids are not used again
-        self.on_write: dict[int, Callable[[], None]] = {}  # by the id of an owner, until its first write
-        self.copied: set[int] = set()  # the ids of the owners whose value is a container that calls edit
+        self.separated: set[int] = set()  # the ids of the owners for which each thread has a value
+        self.locked: dict[int, LockedAttribute] = {}  # by the id of an owner
         self._name = name
         self._default: Any = inherited._default if type(inherited) is _ThreadAttribute else inherited
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
         value = self._default
         if instance is not None:
+            locked = self._locked(instance)
+            if locked is not None:
+                locked.before_read()
             value = children.attributes_of(instance).get(self._name, value)
             values = self._own_values(instance)
             if values is not None:
                 key = (id(instance), self._name)
-                if key not in values and id(instance) in self.copied and type(value) is dict:
+                if key not in values and type(value) is dict:  # which calls may edit
                     values[key] = value.copy()
                 value = values.get(key, value)
         if value is _ABSENT:
-            raise AttributeError(self._name)
+            raise AttributeError(f"{type(instance).__name__!r} object has no attribute {self._name!r}")
         return value
 
     def __set__(self, instance: Any, value: Any) -> None:
         values = self._own_values(instance)
-        if values is None:
-            children.attributes_of(instance)[self._name] = value
+        if values is not None:
+            values[id(instance), self._name] = value
             return
-        values[id(instance), self._name] = value
-        on_write = self.on_write.pop(id(instance), None)
-        if on_write is not None:
-            on_write()
+        attributes = children.attributes_of(instance)
+        locked = self._locked(instance)
+        if locked is not None:
+            old = attributes.get(self._name)
+            locked.before_write(is_replacing=old is not None and old is not value)
+        attributes[self._name] = value
 
     def __delete__(self, instance: Any) -> None:
         self.__get__(instance)  # which raises if there is none
+        self.__set__(instance, _ABSENT)
         if self._own_values(instance) is None:
             del children.attributes_of(instance)[self._name]
-        else:
-            self.__set__(instance, _ABSENT)
 
     def _own_values(self, instance: Any) -> dict[tuple[int, str], Any] | None:
-        return getattr(_thread, "values", None) if id(instance) in self.owners else None
+        return getattr(_thread, "values", None) if id(instance) in self.separated else None
+
+    def _locked(self, instance: Any) -> LockedAttribute | None:
+        return self.locked.get(id(instance)) if hasattr(_thread, "values") else None
 
 
-def separate_for_threads(owner: Any, name: str, on_write: Callable[[], None] | None) -> bool:
-    """From now on, what a loading thread assigns to this attribute only that thread sees. Returns False if it cannot.
+def separate_for_threads(owner: Any, name: str) -> None:
+    """From now on, what a loading thread assigns to this scratch attribute only that thread sees."""
+    descriptor = _take_over(owner, name)
+    if descriptor is not None:
+        descriptor.separated.add(id(owner))
 
-    `on_write` is called at the first such assignment. None means that the attribute is scratch: nobody need be told,
-    and each thread also gets its own copy of a dict that is there.
-    """
+
+def lock_for_threads(owner: Any, name: str, locked: LockedAttribute) -> bool:
+    """From now on, tell `locked` before a loading thread uses this attribute. Returns False if that cannot be done."""
+    descriptor = _take_over(owner, name)
+    if descriptor is not None:
+        descriptor.locked[id(owner)] = locked
+    return descriptor is not None
+
+
+def _take_over(owner: Any, name: str) -> _ThreadAttribute | None:
     cls = type(owner)
-    inherited = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _ABSENT)
-    attribute = vars(cls).get(name)
-    if type(attribute) is not _ThreadAttribute:
+    descriptor = vars(cls).get(name)
+    if type(descriptor) is not _ThreadAttribute:
+        inherited = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), _ABSENT)
         if hasattr(type(inherited), "__get__") and type(inherited) is not _ThreadAttribute:  # a slot or a property
-            return False
-        attribute = _ThreadAttribute(name, inherited)
+            return None
+        descriptor = _ThreadAttribute(name, inherited)
         try:
-            type.__setattr__(cls, name, attribute)
+            type.__setattr__(cls, name, descriptor)
         except TypeError:  # a built-in class
-            return False
-    if on_write is None:
-        attribute.copied.add(id(owner))
-    else:
-        attribute.on_write[id(owner)] = on_write
-    attribute.owners[id(owner)] = owner
-    return True
+            return None
+    descriptor.owners[id(owner)] = owner
+    return descriptor

@@ -12,7 +12,7 @@ Seeding them all can take longer than a cheap sample does, so there are two ways
 import functools
 import random
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -66,7 +66,7 @@ class Seeder:
         own_seeds: Mapping[int, int],
         untouched: Container[int] | None,
         threaded: bool,
-        first_draws: FirstDraws | None = None,
+        first_draws: FirstDraws = FirstDraws(),  # noqa: B008
         has_dataset_changed: Callable[[], bool] = bool,
     ) -> None:
         """
@@ -76,8 +76,8 @@ class Seeder:
             untouched: The ids of the generators that ``worker_init_fn`` left alone, or None if there is none.
             threaded: Whether threads load the samples. They use the generators at any moment, so none is then lazy or
                 parked, and ties are not checked.
-            first_draws: Says which stored generators to leave as they are until their first use. With None, the
-                seeder notes which ones are used by the tasks that are in turn, for `take_used`.
+            first_draws: Says which stored generators to leave as they are, and for how long. Of those that
+                it has not examined, the seeder notes the first use by a task that is in turn, for `take_used`.
             has_dataset_changed: Nothing is parked once this is true, since a task could then not be done again.
         """
         self.surprises = 0  # how often a parked generator was found to have moved
@@ -94,16 +94,19 @@ class Seeder:
             lazy_ids = deferrable(fingerprint.generators, fingerprint.objects.values())
         self._unseeded: dict[SeededGenerator, object] = {}  # the state of each that has yet to be first used
         for position, entry in enumerate(stored):
-            if first_draws is not None and position in first_draws.unseeded:
+            if position in first_draws.never_seeded:
+                continue
+            if position in first_draws.seeded_late:
                 self._unseeded[entry.seeded] = comparable_state(entry.seeded.generator)
             elif id(entry.seeded.generator) in lazy_ids:
                 self._make_lazy(entry.seeded)
             else:
                 self._eager.append(entry.seeded)
 
-        self._positions = {entry.seeded: position for position, entry in enumerate(stored)}
+        self._stored = [entry.seeded for entry in stored]
+        # The position of each whose next use is to be noted.
+        self._unused = {seeded: at for at, seeded in enumerate(self._stored) if at not in first_draws.examined}
         self._used: GeneratorUse = {}
-        self._may_note_use = first_draws is None and not threaded
         self._notes_use = False
         self._noted: list[SeededGenerator] = []  # the eager ones whose use is being noted
         self._eager_states: dict[SeededGenerator, object] = {}  # of those, as the latest call got them
@@ -134,10 +137,8 @@ class Seeder:
     def adopt(self, header: TaskHeader) -> None:
         """Take the pass and the ties for the calls that follow from a task's header."""
         self._end_call()
-        self._noted = []
-        self._notes_use = self._may_note_use and header.in_turn
-        if self._notes_use:
-            self._noted = [seeded for seeded in self._eager if seeded in self._positions]
+        self._notes_use = header.in_turn
+        self._list_noted()
         if header.seed_all and (self._parked or self._on_trial):
             if any(reference.original_has_moved() for reference in self._parked):
                 self.surprises += 1
@@ -190,24 +191,28 @@ class Seeder:
         return {position: self._tie_uses.pop((task, position)) for position in positions}
 
     def take_used(self) -> GeneratorUse:
-        """Return the stored generators that calls have used since this was last asked."""
+        """Return the stored generators that calls have first used since this was last asked."""
         used = self._used
         self._used = {}
         return used
 
-    def stop_noting_use(self) -> None:
-        self._may_note_use = False
-        self._notes_use = False
-        self._noted = []
+    def note_use_again(self, positions: Iterable[int]) -> None:
+        """Note the next use of these stored generators, and of no other."""
+        self._unused = {self._stored[position]: position for position in positions}
+        self._list_noted()
+
+    def _list_noted(self) -> None:
+        self._noted = [seeded for seeded in self._eager if self._notes_use and seeded in self._unused]
 
     def _note_use(self) -> None:
-        """Note which stored generators the latest call has used."""
+        """Note which stored generators the latest call was the first to use."""
         moved = [seeded for seeded, state in self._eager_states.items() if comparable_state(seeded.generator) != state]
         self._eager_states = {}
         for seeded in (*self._triggered, *moved):
-            position = self._positions[seeded]
-            if position not in self._used:
-                self._used[position] = comparable_state(seeded.generator)
+            if seeded in self._unused:
+                self._used[self._unused.pop(seeded)] = comparable_state(seeded.generator)
+        if moved:
+            self._list_noted()
 
     def _begin_seeding_used(self) -> None:
         for seeded, state in list(self._unseeded.items()):
@@ -236,7 +241,7 @@ class Seeder:
         """Record what the latest call did with the generators, and arm again the lazy ones that it used."""
         outcome = self._outcome
         self._outcome = None
-        if self._notes_use:
+        if self._notes_use and self._unused:
             self._note_use()
         if self._unseeded:
             self._begin_seeding_used()

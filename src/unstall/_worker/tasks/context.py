@@ -33,6 +33,7 @@ class TaskContext:
         "_run_urgent_tasks",
         "_seeder",
         "bad",
+        "before_later_sample",
         "collating_seconds",
         "first_sample",
         "header",
@@ -66,6 +67,7 @@ class TaskContext:
         self.paused_seconds = 0.0
         self._last_pause = self.started
         self.first_sample: FirstSample | None = None  # only if the samples are loaded one by one, on this thread
+        self.before_later_sample: Callable[[], None] | None = None  # called before each but the first
         self._read_counter = read_counter
         self._seeder = seeder
         self._run_urgent_tasks = run_urgent_tasks
@@ -86,6 +88,8 @@ class TaskContext:
         self._seeder.seed(purpose, position, self.outcome)
         if first_sample is None and purpose == "sample":
             self.first_sample = FirstSample(self._read_counter)
+        elif self.before_later_sample is not None and purpose == "sample":
+            self.before_later_sample()
 
     def record_pause(self, seconds: float) -> None:
         """Leave the time of an urgent task out of this task's cost."""

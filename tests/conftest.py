@@ -11,6 +11,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch.utils.data._utils import collate
 
+from unstall._worker.tasks.first_sample import FirstSample
+
 import loopback
 
 torch.set_num_threads(1)
@@ -67,6 +69,18 @@ def default_collation():
     """Importing DALI registers a collator, after which the loader rightly takes no shortcut with any collation."""
     for kind in [kind for kind in collate.default_collate_fn_map if "dali" in getattr(kind, "__module__", "")]:
         del collate.default_collate_fn_map[kind]
+
+
+@pytest.fixture(autouse=True)
+def splitting_despite_load(monkeypatch):
+    """On a busy machine a first sample may be slow by chance, and batches that a test needs split would stay whole."""
+    excess = FirstSample.excess
+
+    def excess_in_bytes_only(*arguments):
+        measured = excess(*arguments)
+        return measured and (0.0, measured[1])
+
+    monkeypatch.setattr(FirstSample, "excess", excess_in_bytes_only)
 
 
 @pytest.fixture(params=["linux", "portable"])

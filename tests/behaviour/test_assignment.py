@@ -619,6 +619,18 @@ def test_batches_stay_whole_where_each_part_would_read_the_same_chunk(tmp_path):
     assert decisions(loader, "whole-batches") == ["each part of a batch would repeat the work of its first sample"]
 
 
+def test_so_they_do_where_each_part_would_wait_for_the_same_chunk(monkeypatch):
+    def load(index):
+        if os.environ.get("CHUNK") != str(index // 16):
+            os.environ["CHUNK"] = str(index // 16)
+            time.sleep(0.1)
+        time.sleep(0.001)
+        return os.getpid()
+
+    monkeypatch.undo()  # the time counts here
+    assert {len(batch.unique()) for batch in unstall.DataLoader(Apply(16 * 12, load), 16, num_workers=2)} == {1}
+
+
 def test_the_first_batches_are_whole_and_in_turn():
     batches = list(unstall.DataLoader(Apply(48, slowly(pid)), 16, num_workers=3))
     assert len({batch.unique().item() for batch in batches}) == 3

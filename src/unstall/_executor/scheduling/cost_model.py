@@ -219,7 +219,9 @@ class CostModel:
             return False
         is_behind = self._step_seconds < batch_size * self._loading_seconds / workers
         is_computing = self._cpu_seconds > _MIN_COMPUTING_SHARE * self._loading_seconds
-        is_costly = self._copying_seconds > _MAX_COPYING_SHARE_WHEN_BEHIND * self._loading_seconds
+        # Writing a row takes the place of stacking it, and so adds nothing.
+        added_seconds = self._copying_seconds * self._bytes_outside_rows / self.sample_bytes
+        is_costly = added_seconds > _MAX_COPYING_SHARE_WHEN_BEHIND * self._loading_seconds
         return is_behind and is_computing and is_costly
 
     def does_splitting_repeat_work(self, batch_size: int) -> bool:

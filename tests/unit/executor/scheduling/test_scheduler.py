@@ -159,13 +159,19 @@ def model_with_step(seconds):
 
 
 @pytest.mark.parametrize(
-    ("step", "cpu", "encoding", "is_slower"),
-    [(0.01, 0.032, 0.003, True), (0.05, 0.032, 0.003, False), (0.01, 0.002, 0.003, False), (0.01, 0.032, 1e-4, False)],
-    ids=["behind", "keeping up", "waiting on storage", "cheap copies"],
+    ("step", "cost", "is_slower"),
+    [
+        pytest.param(0.01, {}, True, id="behind"),
+        pytest.param(0.05, {}, False, id="keeping up"),
+        pytest.param(0.01, {"cpu": 0.002}, False, id="waiting on storage"),
+        pytest.param(0.01, {"encoding": 1e-4}, False, id="cheap copies"),
+        pytest.param(0.01, {"largest": 1 << 20}, False, id="rows"),
+    ],
 )
-def test_samples_are_not_copied_at_the_cost_of_workers_that_compute_and_are_behind(step, cpu, encoding, is_slower):
+def test_samples_are_not_copied_at_the_cost_of_workers_that_compute_and_are_behind(step, cost, is_slower):
     cost_model = model_with_step(step)
-    cost_model.observe_samples(Cost(32, loading=0.032, encoding=encoding, total=0.035, largest=100, cpu=cpu))
+    usual = Cost(32, loading=0.032, encoding=0.003, total=0.035, largest=100, outside_rows=100, cpu=0.032)
+    cost_model.observe_samples(usual._replace(**cost))
     assert cost_model.would_splitting_slow_training(32, workers=2) == is_slower
 
 

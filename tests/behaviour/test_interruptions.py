@@ -209,6 +209,8 @@ def test_going_on_gives_the_order_and_the_draws_of_an_unbroken_run(name):
             went_on += 1
         except RuntimeError as error:
             assert "Iterate over the loader again" in str(error)  # noqa: PT017
+        except UserWarning as warning:  # the sampler was interrupted while it was read ahead, beyond the epoch
+            assert "the rest of its pass is left out" in str(warning)  # noqa: PT017
     assert went_on > number / step / 2
 
 

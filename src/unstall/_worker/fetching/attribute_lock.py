@@ -14,9 +14,8 @@ _MAX_HOLD_SECONDS = 20.0
 class AttributeLock:
     """The one lock for all the attributes of a worker's dataset. Its thread guard owns it."""
 
-    def __init__(self, on_unsafe_use: Callable[["LockedAttribute"], None]) -> None:
-        """`on_unsafe_use` is told of an attribute that two calls may have used at once after all."""
-        self.on_unsafe_use = on_unsafe_use
+    def __init__(self) -> None:
+        self.used_at_once: LockedAttribute | None = None  # one that two calls may have shared after all
         self.turns = 0  # how often it has been taken
         self.unlocked_reads: dict[int, set[LockedAttribute]] = {}  # by thread, those of its running call
         self._lock = threading.Lock()
@@ -33,7 +32,7 @@ class AttributeLock:
                 self.turns += 1
             elif self.turns == turns:
                 self._is_abandoned = True
-                self.on_unsafe_use(attribute)
+                self.used_at_once = attribute
 
     def end_call(self) -> None:
         thread = threading.get_ident()
@@ -78,4 +77,4 @@ class LockedAttribute:
             self in reads for other, reads in lock.unlocked_reads.copy().items() if other != thread
         ):
             self.is_overwritten = True
-            lock.on_unsafe_use(self)
+            lock.used_at_once = self

@@ -50,7 +50,7 @@ class ThreadGuard:
         self._in_worker = in_worker
         self._is_serial = False
         self._turn = threading.Lock()  # held for a call that must run alone
-        self._attribute_lock = AttributeLock(lambda attribute: self._warn_late(attribute.describe(), is_serial=True))
+        self._attribute_lock = AttributeLock()
         self._locked: dict[Place, LockedAttribute] = {}
         self._times_changed: Counter[Place] = Counter()
         self._lock_check = LockCheck()
@@ -85,6 +85,11 @@ class ThreadGuard:
                     yield
         finally:
             self._attribute_lock.end_call()
+            used_at_once = self._attribute_lock.used_at_once
+            if used_at_once is not None:
+                self._attribute_lock.used_at_once = None
+                self._is_serial = True
+                self._warn_late(used_at_once.describe())
             if is_first_call:
                 self._end_first_call()
 
@@ -164,14 +169,13 @@ class ThreadGuard:
         # Each thread may find the same entry of a cache missing, and fill it.
         for change in self._overwritten(changes, max_fills=self._threads):
             self._protect(change)
-            self._warn_late(self._paths.of_change(change), self._is_serial)
+            self._warn_late(self._paths.of_change(change))
         self._snapshot = Snapshot(self._fingerprint)
         self._reviews += 1
         if self._reviews > _REVIEWS_WITHOUT_PAUSE:
             self._next_review_at = start + _PAUSE_FACTOR * (perf_counter() - start)
 
-    def _warn_late(self, name: str, is_serial: bool) -> None:
-        self._is_serial |= is_serial
+    def _warn_late(self, name: str) -> None:
         self.warning = (
             f"Loading changes {name}, which the threads of threads_per_worker have shared so far. "
             f"Some samples may have got another's value. {_ADVICE}"

@@ -7,7 +7,6 @@ import sys
 from types import CodeType, FrameType
 from typing import Any
 
-from unstall._inspect.code import attributes_assigned_by
 from unstall._inspect.first_use import deferrable, trigger_for
 from unstall._inspect.ownership import is_core_module
 
@@ -65,12 +64,13 @@ class CallTrace:
                 self.stores_items = True
 
     def _read_assignments(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.assigned_attributes |= attributes_assigned_by(code)
         for instruction in dis.get_instructions(code):
             operation = instruction.opname
             name = instruction.argval
             assigns_nonlocal = operation == "STORE_DEREF" and name in code.co_freevars
-            if operation == "STORE_GLOBAL":
+            if operation == "STORE_ATTR":
+                self.assigned_attributes.add(name)
+            elif operation == "STORE_GLOBAL":
                 self.assigned_globals.append((namespace, name))
             elif operation == "STORE_SUBSCR" or assigns_nonlocal:
                 self.stores_items = True

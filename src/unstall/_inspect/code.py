@@ -83,12 +83,12 @@ def assigned_attributes(cls: type) -> set[str]:
             continue
         for name, method in vars(base).items():
             if type(method) is FunctionType and name not in ("__init__", "__setstate__"):
-                names |= attributes_assigned_by(method.__code__)
+                names |= _assigned_by(method.__code__)
     return names
 
 
 @functools.lru_cache(maxsize=4096)
-def attributes_assigned_by(code: CodeType) -> frozenset[str]:
+def _assigned_by(code: CodeType) -> frozenset[str]:
     return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
 
 

@@ -54,14 +54,14 @@ def find_first_draws(
 
     known = worker.config.first_draws
     return FirstDraws(
-        examined=known.examined | _with_their_like(worker, used_at_first.keys()),
-        never_seeded=known.never_seeded | _with_their_like(worker, never_seeded),
-        seeded_late=known.seeded_late | _with_their_like(worker, (used_once | drew_more) - never_seeded),
+        examined=known.examined | _with_same_role(worker, used_at_first.keys()),
+        never_seeded=known.never_seeded | _with_same_role(worker, never_seeded),
+        seeded_late=known.seeded_late | _with_same_role(worker, (used_once | drew_more) - never_seeded),
         warms_up=known.warms_up or warms_up,
     )
 
 
-def _with_their_like(worker: WorkerContext, positions: Set[int]) -> frozenset[int]:
+def _with_same_role(worker: WorkerContext, positions: Set[int]) -> frozenset[int]:
     """Add the generators that other objects of the same class hold under the same name, as a dataset's parts do."""
     fingerprint = worker.fingerprint
     if not isinstance(fingerprint, ShallowFingerprint):

@@ -216,23 +216,29 @@ class ThreadGuard:
     def _protect_in_advance(self) -> None:
         """Protect what is known or likely to be overwritten, though it has not been seen to be."""
         objects = list(self._fingerprint.objects.values())
-        # One transform may assign to an attribute of another.
-        candidates = filter(_is_dataset_or_transform, objects if self._in_worker else ())
-        assigned = {name for value in candidates for name in assigned_attributes(type(value))}
-        for value in objects:
-            scratch = scratch_attributes(type(value))
-            if not self._in_worker:
-                if scratch:
+        if self._in_worker:
+            self._prepare_classes(objects)
+        else:
+            for value in objects:
+                if scratch_attributes(type(value)):
                     cause = f"{self._paths.of(value)} keeps values between its steps"
                     self._load_one_at_a_time(cause, "With num_workers of 1 or more, each thread gets its own.")
-                continue
-            for name in scratch:
+                    break
+        self._snapshot = Snapshot(self._fingerprint)
+
+    def _prepare_classes(self, objects: list[Any]) -> None:
+        """Separate the scratch attributes, and lock the tokenizers and the attributes that methods may assign to."""
+        assigners = [(value, assigned_attributes(type(value))) for value in objects if _is_dataset_or_transform(value)]
+        for value in objects:
+            for name in scratch_attributes(type(value)):
                 separate_for_threads(value, name)
             lock_tokenizer_calls(type(value))
-            if _is_dataset_or_transform(value):
-                for name in (assigned_attributes(type(value)) | assigned.intersection(attributes_of(value))) - scratch:
-                    self._lock_attribute(Change(value, name))
-        self._snapshot = Snapshot(self._fingerprint)
+        # One transform may assign to an attribute of another.
+        assigned_by_any = {name for _, names in assigners for name in names}
+        for value, own_names in assigners:
+            names = own_names | assigned_by_any.intersection(attributes_of(value))
+            for name in names - scratch_attributes(type(value)):
+                self._lock_attribute(Change(value, name))
 
     def _protect(self, change: Change) -> None:
         if self._lock_attribute(change):

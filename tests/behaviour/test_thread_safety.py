@@ -151,13 +151,13 @@ def test_an_attribute_keeps_describing_a_decoder_that_a_global_lock_guards(make_
 
     def load(dataset, index):
         with lock:
-            if dataset.current != index % 3:
-                os.environ["VIDEO"] = str(index % 3)  # state that no check can see
-                dataset.current = index % 3
+            if dataset.current != index % 11:  # the first samples all differ, whichever threads get them
+                os.environ["VIDEO"] = str(index % 11)  # state that no check can see
+                dataset.current = index % 11
             time.sleep(0.001)
             return os.environ["VIDEO"]
 
-    assert values(threaded(Holds(load, current=None), 1)) == [index % 3 for index in range(64)]
+    assert values(threaded(Holds(load, current=None), 1)) == [index % 11 for index in range(64)]
 
 
 def test_threads_that_wait_for_each_others_locks_go_on_with_a_warning(monkeypatch):

@@ -23,12 +23,16 @@ class MemoryWatch:
         self._cost_model = cost_model
         self._growth = MemoryGrowth()
         self._replacements = 0
+        self._first_sample_seconds = 0.0  # of the newest worker. It pays for whatever opens lazily
 
     def observe(self, trace: Trace, cost: Cost) -> None:
         """Take in a task's trace, which now and then has a reading of its worker's memory."""
         supervisor = self._supervisor
         worker = trace.worker
-        self._growth.observe_task(worker, cost.samples, cost.loading, is_first=not cost.warm)
+        # Waits for a core say how busy the machine was, and not what a worker costs.
+        self._growth.observe_task(worker, cost.samples, max(0.0, cost.loading - cost.queued), is_first=not cost.warm)
+        if not cost.warm:
+            self._first_sample_seconds = max(0.0, cost.first_seconds - cost.queued)
         if trace.notes is None or trace.notes.private_bytes is None or supervisor.is_renewing(worker):
             return
         private_bytes = trace.notes.private_bytes
@@ -42,7 +46,7 @@ class MemoryWatch:
             if growth >= _MIN_WARNED_GROWTH_BYTES and self._growth.has_grown_steadily(worker):
                 self._warn(private_bytes, why_not)
             return
-        start_seconds = min(supervisor.start_seconds.values()) + self._cost_model.cold_seconds
+        start_seconds = supervisor.least_start_seconds + self._first_sample_seconds
         if self._growth.is_worth_replacing(worker, age, start_seconds):
             self._growth.note_replacement(worker)
             self._replacements += 1

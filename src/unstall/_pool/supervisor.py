@@ -73,6 +73,7 @@ class Supervisor:
         self.starting = set(range(config.workers))  # the workers that have not yet said `Started`
         self.pids: dict[int, int] = {}  # by worker, of those that are running
         self.start_seconds: dict[int, float] = {}  # by worker, how long its latest start took
+        self.least_start_seconds = math.inf  # of all starts, without their waits for a core
 
         # Round-robin executors keep these here, since persistent workers outlive them.
         self.base_seed = config.base_seed
@@ -215,7 +216,9 @@ class Supervisor:
         self.starting.discard(started.worker)
         self._renewed.discard(started.worker)
         ready_at = min(time.time(), started.ready_at or math.inf)
-        self.start_seconds[started.worker] = max(0.0, ready_at - self._requested_at[started.worker])
+        seconds = max(0.0, ready_at - self._requested_at[started.worker])
+        self.start_seconds[started.worker] = seconds
+        self.least_start_seconds = min(self.least_start_seconds, max(0.0, seconds - started.queued))
         self.pids[started.worker] = started.pid
         self._failed_starts[started.worker] = 0
         self._events.worker_ready(started.worker)

@@ -312,6 +312,7 @@ class Started(NamedTuple):
     failure: Failure | None  # why it cannot work. The main process raises it
     warning: str | None = None  # for the main process to give to the user
     ready_at: float | None = None  # by the wall clock
+    queued: float = 0.0  # the seconds that it has waited for a core so far
 
 
 class Exited(NamedTuple):

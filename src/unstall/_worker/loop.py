@@ -101,7 +101,8 @@ def serve(
         link.send(encode_failure(error, doing, worker_id))
         _discard_tasks(link, cell)
         return
-    link.send(encode_reply(Started(worker_id, os.getpid(), failure=None, warning=warning, ready_at=time.time())))
+    queued = worker.queued_counter.read() / 1e9
+    link.send(encode_reply(Started(worker_id, os.getpid(), None, warning, ready_at=time.time(), queued=queued)))
 
     if threaded_worker is not None:
         receive = reporting_limits(worker_id, link.send)(link.receive)  # another thread calls it

@@ -117,7 +117,6 @@ class CostModel:
         self._first_excesses: deque[tuple[float, float]] = deque(maxlen=_FIRST_SAMPLES_KEPT)  # in time, and in bytes
         self._first_excess = 0.0  # the greater of their medians
         self._has_warm_excess = False
-        self.cold_seconds = 0.0  # of a new worker's first sample, which pays for whatever opens lazily
 
         self._overrun_seconds = 0.0  # of the worst recent straggler
         self._recent_stragglers = 0.0
@@ -174,8 +173,6 @@ class CostModel:
                 self._recent_stragglers += 1
         self._loading_seconds = smooth(self._loading_seconds, cost.loading / cost.samples)
         self._cpu_seconds = smooth(self._cpu_seconds, min(cost.cpu, cost.total) / cost.samples)
-        if not cost.warm:
-            self.cold_seconds = cost.first_seconds
         if cost.first_excess is not None:
             self._observe_first_sample(cost.first_excess, cost.warm)
 

@@ -562,6 +562,33 @@ def test_a_table_that_is_first_needed_late_is_torchs_in_each_part(has_cache, thr
     assert tables(unstall.DataLoader, threads_per_worker=threads) == tables(data.DataLoader)
 
 
+@pytest.mark.parametrize("is_table_first", [False, True])
+def test_two_parts_of_one_class_may_use_their_generators_differently(is_table_first):
+    class Part(data.Dataset):
+        def __init__(self, keeps):
+            self.keeps = keeps
+            self.generator = random.Random(int(keeps))
+            self.drawn = None
+
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, _index):
+            if self.drawn is None or not self.keeps:
+                self.drawn = self.generator.randrange(1 << 30)
+            return self.keeps, self.drawn
+
+    class Backwards(data.Sampler):
+        def __iter__(self):
+            return iter(range(47, -1, -1))
+
+    parts = data.ConcatDataset([Part(is_table_first), Part(not is_table_first)])
+    loader = unstall.DataLoader(parts, 4, sampler=Backwards(), num_workers=2)
+    keeps, drawn = map(torch.cat, zip(*loader, *loader, strict=True))
+    assert drawn[keeps].unique().tolist() == [random.Random(1).randrange(1 << 30)]
+    assert len(drawn[~keeps].unique()) == 48
+
+
 def test_a_second_table_from_the_same_generator_is_torchs():
     def load(dataset, index):
         name = "first" if index < 40 else "second"

@@ -6,6 +6,7 @@ of change that was. The main process then starts new workers, which act on the a
 """
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Set
 
 from unstall._errors import UserCodeError
@@ -16,6 +17,9 @@ from unstall._transport.messages import FirstDraws, LoadTask
 from unstall._worker.fetching import fetch
 from unstall._worker.seeding.seeder import GeneratorUse
 from unstall._worker.worker_context import WorkerContext
+
+# Examining a generator restarts the workers. So with more than this many in one role, one stands for the others.
+_MAX_EXAMINED_IN_ROLE = 4
 
 
 def find_first_draws(
@@ -62,13 +66,14 @@ def find_first_draws(
 
 
 def _with_same_role(worker: WorkerContext, positions: Set[int]) -> frozenset[int]:
-    """Add the generators that other objects of the same class hold under the same name, as a dataset's parts do."""
+    """Add the generators that other objects of the same class hold under the same name, if they are many."""
     fingerprint = worker.fingerprint
     if not isinstance(fingerprint, ShallowFingerprint):
         return frozenset(positions)
     roles = [_role_of(generator, fingerprint.parents[id(generator)]) for generator in fingerprint.generators]
-    wanted = {roles[position] for position in positions}
-    return frozenset(position for position, role in enumerate(roles) if role in wanted)
+    counts = Counter(roles)
+    wanted = {roles[position] for position in positions if counts[roles[position]] > _MAX_EXAMINED_IN_ROLE}
+    return frozenset(positions).union(position for position, role in enumerate(roles) if role in wanted)
 
 
 def _role_of(generator: object, holder: object) -> tuple[int, object]:

@@ -8,6 +8,7 @@ import random
 import threading
 import time
 import warnings
+from random import seed as reseed
 
 import numpy as np
 import pytest
@@ -190,7 +191,7 @@ def test_replacing_an_attribute_that_other_calls_have_read_gives_a_warning():
 
 
 @in_every_process
-@pytest.mark.parametrize("library", ["torch", "numpy", "random"])
+@pytest.mark.parametrize("library", ["torch", "numpy", "random", "alias"])
 def test_a_sample_that_seeds_a_global_generator_loads_alone(library, workers):
     def seeded_by_torch(index):
         torch.manual_seed(index)
@@ -207,9 +208,47 @@ def test_a_sample_that_seeds_a_global_generator_loads_alone(library, workers):
         time.sleep(0.002)
         return random.random()
 
-    load = {"torch": seeded_by_torch, "numpy": seeded_by_numpy, "random": seeded_by_random}[library]
+    def seeded_by_alias(index):
+        reseed(index)
+        time.sleep(0.002)
+        return random.random()
+
+    load = locals()[f"seeded_by_{library}"]
     with pytest.warns(UserWarning, match=f"seeded_by_{library} seeds a global generator"):
         assert values(threaded(Apply(32, load), workers)) == list(map(load, range(32)))
+
+
+@in_every_process
+def test_so_it_does_if_the_first_samples_leave_that_transform_out(workers):
+    class Seeded:
+        def __call__(self, index):
+            random.seed(index)
+            time.sleep(0.002)
+            return random.randrange(1000)
+
+    dataset = Holds(lambda dataset, index: dataset.transform(index) if index > 20 else 0, transform=Seeded())
+    with pytest.warns(UserWarning, match="Seeded.__call__ seeds a global generator"):
+        assert values(threaded(dataset, workers)) == [dataset[index] for index in range(64)]
+
+
+def test_writing_to_an_objects_dict_is_seen_though_its_methods_assign_to_that_attribute():
+    class Updated(Remember):
+        def reset(self):
+            self.stored = None
+
+        def __call__(self, index):
+            vars(self).update(stored=index)
+            time.sleep(0.005)
+            return self.stored
+
+    with pytest.warns(UserWarning, match=r"is off from here on: loading overwrites dataset\.function\.stored"):
+        assert values(threaded(Apply(64, Updated()), 1)) == list(range(64))
+
+
+def test_an_entry_that_is_overwritten_only_later_gives_a_warning_within_a_few_batches():
+    dataset = Holds(lambda dataset, index: through_item(dataset, index) if index > 8 else index, buffer={})
+    with pytest.warns(UserWarning, match=r"changes dataset\.buffer.*may have got another's value"):
+        list(unstall.DataLoader(dataset, 16, sampler=range(192), threads_per_worker=16))
 
 
 @in_every_process

@@ -51,6 +51,7 @@ class LockedAttribute:
     def __init__(self, lock: AttributeLock, describe: Callable[[], str]) -> None:
         self.describe = describe  # gives its name for a warning
         self.is_overwritten = False
+        self.was_assigned = False  # in the usual way, by any thread. A write to ``__dict__`` passes the lock by
         self.is_guarded = False  # by a lock of the user's, so that this one is not needed
         self._lock = lock
         self._first_turn: int | None = None  # in which it was written

@@ -62,7 +62,7 @@ class LockCheck:
                     self._assigned.add(place)
                     if not any(map(_is_held, locks)):
                         self.unguarded.add(place)
-            return on_event
+            return sys.gettrace()  # this function. Naming it would make a cycle, which would keep the dataset
 
         sys.settrace(on_event)
         try:

@@ -56,6 +56,8 @@ class _ThreadAttribute(NotInspected):
             values[id(instance), self._name] = value
             return
         attributes = children.attributes_of(instance)
+        if id(instance) in self.locked:
+            self.locked[id(instance)].was_assigned = True
         locked = self._locked(instance)
         if locked is not None:
             old = attributes.get(self._name)

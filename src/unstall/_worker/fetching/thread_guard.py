@@ -17,15 +17,15 @@ from torch.utils.data import Dataset
 
 from unstall._inspect.children import attributes_of
 from unstall._inspect.code import assigned_attributes
-from unstall._inspect.kinds import Kind, kind_of
+from unstall._inspect.kinds import PRIMITIVES, Kind, kind_of
 from unstall._inspect.paths import Paths
 from unstall._inspect.scratch import scratch_attributes
 from unstall._inspect.shallow import FORKED_LIMITS, fingerprint_shallow
-from unstall._inspect.snapshot import Change, Place, Snapshot
+from unstall._inspect.snapshot import Change, Place, Snapshot, entries_of
 from unstall._worker.fetching.attribute_lock import AttributeLock, LockedAttribute
 from unstall._worker.fetching.buffers import Buffers
 from unstall._worker.fetching.lock_check import LockCheck, holds_lock
-from unstall._worker.fetching.reseeding import noting_reseeds
+from unstall._worker.fetching.reseeding import noting_reseeds, reseeders_among
 from unstall._worker.fetching.thread_attributes import lock_for_threads, separate_for_threads
 from unstall._worker.fetching.tokenizer_lock import lock_tokenizer_calls
 from unstall._worker.handles import warning_for_threads
@@ -64,7 +64,7 @@ class ThreadGuard:
         self._first_calls = threading.Condition()  # guards the rest
         self._first_calls_left = _FIRST_CALLS
         self._is_in_first_call = False
-        self._reseeding_functions: list[str] = []
+        self._reseeding_functions = reseeders_among([dataset, *self._fingerprint.objects.values()])
 
     def _look_again(self) -> None:
         self._fingerprint = fingerprint_shallow([self._dataset], FORKED_LIMITS, hashing=False)
@@ -188,14 +188,15 @@ class ThreadGuard:
     def _overwritten(self, changes: list[Change], max_fills: int) -> list[Change]:
         """Return those of one look's changes that earlier looks have seen too, and that threads cannot share.
 
-        An entry of a dict or a list may change `max_fills` times, and anything else once.
+        An entry of a dict or a list may get a new object `max_fills` times. Anything else may change once.
         """
         overwritten = []
         for change in {change.place: change for change in changes}.values():
-            if change.place not in self._locked and not self._can_share(change):
+            locked = self._locked.get(change.place)
+            if (locked is None or not locked.was_assigned) and not self._can_share(change):
                 self._times_changed[change.place] += 1
-                is_entry = issubclass(type(change.owner), dict | list)
-                if self._times_changed[change.place] > (max_fills if is_entry else 1):
+                may_be_refill = issubclass(type(change.owner), dict | list) and not _holds_plain_value(change)
+                if self._times_changed[change.place] > (max_fills if may_be_refill else 1):
                     overwritten.append(change)
         return overwritten
 
@@ -241,7 +242,8 @@ class ThreadGuard:
                 self._lock_attribute(Change(value, name))
 
     def _protect(self, change: Change) -> None:
-        if self._lock_attribute(change):
+        passes_lock_by = change.place in self._locked
+        if not passes_lock_by and self._lock_attribute(change):
             self._locked[change.place].is_overwritten = True
             return
         advice = _ADVICE
@@ -261,6 +263,13 @@ class ThreadGuard:
         if not self._is_serial:
             self._is_serial = True
             self.warning = f"threads_per_worker is off from here on: {cause}, which the threads share. {advice}"
+
+
+def _holds_plain_value(change: Change) -> bool:
+    """A number or a string is compared by value, so filling its entry again would not have been a change."""
+    value = entries_of(change.owner).get(change.key)
+    parts = value if type(value) is tuple else (value,)
+    return value is not None and all(type(part) in PRIMITIVES for part in parts)
 
 
 def _is_dataset_or_transform(value: Any) -> bool:

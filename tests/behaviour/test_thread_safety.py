@@ -2,9 +2,13 @@
 
 import concurrent.futures
 import functools
+import io
+import itertools
+import mmap
 import multiprocessing
 import os
 import random
+import sqlite3
 import threading
 import time
 import warnings
@@ -214,7 +218,7 @@ def test_a_sample_that_seeds_a_global_generator_loads_alone(library, workers):
         return random.random()
 
     load = locals()[f"seeded_by_{library}"]
-    with pytest.warns(UserWarning, match=f"seeded_by_{library} seeds a global generator"):
+    with pytest.warns(UserWarning, match=f"seeded_by_{library} seeds a generator"):
         assert values(threaded(Apply(32, load), workers)) == list(map(load, range(32)))
 
 
@@ -227,7 +231,7 @@ def test_so_it_does_if_the_first_samples_leave_that_transform_out(workers):
             return random.randrange(1000)
 
     dataset = Holds(lambda dataset, index: dataset.transform(index) if index > 20 else 0, transform=Seeded())
-    with pytest.warns(UserWarning, match="Seeded.__call__ seeds a global generator"):
+    with pytest.warns(UserWarning, match="Seeded.__call__ seeds a generator"):
         assert values(threaded(dataset, workers)) == [dataset[index] for index in range(64)]
 
 
@@ -274,7 +278,15 @@ def test_without_workers_the_threads_then_load_one_at_a_time(name):
 @in_every_process
 @pytest.mark.parametrize(
     "buffer",
-    [dict, lambda: [0], lambda: np.zeros(9999), lambda: np.zeros(64), lambda: torch.zeros(9), lambda: bytearray(1)],
+    [
+        dict,
+        lambda: [0],
+        lambda: np.zeros(9999),
+        lambda: np.zeros(64),
+        lambda: torch.zeros(9),
+        lambda: bytearray(1),
+        lambda: np.zeros(3 << 20),
+    ],
 )
 def test_so_they_do_for_a_buffer(buffer, workers):
     with pytest.warns(UserWarning, match=r"loading overwrites dataset\.buffer"):
@@ -344,3 +356,133 @@ def test_a_file_that_is_opened_late_and_sought_in_gives_a_warning():
 
     with pytest.warns(UserWarning, match="holds an open file and calls seek"):
         list(threaded(Holds(load, file=None), 1))
+
+
+class Cached(data.Dataset):
+    @functools.cached_property
+    def file(self):
+        return io.BytesIO(bytes(64))
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return self.file.seek(index)
+
+
+def opened_in_a_later_sample(dataset, index):
+    if index < 16:
+        return index
+    dataset.file = dataset.file or mmap.mmap(-1, 64)
+    dataset.file.seek(index)
+    return index
+
+
+def cursor_holder():
+    cursor = sqlite3.connect(":memory:", check_same_thread=False).cursor()
+    return Holds(lambda dataset, index: index or dataset.cursor.execute("select 0").fetchone()[0], cursor=cursor)
+
+
+@in_every_process
+@pytest.mark.parametrize("make", [Cached, lambda: Holds(opened_in_a_later_sample, file=None), cursor_holder])
+def test_so_does_any_other_handle_that_has_a_position(make, workers):
+    with pytest.warns(UserWarning, match="the threads share"):
+        list(threaded(make(), workers))
+
+
+class SeedsLate(data.Dataset):
+    """Seeds a generator twice for one sample, in a method that the first samples do not call."""
+
+    def __init__(self, has_own):
+        self.rng = random.Random()
+        self.draw = self.draw_own if has_own else self.draw_global
+
+    def __len__(self):
+        return 64
+
+    def draw_global(self, index):
+        random.seed(index)
+        time.sleep(0.002)
+        return random.random()
+
+    def draw_own(self, index):
+        self.rng.seed(index)
+        time.sleep(0.002)
+        return self.rng.random()
+
+    def __getitem__(self, index):
+        return int(index < 16 or self.draw(index) == self.draw(index))
+
+
+@in_every_process
+@pytest.mark.parametrize("has_own", [False, True])
+def test_seeding_is_found_in_any_method_that_loading_may_call(has_own, workers):
+    with pytest.warns(UserWarning, match=r"SeedsLate\.draw_\w+ seeds a generator"):
+        assert values(threaded(SeedsLate(has_own), workers, shuffle=True)) == [1] * 64
+
+
+def test_seeding_in_a_method_that_loading_never_calls_leaves_the_threads_on():
+    class Seeded(Holds):
+        def set_epoch(self, epoch):
+            random.seed(epoch)
+
+    assert values(threaded(Seeded(lambda _, index: index), 1)) == list(range(64))
+
+
+@in_every_process
+def test_a_buffer_that_is_overwritten_only_later_gives_a_warning(workers):
+    dataset = Holds(lambda dataset, index: through_item(dataset, index) if index > 16 else 0, buffer=np.zeros(9999))
+    with pytest.warns(UserWarning, match=r"changes dataset\.buffer.*may have got another's value"):
+        list(threaded(dataset, workers, sampler=range(128)))
+
+
+@in_every_process
+def test_a_lock_excuses_a_buffer_only_if_it_is_held_for_the_write(workers):
+    def inside(dataset, index):
+        with dataset.lock:
+            return through_item(dataset, index)
+
+    def outside(dataset, index):
+        with dataset.lock:
+            pass
+        return through_item(dataset, index)
+
+    parts = {"buffer": np.zeros(9999), "lock": threading.Lock()}
+    assert values(threaded(Holds(inside, **parts), workers)) == list(range(64))
+    with pytest.warns(UserWarning, match=r"loading overwrites dataset\.buffer"):
+        assert values(threaded(Holds(outside, **parts), workers)) == list(range(64))
+
+
+def test_only_one_call_fills_an_attribute_that_is_first_needed_late():
+    class Opens:
+        handle = None
+
+        def __call__(self, index):
+            if index >= 16 and self.handle is None:
+                time.sleep(0.02)
+                self.handle = next(counter)
+            return self.handle if index >= 16 else 0
+
+    counter = itertools.count()
+    assert values(threaded(Apply(64, Opens()), 1)) == [0] * 64
+
+
+def test_what_a_helper_thread_overwrites_is_seen():
+    def load(dataset, index):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(dataset.crop, index).result()
+
+    with pytest.warns(UserWarning, match=r"loading overwrites dataset\.crop\.stored"):
+        assert values(threaded(Holds(load, crop=Remember()), 1)) == list(range(64))
+
+
+def test_a_lock_that_is_borrowed_is_kept_once_an_attribute_needs_it():
+    lock = attribute_lock.AttributeLock()
+    attribute = attribute_lock.LockedAttribute(lock, str)
+    with lock.borrowed(attribute):
+        pass
+    with lock.borrowed(attribute):
+        attribute.before_write(is_replacing=False)
+    with lock.borrowed(attribute):
+        pass
+    assert lock.turns == 2

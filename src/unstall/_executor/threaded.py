@@ -18,9 +18,9 @@ from unstall._sampling.reader import BatchRequest, same_keys
 from unstall._system import default_buffer_bytes
 from unstall._transport.device.transfer import Transfer
 from unstall._transport.pickling import estimate_bytes
+from unstall._worker.fetching.shared_handles import warning_for_threads
 from unstall._worker.fetching.thread_guard import ThreadGuard
 from unstall._worker.fetching.threads import LoadingThreads, Preload
-from unstall._worker.handles import warning_for_threads
 
 _MEASURE_EVERY_BATCHES = 16
 _MIN_DEPTH = 2  # the batch that is due, and one for the threads to load while it is collated

@@ -56,21 +56,6 @@ def unshare_file_offsets(descriptors: Iterable[int] | None = None) -> None:
             _reopen(descriptor, os.O_RDONLY)
 
 
-def warning_for_threads(fingerprint: Fingerprint) -> str | None:
-    """Return a warning if the dataset seeks in a file that it holds and has no lock, which is unsafe with threads."""
-    held_types = {type(value) for value in fingerprint.pinned}
-    if "seek" not in fingerprint.names:
-        return None
-    holds_file = any(issubclass(held_type, io.IOBase) for held_type in held_types)
-    holds_lock = not held_types.isdisjoint(LOCK_TYPES)
-    if not holds_file or holds_lock:
-        return None
-    return (
-        "The dataset holds an open file and calls seek. With threads_per_worker, the threads share its offset, and "
-        "can read each other's rows. Use os.pread, a lock, or a file for each thread in a threading.local."
-    )
-
-
 class InheritedHandles:
     """The descriptors that were open when a worker started. The worker's loop owns it, and uses it while setting up.
 

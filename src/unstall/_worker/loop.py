@@ -12,7 +12,8 @@ from unstall._transport.failure import Failure
 from unstall._transport.messages import Started, UserObjects, WorkerConfig
 from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply, is_retire
-from unstall._worker.handles import InheritedHandles, warning_for_threads
+from unstall._worker.fetching.shared_handles import warning_for_threads
+from unstall._worker.handles import InheritedHandles
 from unstall._worker.heap import limit_thread_heaps
 from unstall._worker.runner import Runner
 from unstall._worker.tasks.context import TaskContext

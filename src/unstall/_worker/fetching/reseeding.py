@@ -1,4 +1,4 @@
-"""Tells whether a call of the dataset seeds a global generator, as some do to augment an image and its mask alike."""
+"""Tells whether a call of the dataset seeds a shared generator, as some do to augment an image and its mask alike."""
 
 import contextlib
 import dis
@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from unstall._inspect.children import attributes_of
 from unstall._inspect.code import names_in
 from unstall._inspect.ownership import is_user_module
+from unstall._rng.generators import GENERATORS
 
+_SEEDING_METHODS = ("seed", "setstate", "set_state", "manual_seed")
 # The last two words of each way to do it, as in ``np.random.seed``.
 _SEEDING_NAMES = {
-    *itertools.product(["random"], ["seed", "setstate", "set_state", "manual_seed", "set_rng_state", "fork_rng"]),
+    *itertools.product(["random"], [*_SEEDING_METHODS, "set_rng_state", "fork_rng"]),
     *itertools.product(["torch"], ["manual_seed", "set_rng_state"]),
 }
 # The same, for a function that was imported under a name of its own.
@@ -32,38 +35,41 @@ _SEEDING_FUNCTIONS = (
 )
 
 
-def reseeders_among(objects: Iterable[Any]) -> list[str]:
-    """Name the user's transforms that have a statement that does it. The first samples may not call them all."""
-    classes = {base for cls in set(map(type, objects)) for base in cls.__mro__}
-    methods = [vars(cls).get(name) for cls in classes for name in ("__call__", "forward")]
-    functions = [method for method in methods if type(method) is FunctionType]
-    return sorted(function.__qualname__ for function in functions if _seeds(function.__code__, function.__globals__))
+class Reseeding:
+    """Knows which statements seed a generator that the threads share. A thread guard owns it."""
 
+    def __init__(self, objects: Iterable[Any], functions: Iterable[FunctionType]) -> None:
+        """`objects` are the dataset's. `functions` are those that loading may run."""
+        self._seeding_names = set(_SEEDING_NAMES)
+        for value in objects:
+            stored = [name for name, held in attributes_of(value).items() if issubclass(type(held), GENERATORS)]
+            self._seeding_names.update(itertools.product(stored, _SEEDING_METHODS))
+        # The names of the user's functions that have such a statement.
+        self.found = sorted(each.__qualname__ for each in functions if self._seeds(each.__code__, each.__globals__))
 
-@contextlib.contextmanager
-def noting_reseeds(found: list[str]) -> Iterator[None]:
-    """Add to `found` the name of each function of the user's that runs within, and has a statement that does it."""
-    if sys.getprofile() is not None:  # the user's profiler comes first
-        yield
-        return
-    globals_by_code: dict[CodeType, dict[str, Any]] = {}
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Look at each function that runs within, too."""
+        if sys.getprofile() is not None:  # the user's profiler comes first
+            yield
+            return
+        globals_by_code: dict[CodeType, dict[str, Any]] = {}
 
-    def on_event(frame: FrameType, event: str, _argument: Any) -> None:
-        if event == "call":
-            globals_by_code[frame.f_code] = frame.f_globals
+        def on_event(frame: FrameType, event: str, _argument: Any) -> None:
+            if event == "call":
+                globals_by_code[frame.f_code] = frame.f_globals
 
-    sys.setprofile(on_event)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        found += [code.co_name for code, namespace in globals_by_code.items() if _seeds(code, namespace)]
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            self.found += [code.co_name for code, namespace in globals_by_code.items() if self._seeds(code, namespace)]
 
-
-def _seeds(code: CodeType, namespace: dict[str, Any]) -> bool:
-    if not is_user_module(namespace.get("__name__")):
-        return False
-    if any(namespace.get(name) is function for name in names_in(code).globals for function in _SEEDING_FUNCTIONS):
-        return True
-    names = [step.argval for step in dis.get_instructions(code) if step.opcode in dis.hasname]
-    return not _SEEDING_NAMES.isdisjoint(itertools.pairwise(names))
+    def _seeds(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+        if not is_user_module(namespace.get("__name__")):
+            return False
+        if any(namespace.get(name) is function for name in names_in(code).globals for function in _SEEDING_FUNCTIONS):
+            return True
+        names = [step.argval for step in dis.get_instructions(code) if step.opcode in dis.hasname]
+        return not self._seeding_names.isdisjoint(itertools.pairwise(names))

@@ -38,7 +38,8 @@ class _ThreadAttribute(NotInspected):
         if instance is not None:
             locked = self._locked(instance)
             if locked is not None:
-                locked.before_read()
+                present = children.attributes_of(instance).get(self._name, value)
+                locked.before_read(is_empty=present is None or present is _ABSENT)
             value = children.attributes_of(instance).get(self._name, value)
             values = self._own_values(instance)
             if values is not None:
@@ -56,9 +57,10 @@ class _ThreadAttribute(NotInspected):
             values[id(instance), self._name] = value
             return
         attributes = children.attributes_of(instance)
-        if id(instance) in self.locked:
-            self.locked[id(instance)].was_assigned = True
         locked = self._locked(instance)
+        is_workers_own = locked is not None or threading.current_thread() is threading.main_thread()
+        if is_workers_own and id(instance) in self.locked:
+            self.locked[id(instance)].was_assigned = True
         if locked is not None:
             old = attributes.get(self._name)
             locked.before_write(is_replacing=old is not None and old is not value)

@@ -16,7 +16,7 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from unstall._inspect.children import attributes_of
-from unstall._inspect.code import assigned_attributes
+from unstall._inspect.code import assigned_attributes, names_in
 from unstall._inspect.kinds import PRIMITIVES, Kind, kind_of
 from unstall._inspect.paths import Paths
 from unstall._inspect.scratch import scratch_attributes
@@ -24,11 +24,12 @@ from unstall._inspect.shallow import FORKED_LIMITS, fingerprint_shallow
 from unstall._inspect.snapshot import Change, Place, Snapshot, entries_of
 from unstall._worker.fetching.attribute_lock import AttributeLock, LockedAttribute
 from unstall._worker.fetching.buffers import Buffers
-from unstall._worker.fetching.lock_check import LockCheck, holds_lock
-from unstall._worker.fetching.reseeding import noting_reseeds, reseeders_among
+from unstall._worker.fetching.loading_code import loading_functions
+from unstall._worker.fetching.lock_check import LockCheck, uses_lock
+from unstall._worker.fetching.reseeding import Reseeding
+from unstall._worker.fetching.shared_handles import warning_for_threads
 from unstall._worker.fetching.thread_attributes import lock_for_threads, separate_for_threads
 from unstall._worker.fetching.tokenizer_lock import lock_tokenizer_calls
-from unstall._worker.handles import warning_for_threads
 
 _FIRST_CALLS = 3  # the first may store the very value that was there
 _MAX_FIRST_CALLS_SECONDS = 1.0  # the other threads wait no longer, since those samples may be waiting for them
@@ -56,21 +57,28 @@ class ThreadGuard:
         self._lock_check = LockCheck()
         self._reviews = 0  # that have found a change
         self._next_review_at = 0.0
+        self._opened_handles: list[Any] = []  # since the last review
         self._look_again()
-        self._had_file_warning = warning_for_threads(self._fingerprint) is not None
+        objects = [dataset, *self._fingerprint.objects.values()]
+        functions = loading_functions(objects)
+        self._loading_names = {name for function in functions for name in names_in(function.__code__).all}
+        self._reseeding = Reseeding(objects, functions)
+        self._had_handle_warning = warning_for_threads(self._fingerprint) is not None
         self._protect_in_advance()
-        self._buffers.take_copies()
+        self._buffers.remember(in_full=True)
 
         self._first_calls = threading.Condition()  # guards the rest
         self._first_calls_left = _FIRST_CALLS
         self._is_in_first_call = False
-        self._reseeding_functions = reseeders_among([dataset, *self._fingerprint.objects.values()])
 
     def _look_again(self) -> None:
         self._fingerprint = fingerprint_shallow([self._dataset], FORKED_LIMITS, hashing=False)
-        self._snapshot = Snapshot(self._fingerprint)
+        self._take_snapshot()
         self._buffers = Buffers(self._fingerprint, self._dataset)
         self._paths = Paths(self._fingerprint, [("dataset", self._dataset)])
+
+    def _take_snapshot(self) -> None:
+        self._snapshot = Snapshot(self._fingerprint, on_handle=self._opened_handles.append)
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
@@ -78,7 +86,7 @@ class ThreadGuard:
         is_first_call = bool(self._first_calls_left) and self._take_first_call()
         try:
             if is_first_call:
-                with self._turn, self._lock_check.tracing(self._fingerprint), noting_reseeds(self._reseeding_functions):
+                with self._turn, self._lock_check.tracing(self._fingerprint), self._reseeding.watching():
                     yield
             else:
                 with self._turn if self._is_serial else contextlib.nullcontext():
@@ -121,14 +129,17 @@ class ThreadGuard:
     def _end_first_call(self) -> None:
         with self._first_calls:
             try:
-                if self._reseeding_functions:
-                    cause = f"{self._reseeding_functions[0]} seeds a global generator"
-                    self._load_one_at_a_time(cause, "Draw from a generator that is made for the sample.")
+                self._check_reseeding()
                 if self._first_calls_left:
                     self._examine_first_call()
             finally:
                 self._is_in_first_call = False
                 self._first_calls.notify_all()
+
+    def _check_reseeding(self) -> None:
+        if self._reseeding.found:
+            cause = f"{self._reseeding.found[0]} seeds a generator"
+            self._load_one_at_a_time(cause, "Draw from a generator that is made for the sample.")
 
     def _examine_first_call(self) -> None:
         changes = self._snapshot.changes() + self._buffers.changes()
@@ -141,7 +152,7 @@ class ThreadGuard:
             self._lock_check.watch(change)
         if changes:
             self._look_again()
-            self._buffers.take_copies()
+            self._buffers.remember(in_full=True)
         # After two calls that have changed nothing, a third would show no more.
         has_changed = bool(self._times_changed or self._lock_check.watched)
         if self._first_calls_left == 1 or (self._first_calls_left == 2 and not has_changed):
@@ -151,10 +162,18 @@ class ThreadGuard:
 
     def _end_first_calls(self) -> None:
         self._look_again()
-        if not self._had_file_warning:  # the file may have been opened since
-            self.warning = self.warning or warning_for_threads(self._fingerprint)
+        self._check_handles()
+        self._check_reseeding()
         self._protect_in_advance()  # what has been made since
+        self._buffers.remember(in_full=False)
         self._first_calls_left = 0
+
+    def _check_handles(self) -> None:
+        """Warn of a handle that loading has opened. The owner warns of those that were there before."""
+        if not self._had_handle_warning and self.warning is None:
+            self.warning = warning_for_threads(self._fingerprint, self._opened_handles)
+            self._had_handle_warning = self.warning is not None
+        self._opened_handles.clear()
 
     # Later calls
 
@@ -163,14 +182,16 @@ class ThreadGuard:
         start = perf_counter()
         if self._first_calls_left or self._is_serial or start < self._next_review_at:
             return
-        changes = self._snapshot.changes()
-        if not changes:
+        changes = self._snapshot.changes() + self._buffers.changes()
+        if not changes and not self._opened_handles:
             return
+        self._check_handles()
         # Each thread may find the same entry of a cache missing, and fill it.
         for change in self._overwritten(changes, max_fills=self._threads):
             self._protect(change)
             self._warn_late(self._paths.of_change(change))
-        self._snapshot = Snapshot(self._fingerprint)
+        self._take_snapshot()
+        self._buffers.remember(in_full=False)
         self._reviews += 1
         if self._reviews > _REVIEWS_WITHOUT_PAUSE:
             self._next_review_at = start + _PAUSE_FACTOR * (perf_counter() - start)
@@ -209,7 +230,7 @@ class ThreadGuard:
         if (is_row_unknown and self._buffers.is_table(owner)) or change.place in self._lock_check.guarded():
             return True
         while owner is not None and change.place not in self._lock_check.unguarded:
-            if holds_lock(owner):
+            if uses_lock(owner, self._loading_names):
                 return True
             owner = self._fingerprint.parents.get(id(owner))
         return False
@@ -225,15 +246,19 @@ class ThreadGuard:
                     cause = f"{self._paths.of(value)} keeps values between its steps"
                     self._load_one_at_a_time(cause, "With num_workers of 1 or more, each thread gets its own.")
                     break
-        self._snapshot = Snapshot(self._fingerprint)
+        self._take_snapshot()
 
     def _prepare_classes(self, objects: list[Any]) -> None:
         """Separate the scratch attributes, and lock the tokenizers and the attributes that methods may assign to."""
-        assigners = [(value, assigned_attributes(type(value))) for value in objects if _is_dataset_or_transform(value)]
+        # One that uses a lock is taken to be written for threads, until it is seen not to be.
+        unlocked = [
+            value for value in filter(_is_dataset_or_transform, objects) if not uses_lock(value, self._loading_names)
+        ]
+        assigners = [(value, assigned_attributes(type(value))) for value in unlocked]
         for value in objects:
             for name in scratch_attributes(type(value)):
                 separate_for_threads(value, name)
-            lock_tokenizer_calls(type(value))
+            lock_tokenizer_calls(type(value), self._attribute_lock)
         # One transform may assign to an attribute of another.
         assigned_by_any = {name for _, names in assigners for name in names}
         for value, own_names in assigners:
@@ -273,6 +298,5 @@ def _holds_plain_value(change: Change) -> bool:
 
 
 def _is_dataset_or_transform(value: Any) -> bool:
-    """One that holds a lock is taken to be written for threads, until it is seen not to be."""
     is_either = callable(value) or Dataset in type(value).__mro__
-    return is_either and kind_of(type(value)) is Kind.ATTRIBUTES and not holds_lock(value)
+    return is_either and kind_of(type(value)) is Kind.ATTRIBUTES

@@ -59,6 +59,10 @@ class DataLoader(data.DataLoader[_T_co]):
         max_errors: How many bad samples an epoch may have. ``None`` is 1%, rounded up, and at most 100.
         backend: ``"ray"`` runs the workers as actors on a Ray cluster.
         ray_options: The resources and placement of each actor, as for Ray's ``Actor.options``.
+        fuse: Workers do the work of Pillow and torchvision with faster kernels that give the same bits.
+            ``False`` runs those libraries as they are.
+        image_cache_bytes: The workers share this much memory for the decoded pixels of JPEG and PNG files, and so
+            decode each file only once.
     """
 
     # For type checkers. The defaults and the checks of these attributes come from `_config.options.OPTIONS`.
@@ -71,6 +75,8 @@ class DataLoader(data.DataLoader[_T_co]):
     max_errors: int | None
     backend: Literal["local", "ray"]
     ray_options: Mapping[str, Any] | None
+    fuse: bool
+    image_cache_bytes: int
 
     prefetch_factor = PrefetchFactor()
 
@@ -103,6 +109,8 @@ class DataLoader(data.DataLoader[_T_co]):
         max_errors: int | None = None,
         backend: Literal["local", "ray"] = "local",
         ray_options: Mapping[str, Any] | None = None,
+        fuse: bool = True,
+        image_cache_bytes: int = 0,
     ) -> None:
         assign_options(self, locals())
         workers = read_workers(num_workers)

@@ -149,6 +149,11 @@ def has_default_device() -> bool:
     return torch._C._len_torch_function_stack() > 0
 
 
+def as_plain_tensors() -> Any:
+    """Return a context in which subclasses of ``Tensor`` are not told of the calls made on them, which is quicker."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def is_hooked(module: Any) -> bool:
     """Whether calling a module runs anything but the ``forward`` of its class."""
     if module._forward_hooks or module._forward_pre_hooks:

@@ -1,5 +1,6 @@
 """Checks a loader's arguments, in the constructor and again before an epoch."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -30,6 +31,8 @@ def check_for_iteration(loader: Any) -> None:
     check_whole_number("num_workers", workers, minimum=0)
     if workers and factor is not None:
         check_whole_number("prefetch_factor", factor, minimum=1)
+    if loader.image_cache_bytes and not workers:
+        warnings.warn("image_cache_bytes has no effect with num_workers=0: only workers use the cache.", stacklevel=2)
     if loader.timeout < 0 or (loader.timeout and not workers):
         raise ValueError(f"timeout={loader.timeout!r} should be 0, or positive with num_workers > 0")
 
@@ -52,6 +55,8 @@ def _check_ray(loader: Any, workers: Any) -> None:
         raise ValueError(f"ray_options should be a dict, and needs backend='ray', but got {options!r}")
     if uses_ray and not workers:
         raise ValueError("backend='ray' needs num_workers > 0, which is the number of actors")
+    if uses_ray and loader.image_cache_bytes:
+        raise ValueError("image_cache_bytes cannot be used with backend='ray', whose actors share no memory")
 
 
 def _check_for_iterable_dataset(loader: Any, workers: Any) -> None:

@@ -54,6 +54,11 @@ def check_whole_number(
         raise ValueError(f"{name} should be a whole number{bound}{alternative}, but got {name}={value!r}")
 
 
+def _check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} should be True or False, but got {name}={value!r}")
+
+
 def _whole_number(minimum: int, allow_float: bool = False) -> Callable[[str, Any], None]:
     return lambda name, value: check_whole_number(name, value, minimum=minimum, allow_float=allow_float)
 
@@ -73,6 +78,14 @@ OPTIONS = (
         convert=int,
     ),
     Option("max_errors", None, check=_whole_number(minimum=0, allow_float=True), setting="max_errors", convert=int),
+    Option("fuse", True, check=_check_flag, setting="fuse"),
+    Option(
+        "image_cache_bytes",
+        0,
+        check=_whole_number(minimum=0, allow_float=True),
+        setting="image_cache_bytes",
+        convert=int,
+    ),
     # No setting depends on the device. Each epoch asks for a transfer to it, which checks a new one.
     Option("device", None, check=lambda _, device: check_device(device), is_watched=False),
     # It is checked together with `backend`, and the two make the one setting `ray`.

@@ -41,6 +41,8 @@ class Settings(NamedTuple):
     on_error: OnError
     max_errors: int | None
     ray_options: dict[str, Any] | None  # the actors' options; None for local workers
+    fuse: bool
+    image_cache_bytes: int
 
     @property
     def set_epoch_target(self) -> Any:

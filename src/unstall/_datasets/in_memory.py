@@ -50,7 +50,7 @@ class InMemory:
         self._samples_offset = _USED_BYTES.size + _ENTRY.size * entry_count
         self._has_warned = False
 
-    def claim(self, sample_id: SampleId) -> AbstractContextManager[None]:
+    def claim(self, sample_id: SampleId) -> AbstractContextManager[object]:
         """Held while a sample is loaded, so that others wait for it and do not load it too."""
         number = sample_id.position
         if number is None:

@@ -17,6 +17,7 @@ from unstall._inspect import batching
 from unstall._inspect.python_objects import heaviest_attribute
 from unstall._sampling import samplers
 from unstall._system.topology import current_topology, local_ranks
+from unstall._util.lengths import length_of
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
 
@@ -64,13 +65,16 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         collate_fn = _name_of(loader.collate_fn)
 
+    batches_per_epoch = probes.certain_length(loader)
     return Setup(
         kind="unstall" if is_ours else "torch",
         dataset=_name_of(named_dataset),
         workers=int(loader.num_workers),
         threads=loader.threads_per_worker if is_ours else 1,
         batch_size=batch_size,
-        batches_per_epoch=probes.certain_length(loader),
+        batches_per_epoch=batches_per_epoch,
+        dataset_length=None if batches_per_epoch is None or is_iterable else length_of(dataset),
+        image_cache_bytes=int(loader.image_cache_bytes) if is_ours else 0,
         iterable=is_iterable,
         by_sample=not is_iterable and not _loads_whole_batches(loader),
         cached=is_cached,

@@ -92,7 +92,8 @@ def _finding(measures: Measures, finding: Finding) -> str:
 
 
 def _decisions(measures: Measures) -> str:
-    items = "".join(f"<li>{_escape(decision)}</li>" for decision in text.decisions(measures))
+    lines = text.decisions(measures) + [f"{label}: {line}" for label, line in text.image_lines(measures)]
+    items = "".join(f"<li>{_escape(line)}</li>" for line in lines)
     if not items:
         return ""
     return f"<h3>What the loader decided</h3><ul>{items}</ul>"

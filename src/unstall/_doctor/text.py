@@ -14,6 +14,8 @@ _WIDTH = 100
 _MAX_DECISIONS = 5
 _MAX_OTHER_RANKS = 8
 _MIN_UNRECORDED_SECONDS = 3.0  # a step and a traceback take less
+_IMAGE_DECISIONS = ("fused", "not-fused", "image-cache")
+_NO_CACHED_FILE = "no JPEG or PNG file was loaded with Pillow"
 _LOADER_NAMES = {"torch": "DataLoader", "unstall": "unstall.DataLoader", "prefetch": "unstall.prefetch"}
 
 
@@ -60,13 +62,29 @@ def time_lost(measures: Measures, finding: Finding) -> str:
 
 
 def decisions(measures: Measures) -> list[str]:
-    """One line for each thing that the loader decided, the most frequent first."""
+    """One line for each thing that the loader decided, the most frequent first. Those on images have their own."""
     lines = []
     for decision, count in measures.stats.decisions.most_common():
+        if decision.kind in _IMAGE_DECISIONS:
+            continue
         line = f"{decision.kind}: {decision.reason}"
         if count > 1:
             line += f" ({count} times)"
         lines.append(line)
+    return lines
+
+
+def image_lines(measures: Measures) -> list[tuple[str, str]]:
+    """What was fused, what was not and why, and how the image cache did. Each line has a label and a text."""
+    fused, not_fused, about_cache = (
+        [decision.reason for decision in measures.stats.decisions if decision.kind == kind] for kind in _IMAGE_DECISIONS
+    )
+    lines = [("Fused", ", ".join(fused))] if fused else []
+    lines += [("Not fused", reason) for reason in not_fused]
+    decoding = measures.stats.decoding
+    if measures.setup.image_cache_bytes and measures.workers and measures.batches:
+        use = f"it gave {decoding.cached_files:,} of {counted(decoding.files, 'image')}"
+        lines.append(("Image cache", "; ".join([use if decoding.files else _NO_CACHED_FILE, *about_cache])))
     return lines
 
 
@@ -112,6 +130,8 @@ def loader_report(diagnosis: Diagnosis, show_rank: bool = False) -> str:
         lines.append(_wrap(no_findings(measures), prefix="  "))
     for decision in decisions(measures)[:_MAX_DECISIONS]:
         lines.append(_wrap(decision, prefix="  Decided: "))
+    for label, line in image_lines(measures):
+        lines.append(_wrap(line, prefix=f"  {label}: "))
     return "\n".join(lines)
 
 

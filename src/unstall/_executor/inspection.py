@@ -152,7 +152,8 @@ class Inspection:
             settings.ray_options,
         )
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self._shares_tasks else ()
-        return pool, settings.on_error, self._shares_tasks, buffer
+        images = (settings.fuse, settings.image_cache_bytes)
+        return pool, settings.on_error, self._shares_tasks, buffer, images
 
 
 def _skip_data(draft: Fingerprint, to_read: DataToRead, restart_seconds: float) -> None:

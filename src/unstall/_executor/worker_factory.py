@@ -16,9 +16,11 @@ from unstall._pool.round_trips import RoundTripEstimator
 from unstall._pool.supervisor import Supervisor
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
+from unstall._transport.image_cache import ImageCache
 from unstall._transport.memory import MemfdStore
 from unstall._transport.messages import WorkerConfig, WorkerState
 from unstall._transport.pickling import register_classes
+from unstall._worker.fused import switch
 
 if sys.platform == "linux":  # now, or the first batch would wait for these modules
     from unstall._pool.linux.pool import LinuxLauncher
@@ -52,6 +54,7 @@ class WorkerFactory:
         arena: Arena,
         events: Events,
         round_trips: RoundTripEstimator,
+        image_cache: ImageCache | None = None,
     ) -> None:
         settings = inspection.settings
         self.inspection = inspection
@@ -70,10 +73,12 @@ class WorkerFactory:
         if inspection.forks:
             classes = inspection.fingerprint.classes
             register_classes((id(cls), cls) for cls in classes if "<locals>" in cls.__qualname__)
+            if settings.fuse:
+                switch.import_ahead()
         self.ray_launcher: RayLauncher | None = None
         launcher: Launcher
         if settings.ray_options is None:
-            launcher = _local_launcher(inspection, arena)
+            launcher = _local_launcher(inspection, arena, image_cache)
         else:
             self.ray_launcher = _ray_launcher(inspection, arena, round_trips)
             launcher = self.ray_launcher
@@ -108,6 +113,7 @@ class WorkerFactory:
             max_kept_heap_bytes=self.max_buffer_bytes // self.max_workers,
             rank=rank,
             world_size=world_size,
+            fuse=settings.fuse,
         )
 
     @property
@@ -219,9 +225,10 @@ def _ray_launcher(inspection: Inspection, arena: Arena, round_trips: RoundTripEs
     return RayLauncher(inspection.user_objects, inspection.settings, arena, round_trips)
 
 
-def _local_launcher(inspection: Inspection, arena: Arena) -> Launcher:
+def _local_launcher(inspection: Inspection, arena: Arena, image_cache: ImageCache | None) -> Launcher:
+    user_objects = inspection.user_objects._replace(image_cache=image_cache)
     if sys.platform == "linux" and isinstance(arena.store, MemfdStore):
-        return LinuxLauncher(inspection.user_objects, inspection.context, arena)
+        return LinuxLauncher(user_objects, inspection.context, arena)
     from unstall._pool.portable import PortableLauncher
 
-    return PortableLauncher(inspection.user_objects, inspection.context, arena)
+    return PortableLauncher(user_objects, inspection.context, arena)

@@ -18,6 +18,7 @@ from unstall._pool.round_trips import RoundTripEstimator
 from unstall._pool.supervisor import Supervisor
 from unstall._sampling.cursor import SamplerCursor
 from unstall._transport.arena import Arena
+from unstall._transport.image_cache import ImageCache, make_image_cache
 from unstall._transport.messages import WorkerState
 
 _STOPPED_AFTER_ERROR = "the workers were stopped after an error"
@@ -35,6 +36,7 @@ class WorkerManager:
         self._events = events
         self._clock = clock
         self._arena: Arena | None = None
+        self._image_cache: ImageCache | None = None
         self._all_factories: weakref.WeakSet[WorkerFactory] = weakref.WeakSet()
         self._reusable_part: object = None  # of the latest factory, held so that the next one starts sooner
         self._start_reason = "the first epoch"  # for the report, when workers next start
@@ -106,7 +108,14 @@ class WorkerManager:
             self._facts = LoadingFacts()
         self._facts = self._facts.for_next_factory(inspection.fingerprint.generators)
         factory = WorkerFactory(
-            inspection, policy, self._facts, lifetime, self._arena, self._events, self.cost_model.round_trips
+            inspection,
+            policy,
+            self._facts,
+            lifetime,
+            self._arena,
+            self._events,
+            self.cost_model.round_trips,
+            self._image_cache_of(inspection.settings.image_cache_bytes),
         )
         self._all_factories.add(factory)
         self._reusable_part = factory.reusable_part
@@ -116,6 +125,12 @@ class WorkerManager:
         elif policy.why_not_keep:
             self._start_reason = policy.why_not_keep
         return factory
+
+    def _image_cache_of(self, max_bytes: int) -> ImageCache | None:
+        """Return the cache that earlier workers have filled, or a new one if its size has been changed."""
+        if self._image_cache is None or self._image_cache.max_bytes != max_bytes:
+            self._image_cache = make_image_cache(max_bytes)
+        return self._image_cache
 
     def confirm(self, factory: WorkerFactory) -> bool:
         """Finish the inspection of a factory whose workers are starting. Returns False if it has had to be closed."""
@@ -221,6 +236,7 @@ class WorkerManager:
         """Stop all workers and free the shared memory. A later epoch can start anew."""
         self.stop("the loader was closed")
         self._reusable_part = None
+        self._image_cache = None
         if self._arena is not None:
             self._arena.close()
             self._arena = None

@@ -8,6 +8,7 @@ passes to it, their order and their types, and words such as "step", "sample" an
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 _LOW_64_BITS = (1 << 64) - 1
@@ -67,3 +68,7 @@ class SeedSeries:
     def at(self, position: int) -> int:
         """Return the 64-bit seed for the call at this position."""
         return (self._start + self._step * position) & _LOW_64_BITS
+
+    def at_each(self, positions: Any) -> Any:
+        """Like `at`, for an array of positions."""
+        return positions.astype(np.uint64) * np.uint64(self._step) + np.uint64(self._start)

@@ -97,39 +97,43 @@ class SharedFile:
             remaining = remaining[written:]
 
     @contextlib.contextmanager
-    def claim(self, number: int, patience: float) -> Iterator[None]:
+    def claim(self, number: int, patience: float) -> Iterator[bool]:
         """Keep other threads and processes from claiming this number, as far as that is possible.
 
         The system ends a killed process's claims, and after `patience` seconds the caller goes ahead without one.
-        So a claim saves work, and nothing that must be right may depend on it.
+        So a claim saves work, and nothing that must be right may depend on it unless the context gives True.
         """
         key = (os.getpid(), number)  # with the pid, so that a forked child does not wait for its parent's threads
         token = object()
         deadline = time.monotonic() + patience
         pause = _MIN_PAUSE_SECONDS
         try:
-            while self._claims.setdefault(key, token) is not token or not self._set_lock(number, locked=True):
-                if time.monotonic() > deadline:
+            while True:
+                is_exclusive = self._claims.setdefault(key, token) is token and self._set_lock(number, locked=True)
+                if is_exclusive is not False or time.monotonic() > deadline:
                     break
                 time.sleep(pause)
                 pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-            yield
+            yield bool(is_exclusive)
         finally:
             if self._claims.get(key) is token:
                 self._set_lock(number, locked=False)
                 del self._claims[key]
 
-    def _set_lock(self, number: int, *, locked: bool) -> bool:
-        """Lock or unlock the byte at offset `number`, without waiting. Returns False if another process has it."""
+    def _set_lock(self, number: int, *, locked: bool) -> bool | None:
+        """Lock or unlock the byte at offset `number`, without waiting.
+
+        It returns False if another process has it, and None if there are no locks.
+        """
         if sys.platform == "win32":
-            return True
+            return None
         operation = (fcntl.LOCK_EX | fcntl.LOCK_NB) if locked else fcntl.LOCK_UN
         try:
             fcntl.lockf(self.descriptor, operation, 1, number)
         except (BlockingIOError, PermissionError):
             return False
         except OSError:  # the file system has no locks
-            pass
+            return None
         return True
 
 

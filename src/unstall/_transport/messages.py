@@ -14,17 +14,19 @@ from unstall._config.settings import OnError
 from unstall._rng.seeds import Groups, PassInfo, TieUse
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
+from unstall._transport.image_cache import ImageCache
 from unstall._transport.memory import Block
 
 # What a worker starts with
 
 
 class UserObjects(NamedTuple):
-    """The user's objects, which a worker inherits or unpickles."""
+    """The user's objects, which a worker inherits or unpickles. The image cache reaches it in the same way."""
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
+    image_cache: ImageCache | None = None
 
 
 class WorkerState(NamedTuple):
@@ -107,6 +109,8 @@ class WorkerConfig(NamedTuple):
     # The main process's rank in a distributed run, and the world size.
     rank: int
     world_size: int
+    # Whether Pillow and torchvision are to take the fused path.
+    fuse: bool = True
     # The block that holds every worker's `WorkerStatus`. Without one, a worker keeps its status in private memory.
     status: Block | None = None
     # As in torch: a worker starts with this seed plus its id.

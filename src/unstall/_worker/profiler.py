@@ -10,6 +10,7 @@ from unstall._doctor.recording import vitals
 from unstall._doctor.recording.digests import digest_of
 from unstall._doctor.recording.records import LONG_SECONDS, Notes, StreamBatch, WorkerStart
 from unstall._doctor.recording.stack_sampler import StackSampler
+from unstall._worker.fused.log import LOG as IMAGE_LOG
 
 _T = TypeVar("_T")
 
@@ -72,7 +73,8 @@ class Profiler:
         sampler.end(now, working_seconds)
 
         notes = None
-        if sampler.sightings or sampler.long_samples or sampler.vitals or self._import_seconds is not None:
+        has_seen_something = sampler.sightings or sampler.long_samples or sampler.vitals
+        if has_seen_something or IMAGE_LOG.has_news or self._import_seconds is not None:
             notes = self._take_notes(seconds, queued_seconds, since)
         was_warm = self._is_warm
         stream_batch = self._stream_batch
@@ -135,7 +137,8 @@ class Profiler:
         if self._import_seconds is not None:
             worker_start = WorkerStart(time.time() - task_seconds, self._import_seconds)
             self._import_seconds = None
-        return Notes(list(locations.items()), long_samples, private_bytes, busy_threads, worker_start)
+        images = IMAGE_LOG.take() if IMAGE_LOG.has_news else None
+        return Notes(list(locations.items()), long_samples, private_bytes, busy_threads, worker_start, images)
 
     def _take_long_samples(self, queued_seconds: float, since: float) -> list[tuple[int | str, float]]:
         """Return the key and the time of each sample that took long. Those of a first task do not count."""

@@ -152,6 +152,7 @@ class Runner:
 
     def _make_reply(self, task: Task, preload: Preload | None) -> Done | Retry:
         worker = self._worker
+        worker.images.update()
         seeder = worker.seeder
         header = None if isinstance(task, ReadStream) else task.header
         context = TaskContext(task.id, header, seeder, self._run_urgent_tasks, worker.read_counter)

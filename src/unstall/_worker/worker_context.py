@@ -13,9 +13,11 @@ from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
 from unstall._worker.change_check import ChangeCheck
 from unstall._worker.collation.small_fields import FieldWriter
 from unstall._worker.collation.stacking import Stacker
-from unstall._worker.fetching.fast import set_up_shortcuts
+from unstall._worker.fetching.fast import fast_fetcher_for
 from unstall._worker.fetching.fetcher import Fetcher
 from unstall._worker.fetching.thread_guard import ThreadGuard
+from unstall._worker.fused.rows import RowAt, RowFiller, transforms_that_end_samples
+from unstall._worker.fused.switch import ImageSwitch
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import run_worker_init_fn, with_all_generators
 from unstall._worker.profiler import Profiler
@@ -29,7 +31,7 @@ class WorkerContext:
     """The user's objects in one worker, and the tools that load from them.
 
     The worker's loop makes it, and it lasts as long as the worker. Making it changes the whole process: it seeds the
-    global generators, runs ``worker_init_fn``, and patches ``default_collate`` and torchvision.
+    global generators, runs ``worker_init_fn``, and patches ``default_collate``, Pillow and torchvision.
 
     Outside torch's mode a worker has a `seeder`, which seeds each sample, and a `change_check`. In that mode it is
     seeded once, as torch's workers are, and has a `stream_reader` instead.
@@ -58,7 +60,7 @@ class WorkerContext:
         init_effects = run_worker_init_fn(user_objects, config, worker_id)
 
         # All that follows must see the user's objects as ``worker_init_fn`` has left them.
-        self.fast_fetcher = set_up_shortcuts(self.dataset, self.collate_fn, config.batched)
+        self.fast_fetcher = fast_fetcher_for(self.dataset, self.collate_fn) if config.batched else None
         self.has_default_collation = _torch.is_default_collation(self.collate_fn)
         self.stacker = Stacker()
         self.field_writer = FieldWriter(self.collate_fn)
@@ -69,6 +71,14 @@ class WorkerContext:
         # Whether a batch may be loaded by a bare loop over its keys, which is quicker than a `Fetcher`.
         self.allows_plain_loop = self._batches_by_index and not self.takes_batches and config.on_error == "raise"
         self.mappings = Mappings(memfd)
+
+        self.images = ImageSwitch(config.fuse, user_objects.image_cache)
+        self.images.update()
+        self.small_images = None
+        self._row_transform_ids: frozenset[int] = frozenset()
+        if config.fuse and self._batches_by_index and self.has_default_collation and config.threads == 1:
+            self.small_images = self.images.small_images(self.dataset)
+            self._row_transform_ids = frozenset(map(id, transforms_that_end_samples(self.dataset)))
 
         self.seeder: Seeder | None = None
         self.thread_guard: ThreadGuard | None = None
@@ -92,10 +102,19 @@ class WorkerContext:
         on_read = None if self.change_check is None else self.change_check.note_use_of_identity
         _torch.publish_worker_info(self.id, self.config.max_workers, base_seed + self.id, self.dataset, on_read)
 
-    def fetcher_for(self, context: TaskContext) -> Fetcher:
+    @property
+    def fills_rows(self) -> bool:
+        """Whether the samples' images can be written straight to the batch's rows."""
+        return bool(self._row_transform_ids)
+
+    def row_filler(self, row_at: RowAt) -> RowFiller:
+        """Make what loads samples in place of the dataset, if the worker `fills_rows`."""
+        return RowFiller(self.dataset, self._row_transform_ids, row_at)
+
+    def fetcher_for(self, context: TaskContext, row_filler: RowFiller | None = None) -> Fetcher:
         """Make a fetcher that seeds the samples of one task, and avoids that task's poisoned positions."""
         return Fetcher(
-            self.dataset,
+            row_filler or self.dataset,
             self._batches_by_index,
             self.config.on_error,
             thread_status=self.thread_status,

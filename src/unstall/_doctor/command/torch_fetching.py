@@ -13,6 +13,7 @@ from torch.utils import data
 
 from unstall._inspect import batching
 from unstall._util.user_calls import calls_user_code
+from unstall._worker.fused.switch import ImageSwitch
 from unstall._worker.profiler import Profiler
 
 # Of one batch: its samples, its CPU time, its time in ``collate_fn``, and its trace.
@@ -100,8 +101,10 @@ class WorkerFetcher(ProfiledFetcher):
         if pid not in _profilers:
             _profilers[pid] = Profiler(0 if info is None else info.id)
         super().__init__(fetcher, _profilers[pid], deque())
+        self._images = ImageSwitch(fuse=False, cache=None, measures=True)
 
     def fetch(self, keys: Any) -> Any:
+        self._images.update()
         batch = super().fetch(keys)
         return _ProfiledBatch(batch, self._profiles.pop())
 

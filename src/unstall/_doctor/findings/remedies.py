@@ -3,6 +3,7 @@
 import math
 
 from unstall._doctor.findings.base import Advice
+from unstall._doctor.findings.images import advise_on_images
 from unstall._doctor.measures import EPSILON, Measures
 
 _HEADROOM = 1.5  # the supply to aim for, over the demand
@@ -52,6 +53,9 @@ def for_cpu_bound(measures: Measures) -> Advice:
         return Advice(change)
 
     why = _why_no_more_workers(measures)
+    about_images = advise_on_images(measures, why)
+    if about_images is not None:
+        return about_images
     if setup.iterable:
         return Advice(f"{why} Do that work once, ahead of training, or on the GPU.")
     if setup.cached:

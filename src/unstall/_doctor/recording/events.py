@@ -154,6 +154,8 @@ class Events:
                 trace = trace._replace(seconds=cost.total)
             ended = min(reported_at, trace.ended - clock_offset)
             stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, ended)
+            if trace.notes is not None and trace.notes.images is not None:
+                stats.add_images(trace.notes.images)
             if trace.notes is not None and trace.notes.worker_start is not None:
                 start = trace.notes.worker_start
                 stats.steps.worker_starts.append(start._replace(ready=start.ready - clock_offset))

@@ -19,6 +19,9 @@ DecisionKind = Literal[
     "torch-mode",
     "whole-batches",
     "reloaded",
+    "fused",
+    "not-fused",
+    "image-cache",
 ]
 
 
@@ -44,6 +47,26 @@ class WorkerStart(NamedTuple):
     imports: float  # the seconds that it took to import what a fork would have inherited
 
 
+@dataclass
+class Decoding:
+    """Sums over the image files that the image cache holds, or could hold."""
+
+    files: int = 0  # each time that one was loaded
+    cached_files: int = 0  # of those, the ones that came from the cache
+    decoded_bytes: int = 0  # that all those would take there
+    seconds: float = 0.0  # spent decoding the others
+
+    def __add__(self, other: "Decoding") -> "Decoding":
+        return Decoding(*map(operator.add, astuple(self), astuple(other)))
+
+
+class ImageNotes(NamedTuple):
+    """What a worker has done with images since its last notes."""
+
+    decisions: list[Decision]
+    decoding: Decoding
+
+
 class Notes(NamedTuple):
     """What a worker has gathered since its last notes. Most tasks come with none."""
 
@@ -52,6 +75,7 @@ class Notes(NamedTuple):
     private_bytes: int | None
     busy_threads: int | None
     worker_start: WorkerStart | None
+    images: ImageNotes | None = None
 
 
 class StreamBatch(NamedTuple):
@@ -113,6 +137,8 @@ class Setup:
     threads: int = 1  # that each worker loads samples on
     batch_size: int | None = None
     batches_per_epoch: int | None = None  # where that is known without running the user's code
+    dataset_length: int | None = None  # likewise
+    image_cache_bytes: int = 0
     iterable: bool = False
     by_sample: bool = True  # samples are loaded one by one, by index
     cached: bool = False  # the dataset is under ``unstall.cache``

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from unstall._doctor.recording.records import Decision
+from unstall._doctor.recording.records import Decision, Decoding, ImageNotes
 from unstall._doctor.recording.steps import StepStats
 from unstall._doctor.recording.tasks import TaskStats
 
@@ -39,6 +39,7 @@ class Stats:
         self.steps = StepStats(timeline_length)
         self.tasks = TaskStats(timeline_length)
         self.decisions: Counter[Decision] = Counter()
+        self.decoding = Decoding()
         self.main_cpu = 0.0  # the seconds that this process has computed for, between the first call and the last
         self.loaders = 1  # more, if the script makes its loader anew for each epoch
 
@@ -54,3 +55,10 @@ class Stats:
         """Counts a decision. Once there are too many different ones, new ones are dropped."""
         if decision in self.decisions or len(self.decisions) < _MAX_DISTINCT_DECISIONS:
             self.decisions[decision] += 1
+
+    def add_images(self, notes: ImageNotes) -> None:
+        """Adds what a worker has done with images. Every worker decides the same things, so each counts once."""
+        self.decoding += notes.decoding
+        for decision in notes.decisions:
+            if decision not in self.decisions:
+                self.add_decision(decision)

@@ -1,15 +1,17 @@
 """Writes single samples to shared memory, for the process that will collate their batch."""
 
 import ctypes
+import math
 from collections.abc import Container
 from typing import Any
 
 import numpy as np
+import torch
 
 from unstall._inspect.copies import CopyCheck, NotCopyableError, has_identity
 from unstall._transport.encoding import BatchWriter, EncodedBatch, Region, Span
 from unstall._transport.messages import Rows
-from unstall._worker.collation.stacking import MIN_ROW_BYTES
+from unstall._worker.collation.stacking import MIN_ROW_BYTES, tensor_at
 
 
 class SampleWriter(BatchWriter):
@@ -26,6 +28,7 @@ class SampleWriter(BatchWriter):
         self._rows = rows
         self._held_by_dataset = held_by_dataset
         self._copy_check = copy_check
+        self._given_offset: int | None = None  # of the latest row that `row_at` has returned
         # These three describe the latest sample.
         self._row = 0
         self.row_sizes: list[int] = []  # in bytes, of each tensor that is large enough for a row
@@ -44,6 +47,25 @@ class SampleWriter(BatchWriter):
             raise
         except Exception as error:
             raise NotCopyableError from error
+
+    def row_at(self, position: int, shape: tuple[int, ...]) -> torch.Tensor | None:
+        """Return the float32 row of a sample's first large tensor, if that is expected to have this shape's size."""
+        if not self._rows.columns:
+            return None
+        column_offset, size = self._rows.columns[0]
+        if size != math.prod(shape) * torch.float32.itemsize:
+            return None
+        offset = column_offset + (self._rows.first + position) * size
+        if offset != self._given_offset:
+            self._region.mapping.populate(offset, offset + size)
+            self._given_offset = offset
+        return tensor_at(self._base + offset, shape, torch.float32)
+
+    def place(self, address: int, size: int) -> Any:
+        if address - self._base == self._given_offset:  # it has been written to its row already
+            self.row_sizes.append(size)
+            self.bytes_in_rows += size
+        return super().place(address, size)
 
     def store(self, address: int, size: int) -> Span:
         """Copy a tensor's bytes to their row, if they are to have one, and otherwise to the task's region."""

@@ -17,6 +17,7 @@ from unstall._transport.arena import MIN_LENT_BYTES
 from unstall._transport.encoding import PlacedTensor, Region
 from unstall._transport.memory import view_of
 from unstall._transport.pickling import is_plain
+from unstall._worker.collation.stacking import MIN_ROW_BYTES, lie_in_place
 
 
 class _NumberFormat(NamedTuple):
@@ -99,6 +100,8 @@ class FieldWriter:
         if not is_plain(first):
             return self._fallback(rows)
         size = count * first.nbytes
+        if size >= MIN_ROW_BYTES and lie_in_place(rows, region):
+            return PlacedTensor(first.data_ptr(), (count, *shape), dtype)
         address = _allocate(region, size)
         if address is None:
             return self._fallback(rows)

@@ -27,7 +27,7 @@ def as_rows(sample: Any) -> Any:
     if kind is dict:
         return {key: as_rows(value) for key, value in sample.items()}
     if issubclass(kind, torch.Tensor):
-        tensor = _without_wrapper(sample)
+        tensor = without_wrapper(sample)
         if is_plain(tensor):
             return tensor.contiguous()
     return sample
@@ -41,8 +41,8 @@ class Stacker:
     makes one without a region for each batch that it collates.
     """
 
-    def __init__(self) -> None:
-        self._region: Region | None = None
+    def __init__(self, region: Region | None = None) -> None:
+        self._region = region
         self._stacked_in_place: set[int] = set()  # the addresses of this batch's fields that needed no copy
 
     def write_to(self, region: Region | None) -> None:
@@ -56,48 +56,69 @@ class Stacker:
         if self._region is not None and size >= MIN_ROW_BYTES:
             offset = self._region.allocate(size)
             if offset is not None:
-                return _tensor_at(self._region.mapping.address + offset, shape, dtype)
+                return tensor_at(self._region.mapping.address + offset, shape, dtype)
         return torch.empty(shape, dtype=dtype, device=CPU)
 
     def stack(self, rows: Sequence[torch.Tensor]) -> torch.Tensor:
         """Stack one field of a batch. The result has the first row's dtype and is contiguous, as in torch's workers."""
-        first = _without_wrapper(rows[0])
+        first = without_wrapper(rows[0])
         shape = (len(rows), *first.shape)
         if not is_plain(first):
             return torch.stack(tuple(rows), out=first.new_empty(shape))
-        if self._lie_in_place(rows):
+        # Two fields of a sample may be one tensor, but the batch's must be two.
+        is_new = first.data_ptr() not in self._stacked_in_place
+        if is_new and self._region is not None and lie_in_place(rows, self._region):
             self._stacked_in_place.add(first.data_ptr())
-            return _tensor_at(first.data_ptr(), shape, first.dtype)
+            return tensor_at(first.data_ptr(), shape, first.dtype)
         return torch.stack(tuple(rows), out=self.allocate(shape, first.dtype))
 
-    def _lie_in_place(self, rows: Sequence[torch.Tensor]) -> bool:
-        """Whether the rows lie one after another in the region's block, just as their stack would."""
-        first = rows[0]
-        address = first.data_ptr()
-        row_bytes = first.nbytes
-        if self._region is None:
-            return False
-        mapping = self._region.mapping
-        if not 0 <= address - mapping.address < mapping.size:
-            return False
-        if address in self._stacked_in_place:  # two fields of a sample are one tensor, but the batch's must be two
-            return False
-        return all(
-            type(row) is torch.Tensor
-            and row.data_ptr() == address + position * row_bytes
-            and row.dtype is first.dtype
-            and row.shape == first.shape
-            and row.is_contiguous()
-            for position, row in enumerate(rows)
-        )
+
+class BatchRows:
+    """The float32 rows of one field of a batch, for samples that are written there one by one. A task owns it."""
+
+    def __init__(self, region: Region, count: int) -> None:
+        self._region = region
+        self._count = count
+        self._shape: tuple[int, ...] | None = None
+        self._rows: Sequence[torch.Tensor] = ()
+
+    def row_at(self, position: int, shape: tuple[int, ...]) -> torch.Tensor | None:
+        """Return None if the shape is small or not that of the first row, or if the region has no room."""
+        if self._shape is None:
+            self._shape = shape
+            row_bytes = math.prod(shape) * torch.float32.itemsize
+            offset = self._region.allocate(self._count * row_bytes) if row_bytes >= MIN_ROW_BYTES else None
+            if offset is not None:
+                address = self._region.mapping.address + offset
+                self._rows = [tensor_at(address + row * row_bytes, shape, torch.float32) for row in range(self._count)]
+        if shape != self._shape or position >= len(self._rows):
+            return None
+        return self._rows[position]
 
 
-def _tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def lie_in_place(rows: Sequence[torch.Tensor], region: Region) -> bool:
+    """Whether the rows lie one after another in the region's block, just as their stack would."""
+    first = rows[0]
+    address = first.data_ptr()
+    if not 0 <= address - region.mapping.address < region.mapping.size:
+        return False
+    row_bytes = first.nbytes
+    return all(
+        type(row) is torch.Tensor
+        and row.data_ptr() == address + position * row_bytes
+        and row.dtype is first.dtype
+        and row.shape == first.shape
+        and row.is_contiguous()
+        for position, row in enumerate(rows)
+    )
+
+
+def tensor_at(address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     return torch.frombuffer(view_of(address, size), dtype=dtype).view(shape)
 
 
-def _without_wrapper(tensor: torch.Tensor) -> torch.Tensor:
+def without_wrapper(tensor: torch.Tensor) -> torch.Tensor:
     """Return torchvision's images, masks and boxes as the plain tensors that they stack to.
 
     They stay as they are if the user has asked torchvision to keep their types.

@@ -1,15 +1,10 @@
-"""The shortcuts in fetching. Each gives exactly the usual result in less time, or else declines.
-
-`gather` makes a whole batch without loading its samples one by one. `normalising` speeds up two of torchvision's
-transforms within the loading of a sample.
-"""
+"""The shortcut in fetching: a whole batch at once, with exactly the usual result, in any process."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from unstall._worker.fetching import normalising
 from unstall._worker.fetching.gather import Gatherer
 
 
@@ -38,14 +33,3 @@ class FastFetcher(Protocol):
 def fast_fetcher_for(dataset: Any, collate_fn: Any) -> FastFetcher | None:
     """Return a fast fetcher, or None if none is known to be exact for these. It changes nothing in the process."""
     return Gatherer.of(dataset, collate_fn)
-
-
-def set_up_shortcuts(dataset: Any, collate_fn: Any, batched: bool) -> FastFetcher | None:
-    """Turn on every shortcut in a new worker, and return the worker's fast fetcher if it can have one.
-
-    It patches torchvision for the whole process, so the main process must not call it.
-    """
-    normalising.patch_transforms()
-    if not batched:
-        return None
-    return fast_fetcher_for(dataset, collate_fn)

@@ -175,6 +175,10 @@ class Seeder:
                 reference.seed(reference.original.series(self._pass_seed, purpose).at(position))
             self._call_began = perf_counter()
 
+    def torch_seeds(self, purpose: Purpose, positions: Any) -> Any:
+        """Return the seeds that `seed` would give torch's global generator, for an array of positions."""
+        return self._eager[0].series(self._pass_seed, purpose).at_each(positions)
+
     def end_task(self, task: int) -> dict[int, set[TieUse]] | None:
         """Check the parked generators, and return what each of the task's outcomes did with tied ones, by position.
 

@@ -9,11 +9,13 @@ from unstall._transport.encoding import BatchWriter, EncodedBatch, Region
 from unstall._transport.failure import Failure
 from unstall._transport.messages import BatchSpec
 from unstall._transport.status import COLLATING, POSITION
+from unstall._worker.collation.stacking import BatchRows, Stacker
 from unstall._worker.fetching import fetch
 from unstall._worker.fetching.fast import FastFetcher
 from unstall._worker.fetching.fetcher import Bad
 from unstall._worker.tasks.context import TaskContext
 from unstall._worker.tasks.outcomes import encode_batch, failure_of
+from unstall._worker.tasks.small_images import load_small_images
 from unstall._worker.worker_context import WorkerContext
 
 
@@ -46,6 +48,8 @@ class BatchMaker:
             collated = None
             if worker.fast_fetcher is not None and not preloaded:
                 collated = self._fetch_fast(worker.fast_fetcher, spec.keys)
+            if worker.small_images is not None and not preloaded:
+                collated = self._make_small_images(spec, batch)
             if collated is None:
                 samples, keys = self._load(spec, batch, preloaded, bad)
                 worker.thread_status[POSITION] = COLLATING
@@ -66,15 +70,28 @@ class BatchMaker:
         finally:
             stacker.write_to(None)
 
+    def _make_small_images(self, spec: BatchSpec, batch: int) -> Any:
+        """Return the collated batch, or None if the samples must be loaded one by one."""
+        loaded = load_small_images(self._worker, self._context, spec, batch, Stacker(self._region).allocate)
+        if loaded is None:
+            return None
+        images, labels = loaded
+        return [images, self._collate(labels, spec.keys, spec.number)]
+
     def _load(self, spec: BatchSpec, batch: int, preloaded: list[Any] | None, bad: Bad) -> tuple[Any, Any]:
         """Return what ``collate_fn`` is to be given, and the keys of those samples."""
         worker = self._worker
         start = perf_counter()
+        fetcher = self._fetcher
+        row_filler = None
+        if worker.fills_rows and worker.allows_plain_loop and preloaded is None:
+            row_filler = worker.row_filler(BatchRows(self._region, len(spec.keys)).row_at)
+            fetcher = worker.fetcher_for(self._context, row_filler)
         if worker.allows_plain_loop and preloaded is None and not self._must_act_between_samples():
-            samples = fetch.load_samples_with_status(worker.dataset, spec.keys, worker.thread_status)
+            samples = fetch.load_samples_with_status(row_filler or worker.dataset, spec.keys, worker.thread_status)
             keys = spec.keys
         else:
-            samples, keys = self._fetcher.load(spec, batch, preloaded, bad, singly=self._from_parts)
+            samples, keys = fetcher.load(spec, batch, preloaded, bad, singly=self._from_parts)
         self._context.loading_seconds += perf_counter() - start
         return samples, keys
 

@@ -9,9 +9,10 @@ from unstall._transport.encoding import Region
 from unstall._transport.messages import BatchSpec, Cost, LoadSamples
 from unstall._transport.status import AT_ONCE, COLLATING
 from unstall._worker.collation.sample_writer import SampleWriter
-from unstall._worker.collation.stacking import as_rows
+from unstall._worker.collation.stacking import Stacker, as_rows
 from unstall._worker.tasks.context import TaskContext
 from unstall._worker.tasks.outcomes import Outcomes, failure_of
+from unstall._worker.tasks.small_images import load_small_images
 from unstall._worker.worker_context import WorkerContext
 
 _ONLY_BATCH = 0  # the position of the batch in the task
@@ -28,7 +29,8 @@ def load_samples(
     """
     region = Region(worker.mappings.open(task.block), task.start, task.stop)
     writer = SampleWriter(region, task.rows, worker.fingerprint.objects, worker.copy_check)
-    fetcher = worker.fetcher_for(context)
+    row_filler = worker.row_filler(writer.row_at) if worker.fills_rows else None
+    fetcher = worker.fetcher_for(context, row_filler)
     spec = BatchSpec(0, task.offset, task.keys)
     preloaded = preloaded_batches[_ONLY_BATCH] if preloaded_batches else None
     fetcher.enter(_ONLY_BATCH, COLLATING, name_indices, task.keys)
@@ -36,6 +38,9 @@ def load_samples(
         start = perf_counter()
         preloaded = fetcher.load_at_once(spec, _ONLY_BATCH, AT_ONCE, task.keys, preloaded)
         context.loading_seconds += perf_counter() - start
+    small_images = load_small_images(worker, context, spec, _ONLY_BATCH, Stacker().allocate)
+    if small_images is not None:
+        preloaded = list(zip(*small_images, strict=True))
 
     outcomes: Outcomes = []
     largest_bytes = 0
@@ -43,6 +48,8 @@ def load_samples(
     quickest_write = math.inf  # the slower writes include page faults
     for position, key in enumerate(task.keys):
         context.outcome = task.id, position
+        if row_filler is not None:
+            row_filler.position = position
         start = perf_counter()
         try:
             sample = fetcher.load_sample(spec, _ONLY_BATCH, position, key, preloaded)

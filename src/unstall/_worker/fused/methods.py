@@ -1,0 +1,229 @@
+"""Wraps Pillow's methods in this process, so that they return deferred images.
+
+Each function of `Deferrer` stands for the one of Pillow's with its name. It returns None to decline, and Pillow's then
+runs as written.
+"""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from PIL import Image, ImageFile, ImageFilter
+
+from unstall._worker.fused import arguments, checks, deferred, operations, patches, pillow, proofs
+from unstall._worker.fused.extensions import kernels
+from unstall._worker.fused.files import FileLoader
+from unstall._worker.fused.log import LOG
+from unstall._worker.fused.operations import Affine, Blend, Convert, Crop, Flip, Operation, Point, Resize, Smooth
+from unstall._worker.fused.pixels import MODES, from_pillow
+
+# An image that Pillow has loaded is copied for the kernels. For a smaller one that costs more than they save, and
+# for a larger one it takes too much memory.
+_MIN_COPIED_PIXELS = 48 * 48
+_MAX_COPIED_PIXELS = 1 << 24
+# Some releases of Pillow resize an image in another order if it is this many times as tall as it is wide.
+_MAX_TALLNESS = 100
+_MAX_SHARE = 1000.0  # of a blend
+_SMOOTH_ARGUMENTS = ((3, 3), 13, 0, (1, 1, 1, 1, 5, 1, 1, 1, 1))
+_BLACK = (0, 0, 0)
+
+
+class Deferrer:
+    """Records what is asked of images. The wrappers own it, for the worker's life."""
+
+    def __init__(self, files: FileLoader) -> None:
+        self._files = files
+
+    def source_if_deferred(self, image: Any) -> Operation | None:
+        """Return the operation of a deferred image. A JPEG file that has not been loaded is first deferred or loaded."""
+        operation = deferred.operation_of(image)
+        if operation is None and pillow.is_unloaded_file(image) and type(image).__name__ == "JpegImageFile":
+            if type(image).load is not ImageFile.ImageFile.load or "load" in vars(image):
+                return None
+            self._files.load(image, may_defer=True)
+            return deferred.operation_of(image)
+        return operation
+
+    def source(self, image: Any, result_pixels: int = 0) -> Operation | None:
+        """Like `source_if_deferred`, for a step that is worth copying the pixels of a plain image for."""
+        operation = self.source_if_deferred(image)
+        if operation is not None:
+            return operation if arguments.is_usual_size(operation.size) else None
+        if not type(image).__module__.startswith("PIL."):
+            return None
+        if image.mode not in MODES:
+            LOG.not_fused(f"the kernels do not know images of mode {image.mode}")
+            return None
+        image.load()  # until then, the size and the mode are only what the file's header says
+        pixel_count = image.width * image.height
+        is_worth_copying = max(pixel_count, result_pixels) >= _MIN_COPIED_PIXELS and pixel_count <= _MAX_COPIED_PIXELS
+        if is_worth_copying and image.mode in MODES and arguments.is_usual_size(image.size):
+            return operations.Stored(image.mode, from_pillow(image))
+        return None
+
+    def copy(self, image: Any) -> Any:
+        source = self.source_if_deferred(image)
+        return source and deferred.derive(image, source)
+
+    def convert(self, image: Any, mode: Any = None) -> Any:
+        if type(mode) is not str or mode not in MODES or "transparency" in image.info:
+            return None
+        source = self.source_if_deferred(image)
+        if source is None:
+            return None
+        if source.mode == mode:
+            return deferred.derive(image, source)
+        return _derive(image, Convert(source, mode))
+
+    def crop(self, image: Any, box: Any = None) -> Any:
+        box = arguments.read_box(box, image.size)
+        source = box and self.source_if_deferred(image)
+        return source and _derive(image, Crop(source, box))
+
+    def transpose(self, image: Any, method: Any) -> Any:
+        method = arguments.read_code(method)
+        if method not in Flip.SWAPS:
+            return None
+        source = self.source_if_deferred(image)
+        return source and _derive(image, Flip(source, method))
+
+    def resize(self, image: Any, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Any:
+        size = arguments.read_size(size)
+        resampling = arguments.read_code(Image.Resampling.BICUBIC if resample is None else resample)
+        if size is None or resampling not in proofs.RESIZE_FILTERS or box is not None or reducing_gap is not None:
+            return None
+        if size == image.size:
+            return self.copy(image)
+        source = self.source(image, size[0] * size[1])
+        if source is None or source.size[1] > _MAX_TALLNESS * source.size[0]:
+            return None
+        if not checks.allows(Resize.step_for(resampling)):
+            return None
+        vertical_first = proofs.pass_order()(source.size, size)
+        return deferred.derive(image, Resize(source, size, resampling, vertical_first))
+
+    def point(self, image: Any, lut: Any, mode: Any = None) -> Any:
+        tables = arguments.read_tables(lut, image.mode)
+        if tables is None or mode is not None:
+            return None
+        source = self.source_if_deferred(image)
+        return source and _derive(image, Point(source, tables))
+
+    def filter(self, image: Any, filter: Any) -> Any:
+        if filter is not ImageFilter.SMOOTH or filter.filterargs != _SMOOTH_ARGUMENTS:
+            return None
+        source = self.source(image)
+        return source and _derive(image, Smooth(source))
+
+    def transform(
+        self,
+        image: Any,
+        size: Any,
+        method: Any,
+        data: Any = None,
+        resample: Any = Image.Resampling.NEAREST,
+        fill: Any = 1,
+        fillcolor: Any = None,
+    ) -> Any:
+        size = arguments.read_size(size) if type(size) is tuple else None
+        resampling = arguments.read_code(resample)
+        is_affine = arguments.read_code(method) == Image.Transform.AFFINE
+        if size is None or not is_affine or resampling not in proofs.AFFINE_FILTERS or image.mode not in MODES:
+            return None
+        matrix = arguments.read_matrix(data, size, resampling)
+        colour = _BLACK if fillcolor is None else arguments.read_colour(fillcolor, image.mode)
+        # Pillow takes the mode and the ``info`` from before it loads a file, which can change those of other formats.
+        may_change = pillow.is_unloaded_file(image) and image.format != "JPEG"
+        if matrix is None or colour is None or may_change:
+            return None
+        source = self.source(image)
+        return source and _derive(image, Affine(source, size, matrix, resampling, colour))
+
+    def histogram(self, image: Any, mask: Any = None) -> Any:
+        source = self.source_if_deferred(image) if mask is None else None
+        if source is None or not checks.allows(proofs.HISTOGRAM):
+            return None
+        return operations.histogram_of(deferred.pixels_of(image, source), source.mode)
+
+    def tobytes(self, image: Any) -> Any:
+        source = self.source_if_deferred(image)
+        return source and kernels.pack(deferred.pixels_of(image, source), len(source.mode))
+
+    def blend(self, im1: Any, im2: Any, alpha: Any) -> Any:
+        share = arguments.read_number(alpha, _MAX_SHARE)
+        if share is None or not isinstance(im1, Image.Image) or not isinstance(im2, Image.Image):
+            return None
+        first = self.source(im1)
+        second = first and self.source(im2)
+        if first is None or second is None or (first.mode, first.size) != (second.mode, second.size):
+            return None
+        return _derive(im1, Blend(first, second, share))
+
+    def new(self, mode: Any, size: Any, color: Any = 0) -> Any:
+        size = arguments.read_size(size) if type(mode) is str and mode in MODES else None
+        if size is None or size[0] * size[1] < _MIN_COPIED_PIXELS:
+            return None
+        colour = arguments.read_colour(color, mode)
+        return colour and deferred.derive(Image.Image(), operations.Solid(mode, size, colour))
+
+
+def _derive(parent: Image.Image, operation: Operation) -> Image.Image | None:
+    return deferred.derive(parent, operation) if checks.allows(operation.step) else None
+
+
+def wrap_methods(deferrer: Deferrer) -> None:
+    """Let Pillow's methods defer, but for ``ImageFile.load``, which `wrap_loading` takes care of."""
+    deferred.enable()
+    for name in pillow.WRAPPED_METHODS:
+        if name != "load":
+            patches.replace(Image.Image, name, _wrapper(getattr(deferrer, name), getattr(pillow.original, name)))
+    for name in pillow.WRAPPED_FUNCTIONS:
+        patches.replace(Image, name, _wrapper(getattr(deferrer, name), getattr(pillow.original, name)))
+
+    def load(self: Any) -> Any:
+        if pillow.CORE not in self.__dict__ and _drops_result():
+            return None
+        return pillow.original.load(self)
+
+    patches.replace(Image.Image, "load", load)
+
+
+def wrap_loading(files: FileLoader) -> None:
+    """Have `files` load every image file."""
+
+    def load(self: Any) -> Any:
+        if pillow.is_unloaded_file(self):
+            return files.load(self, may_defer=_drops_result())
+        if pillow.CORE not in self.__dict__ and _drops_result():
+            return None
+        return pillow.original.load_file(self)
+
+    patches.replace(ImageFile.ImageFile, "load", load)
+
+
+def _wrapper(defer: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = defer(*args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is not None:
+                raise
+            result = None  # the call itself failed: it has arguments that only Pillow's function takes
+        return original(*args, **kwargs) if result is None else result
+
+    return wrapper
+
+
+def _drops_result() -> bool:
+    """Whether the caller of ``load()`` throws its result away. That result gives access to the pixels."""
+    caller = sys._getframe(2)
+    return _is_followed_by_pop(caller.f_code, caller.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_followed_by_pop(code: CodeType, offset: int) -> bool:
+    following = (instruction for instruction in dis.get_instructions(code) if instruction.offset > offset)
+    return next((instruction.opname for instruction in following), None) == "POP_TOP"

@@ -1,0 +1,91 @@
+"""Recognises the transforms and the datasets of torchvision and timm, and holds every use of their private names.
+
+An object is known only if its class is exactly the library's, and no code that fusing would pass by has been patched.
+Nothing here imports either library.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from unstall import _torch
+from unstall._worker.fused.patches import is_written_in
+
+V1 = "torchvision.transforms.transforms"
+V1_FUNCTIONAL = "torchvision.transforms.functional"
+V1_FOR_PILLOW = "torchvision.transforms._functional_pil"
+V2 = "torchvision.transforms.v2"
+V2_FUNCTIONAL = "torchvision.transforms.v2.functional"
+
+_LIBRARIES = {V1: "v1", V2: "v2", "timm.data.transforms": "timm", "timm.data.random_erasing": "timm"}
+_PACKAGES = ("torchvision", "timm", "torch")
+# Of a transform. ``_transform`` and ``_get_params`` are the names before torchvision 0.21.
+_METHODS = ("__call__", "forward", "transform", "_transform", "make_params", "_get_params", "get_params")
+_PIXEL_FUNCTIONS = ("normalize", "convert_image_dtype", "pad", "crop", "center_crop", "hflip", "vflip", "resize")
+# The functions beneath the transforms that are fused, by module. Not every module has all.
+_FUNCTIONS = {
+    V1_FUNCTIONAL: ("to_tensor", "pil_to_tensor", *_PIXEL_FUNCTIONS),
+    V1_FOR_PILLOW: _PIXEL_FUNCTIONS,
+    "torchvision.transforms._functional_tensor": _PIXEL_FUNCTIONS,
+    V2_FUNCTIONAL: ("to_image", "pil_to_tensor", "to_dtype", "horizontal_flip", "vertical_flip", *_PIXEL_FUNCTIONS),
+}
+
+
+def patched_function() -> str | None:
+    """Return the name of a function beneath the fused transforms that the user has replaced."""
+    for module_name, names in _FUNCTIONS.items():
+        for name in names:
+            function = getattr(sys.modules.get(module_name), name, None)
+            if function is not None and not is_written_in(function, "torchvision"):
+                return f"{module_name}.{name}"
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def name_of_class(kind: type) -> str | None:
+    """Return a name such as "v2.Normalize", or None for a class that is not one of these libraries' as they wrote it."""
+    module = str(kind.__module__)
+    library = _LIBRARIES.get(V2 if module.startswith(f"{V2}.") else module)
+    if library is None or getattr(sys.modules.get(module), kind.__name__, None) is not kind:
+        return None
+    methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
+    if not all(is_written_in(method, *_PACKAGES) for method in methods):
+        return None
+    return f"{library}.{kind.__name__}"
+
+
+def name_of_transform(transform: Any) -> str | None:
+    """Like `name_of_class`, but None too if the object itself has a hook or a method of its own."""
+    name = name_of_class(type(transform))  # type: ignore[arg-type]
+    if name is None or not vars(transform).keys().isdisjoint(_METHODS):
+        return None
+    if isinstance(transform, torch.nn.Module) and _torch.is_hooked(transform):
+        return None
+    return name
+
+
+def name_of_dataset(dataset: Any) -> str | None:
+    """Return the name of torchvision's class whose ``__getitem__`` this dataset has, such as "CIFAR10" for CIFAR100."""
+    kind = type(dataset)
+    method: Any = getattr(kind, "__getitem__", None)
+    if not is_written_in(method, "torchvision") or hasattr(kind, "__getitems__") or "__getitems__" in vars(dataset):
+        return None
+    if kind.__getattribute__ is not object.__getattribute__:
+        return None
+    return str(method.__qualname__).partition(".")[0]
+
+
+def is_image_tensor(value: Any) -> bool:
+    """Whether this is a ``tv_tensors.Image``, which v2 transforms keep as one."""
+    return type(value) is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def hue_kernels() -> dict[type, Any] | None:
+    """Return the table from which v2 takes its ``adjust_hue`` for each type of input, if v2 has been imported."""
+    registry = getattr(sys.modules.get(f"{V2_FUNCTIONAL}._utils"), "_KERNEL_REGISTRY", None)
+    if registry is None:
+        return None
+    kernels: dict[type, Any] | None = registry.get(sys.modules[V2_FUNCTIONAL].adjust_hue)
+    return kernels

@@ -72,7 +72,7 @@ class WorkerContext:
         self.allows_plain_loop = self._batches_by_index and not self.takes_batches and config.on_error == "raise"
         self.mappings = Mappings(memfd)
 
-        self.images = ImageSwitch(config.fuse, user_objects.image_cache)
+        self.images = ImageSwitch(config.fuse, user_objects.image_cache, has_threads=config.threads > 1)
         self.images.update()
         self.small_images = None
         self._row_transform_ids: frozenset[int] = frozenset()

@@ -20,6 +20,7 @@ MAX_LENGTH = 30_000
 
 _INTEGERS = frozenset({int, np.int64, np.int32})
 _NUMBERS = _INTEGERS | {float, np.float64}
+_PYTHON_NUMBERS = frozenset({int, float})
 _CODES = frozenset({int, Image.Resampling, Image.Transpose, Image.Transform})
 
 
@@ -59,18 +60,22 @@ def read_box(box: Any, size: Size) -> Box | None:
     left, top, right, bottom = box
     if not (0 <= left < right <= size[0] and 0 <= top < bottom <= size[1]):
         return None
-    left, top, right, bottom = (int(round(edge)) for edge in box)  # noqa: RUF046
+    left, top, right, bottom = map(round, box)
     return (left, top, right, bottom) if is_usual_size((right - left, bottom - top)) else None
 
 
-def read_tables(levels: Any, mode: str) -> bytes | None:
-    """Read the argument of ``Image.point``."""
-    if not _is_sequence_of(levels, _INTEGERS, 256 * len(mode)):
-        return None
-    try:
-        return bytes(levels)
-    except ValueError:
-        return None
+def read_range(ends: Any) -> tuple[float, float] | None:
+    """Read two positive numbers, the lower first."""
+    if _is_sequence_of(ends, _PYTHON_NUMBERS, 2) and 0 < ends[0] <= ends[1] <= MAX_LENGTH:
+        return ends[0], ends[1]
+    return None
+
+
+def read_levels(levels: Any, mode: str) -> list[int] | None:
+    """Copy the argument of ``Image.point``."""
+    if _is_sequence_of(levels, _INTEGERS, 256 * len(mode)) and min(levels) > -MAX_LENGTH and max(levels) < MAX_LENGTH:
+        return list(levels)
+    return None
 
 
 def read_colour(colour: Any, mode: str) -> Colour | None:

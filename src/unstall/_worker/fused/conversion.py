@@ -101,7 +101,7 @@ def signature_of(transform: Any) -> tuple[Hashable, ...] | None:
     return (name,)
 
 
-def _numbers_of(argument: Any) -> tuple[Hashable, ...] | None:
+def _numbers_of(argument: Any) -> tuple[Any, ...] | None:
     """Read a ``mean`` or a ``std``, unless it can differ from pixel to pixel."""
     kind = type(argument)
     if kind is torch.Tensor or kind is np.ndarray:

@@ -89,6 +89,13 @@ def pixels_of(image: Image.Image, operation: Operation) -> Pixels:
     return pixels
 
 
+def are_alike(first: Image.Image, second: Image.Image) -> bool:
+    """Whether two images have the same type, ``info`` and pixels."""
+    if (type(first), first.mode, first.size, first.info) != (type(second), second.mode, second.size, second.info):
+        return False
+    return first is second or first.tobytes() == second.tobytes()
+
+
 def _make_plain(image: Image.Image) -> None:
     attributes = vars(image)
     operation = attributes.get(_OPERATION)

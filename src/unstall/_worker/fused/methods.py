@@ -8,7 +8,7 @@ import dis
 import functools
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from PIL import Image, ImageFile, ImageFilter
@@ -38,7 +38,7 @@ class Deferrer:
         self._files = files
 
     def source_if_deferred(self, image: Any) -> Operation | None:
-        """Return the operation of a deferred image. A JPEG file that has not been loaded is first deferred or loaded."""
+        """Return the operation of a deferred image. An unloaded JPEG file is first deferred or loaded."""
         operation = deferred.operation_of(image)
         if operation is None and pillow.is_unloaded_file(image) and type(image).__name__ == "JpegImageFile":
             if type(image).load is not ImageFile.ImageFile.load or "load" in vars(image):
@@ -106,11 +106,13 @@ class Deferrer:
         return deferred.derive(image, Resize(source, size, resampling, vertical_first))
 
     def point(self, image: Any, lut: Any, mode: Any = None) -> Any:
-        tables = arguments.read_tables(lut, image.mode)
-        if tables is None or mode is not None:
+        source = self.source_if_deferred(image) if mode is None else None
+        if source is None:
             return None
-        source = self.source_if_deferred(image)
-        return source and _derive(image, Point(source, tables))
+        if type(lut) is FunctionType:  # which must be called only once for each level
+            return image.point(list(map(lut, range(256))) * len(source.mode))
+        levels = arguments.read_levels(lut, source.mode)
+        return levels and _derive(image, Point(source, levels))
 
     def filter(self, image: Any, filter: Any) -> Any:
         if filter is not ImageFilter.SMOOTH or filter.filterargs != _SMOOTH_ARGUMENTS:

@@ -6,6 +6,7 @@ Each operation can be run in two ways, which must agree: by a kernel, for any pa
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageFilter
 
 from unstall._worker.fused.extensions import kernels
@@ -209,20 +210,25 @@ class Convert(Operation):
 
 
 class Point(Operation):
-    """A table of 256 levels for each band."""
+    """A table of 256 whole numbers for each band. Those beyond the range of a byte are clipped."""
 
     step = "lookup table"
 
-    def __init__(self, source: Operation, tables: bytes) -> None:
+    def __init__(self, source: Operation, levels: Sequence[int]) -> None:
         super().__init__(source.mode, source.size, source)
-        self._tables = tables
+        self._levels = levels
 
     def make(self, box: Box) -> Pixels:
-        tables = self._tables if self.mode == "RGB" else self._tables * 3
+        try:
+            tables = bytes(self._levels)
+        except ValueError:
+            tables = np.clip(self._levels, 0, 255).astype(np.uint8).tobytes()
+        if self.mode == "L":
+            tables *= 3
         return from_kernel(kernels.look_up(self.sources[0].render(box), tables), size_of(box))
 
     def run_pillow(self, *inputs: Image.Image) -> Any:
-        return original.point(inputs[0], list(self._tables))
+        return original.point(inputs[0], self._levels)
 
 
 class Blend(Operation):

@@ -40,7 +40,7 @@ def save_originals() -> None:
 
 def patched_function() -> str | None:
     """Return the name of a function that fusing would pass by, and that the user has replaced."""
-    passed_by = {
+    passed_by: dict[Any, tuple[str, ...]] = {
         Image.Image: (*WRAPPED_METHODS, "_new", "_crop", "frombytes"),
         Image: (*WRAPPED_FUNCTIONS, "_getdecoder"),
         ImageFile.ImageFile: ("load", "load_prepare", "load_end"),

@@ -44,7 +44,8 @@ _MATRICES = (
 )
 
 
-def _noise(mode: str, size: Size, seed: int = 0) -> Operation:
+def noise(mode: str, size: Size, seed: int = 0) -> Operation:
+    """Return an image of random pixels. It leaves the global generators alone."""
     width, height = size
     pixels = from_kernel(random.Random(seed).randbytes(4 * width * height), size)
     if mode == "L":
@@ -61,7 +62,7 @@ def _agrees(operation: Operation, box: Box | None = None) -> bool:
 
 
 def _for_each_mode(cases: Callable[[Operation], Iterable[Operation]], size: Size = (37, 29)) -> Proof:
-    return lambda: all(_agrees(case) for mode in MODES for case in cases(_noise(mode, size)))
+    return lambda: all(_agrees(case) for mode in MODES for case in cases(noise(mode, size)))
 
 
 def _always_horizontal_first(source: Size, result: Size) -> bool:
@@ -78,7 +79,7 @@ _PASS_ORDERS = (_vertical_first_if_it_shrinks_more, _always_horizontal_first)  #
 
 
 def _resizes_agree(sizes: Iterable[tuple[Size, Size]], mode: str, resampling: int, order: PassOrder) -> bool:
-    return all(_agrees(Resize(_noise(mode, old), new, resampling, order(old, new))) for old, new in sizes)
+    return all(_agrees(Resize(noise(mode, old), new, resampling, order(old, new))) for old, new in sizes)
 
 
 @functools.cache
@@ -92,7 +93,7 @@ def pass_order() -> PassOrder:
 
 def _prove_resize(resampling: int) -> bool:
     order = pass_order()
-    part = Resize(_noise("RGB", (50, 40)), (31, 27), resampling, order((50, 40), (31, 27)))
+    part = Resize(noise("RGB", (50, 40)), (31, 27), resampling, order((50, 40), (31, 27)))
     return (
         _resizes_agree(_TELLING_SIZES + _OTHER_SIZES, "RGB", resampling, order)
         and _resizes_agree(_TELLING_SIZES[:2] + _OTHER_SIZES[:2], "L", resampling, order)
@@ -109,15 +110,15 @@ def _affine_cases(resampling: int, source: Operation) -> Iterator[Operation]:
 def _blend_cases(source: Operation) -> Iterator[Operation]:
     # With tenths, many exact results are whole numbers, where the precision decides.
     for share in (0.1, 0.7, 1.3, -0.6):
-        yield Blend(source, _noise(source.mode, source.size, seed=1), share)
+        yield Blend(source, noise(source.mode, source.size, seed=1), share)
 
 
 def _point_cases(source: Operation) -> Iterator[Operation]:
-    yield Point(source, random.Random(0).randbytes(256 * len(source.mode)))
+    yield Point(source, random.Random(0).choices(range(-9, 265), k=256 * len(source.mode)))
 
 
 def _prove_histogram() -> bool:
-    sources = [_noise(mode, (37, 29)) for mode in MODES]
+    sources = [noise(mode, (37, 29)) for mode in MODES]
     counts = [operations.histogram_of(source.render(source.whole), source.mode) for source in sources]
     return counts == [original.histogram(source.run_pillow()) for source in sources]
 
@@ -126,7 +127,7 @@ def _prove_decoding() -> bool:
     size = (67, 45)
     for mode, subsampling in (("RGB", 0), ("RGB", 1), ("RGB", 2), ("L", 0)):
         file = io.BytesIO()
-        _noise(mode, size).run_pillow().save(file, "JPEG", quality=90, subsampling=subsampling)
+        noise(mode, size).run_pillow().save(file, "JPEG", quality=90, subsampling=subsampling)
         data = file.getvalue()
         expected = Decode(mode, size, data).run_pillow()
         for box in ((0, 0, *size), (32, 17, 48, 32), (19, 31, 66, 45)):
@@ -138,7 +139,7 @@ def _prove_decoding() -> bool:
 
 def prove_hue(adjust: Callable[[Image.Image, float], Image.Image]) -> bool:
     """`adjust` is torchvision's function."""
-    return all(_agrees(Hue(_noise("RGB", (64, 48)), factor, adjust)) for factor in (-0.31, -0.001, 0.07))
+    return all(_agrees(Hue(noise("RGB", (64, 48)), factor, adjust)) for factor in (-0.31, -0.001, 0.07))
 
 
 # By the name of the step.

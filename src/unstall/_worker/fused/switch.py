@@ -35,12 +35,13 @@ class ImageSwitch:
     It patches those libraries for the whole process, so the main process must not make one.
     """
 
-    def __init__(self, fuse: bool, cache: ImageCache | None, measures: bool = False) -> None:
+    def __init__(self, fuse: bool, cache: ImageCache | None, has_threads: bool = False, measures: bool = False) -> None:
         """With `measures`, the decoding of files is measured even if nothing is fused or cached."""
         patches.restore_all()  # a Ray actor, or a worker's own worker, may have been set up before
         LOG.clear()
         self._fuse = fuse
         self._cache = cache
+        self._has_threads = has_threads
         self._deferrer: Deferrer | None = None
         self._runner: TransformRunner | None = None
         self._waiting: dict[str, Callable[[], None]] = {}  # what wraps each library, by the name of its module
@@ -89,7 +90,7 @@ class ImageSwitch:
         from unstall._worker.fused import transforms
 
         vision.name_of_class.cache_clear()
-        self._runner = transforms.TransformRunner(self._deferrer)
+        self._runner = transforms.TransformRunner(self._deferrer, self._has_threads)
         transforms.wrap_v1(self._runner)
         if self._deferrer is not None:
             transforms.wrap_v1_hue(self._deferrer)

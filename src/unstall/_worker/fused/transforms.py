@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from PIL import Image
@@ -21,6 +21,7 @@ from unstall._worker.fused.conversion import (
     run_as_written,
     signature_of,
 )
+from unstall._worker.fused.geometry import RandomGeometry
 from unstall._worker.fused.log import LOG
 from unstall._worker.fused.methods import Deferrer
 from unstall._worker.fused.operations import Hue
@@ -40,8 +41,10 @@ class _AsWritten(threading.local):
 class TransformRunner:
     """Runs the steps of a ``Compose``, with each conversion as one. The wrappers own it, for the worker's life."""
 
-    def __init__(self, deferrer: Deferrer | None) -> None:
+    def __init__(self, deferrer: Deferrer | None, has_threads: bool) -> None:
         """There is no `deferrer` if Pillow's methods are not wrapped."""
+        # Its comparisons rewind torch's generator, which loading threads share.
+        self._geometry = None if deferrer is None or has_threads else RandomGeometry()
         self._conversions = Conversions()
         self._deferrer = deferrer
         self._schedule = checks.Schedule()
@@ -53,7 +56,11 @@ class TransformRunner:
         for position, step in enumerate(steps):
             if position < next_position:
                 continue
-            if vision.name_of_class(type(step)) in _STARTS:  # type: ignore[arg-type]
+            name = vision.name_of_class(cast(Any, type(step))) or ""
+            if self._geometry is not None and name in self._geometry.names:
+                value = self._geometry.apply(step, value)
+                continue
+            if name in _STARTS:
                 result, count = self.convert(steps[position:], value, take_row)
                 if count:
                     value = result
@@ -152,7 +159,7 @@ def _bytes_of(value: Any) -> ByteImage:
     operation = deferred.operation_of(value)
     if operation is not None:
         return deferred.pixels_of(value, operation).as_bytes(len(value.mode))
-    return packed(pillow.original.tobytes(value), value.mode, value.size, (0, 0, *value.size))
+    return packed(pillow.original.tobytes(value), value.mode, value.size, (0, 0, value.width, value.height))
 
 
 def wrap_v1(runner: TransformRunner) -> None:

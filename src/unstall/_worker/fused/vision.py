@@ -6,7 +6,7 @@ Nothing here imports either library.
 
 import functools
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,7 +23,18 @@ _LIBRARIES = {V1: "v1", V2: "v2", "timm.data.transforms": "timm", "timm.data.ran
 _PACKAGES = ("torchvision", "timm", "torch")
 # Of a transform. ``_transform`` and ``_get_params`` are the names before torchvision 0.21.
 _METHODS = ("__call__", "forward", "transform", "_transform", "make_params", "_get_params", "get_params")
-_PIXEL_FUNCTIONS = ("normalize", "convert_image_dtype", "pad", "crop", "center_crop", "hflip", "vflip", "resize")
+_PIXEL_FUNCTIONS = (
+    "normalize",
+    "convert_image_dtype",
+    "get_dimensions",
+    "pad",
+    "crop",
+    "center_crop",
+    "hflip",
+    "vflip",
+    "resize",
+    "resized_crop",
+)
 # The functions beneath the transforms that are fused, by module. Not every module has all.
 _FUNCTIONS = {
     V1_FUNCTIONAL: ("to_tensor", "pil_to_tensor", *_PIXEL_FUNCTIONS),
@@ -44,8 +55,8 @@ def patched_function() -> str | None:
 
 
 @functools.lru_cache(maxsize=256)
-def name_of_class(kind: type) -> str | None:
-    """Return a name such as "v2.Normalize", or None for a class that is not one of these libraries' as they wrote it."""
+def name_of_class(kind: Any) -> str | None:
+    """Return a name such as "v2.Normalize", or None unless the class is as one of these libraries wrote it."""
     module = str(kind.__module__)
     library = _LIBRARIES.get(V2 if module.startswith(f"{V2}.") else module)
     if library is None or getattr(sys.modules.get(module), kind.__name__, None) is not kind:
@@ -58,7 +69,7 @@ def name_of_class(kind: type) -> str | None:
 
 def name_of_transform(transform: Any) -> str | None:
     """Like `name_of_class`, but None too if the object itself has a hook or a method of its own."""
-    name = name_of_class(type(transform))  # type: ignore[arg-type]
+    name = name_of_class(cast(Any, type(transform)))
     if name is None or not vars(transform).keys().isdisjoint(_METHODS):
         return None
     if isinstance(transform, torch.nn.Module) and _torch.is_hooked(transform):
@@ -72,7 +83,7 @@ def name_of_dataset(dataset: Any) -> str | None:
     method: Any = getattr(kind, "__getitem__", None)
     if not is_written_in(method, "torchvision") or hasattr(kind, "__getitems__") or "__getitems__" in vars(dataset):
         return None
-    if kind.__getattribute__ is not object.__getattribute__:
+    if any("__getattribute__" in vars(base) for base in kind.__mro__[:-1]):
         return None
     return str(method.__qualname__).partition(".")[0]
 
@@ -80,6 +91,12 @@ def name_of_dataset(dataset: Any) -> str | None:
 def is_image_tensor(value: Any) -> bool:
     """Whether this is a ``tv_tensors.Image``, which v2 transforms keep as one."""
     return type(value) is getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def stored_log_ratio(crop: Any) -> list[float] | None:
+    """Return the range that v2's ``RandomResizedCrop`` has worked out from its `ratio`. v1 does that at each call."""
+    stored = vars(crop).get("_log_ratio")
+    return None if stored is None else stored.tolist()
 
 
 def hue_kernels() -> dict[type, Any] | None:

@@ -91,11 +91,12 @@ INLINE uint32_t from_hsv(int32_t hue, int32_t saturation, int32_t value) {
     int32_t within = 6 * hue - 255 * sector;
     int32_t slope = choose(sector & 1, within, 255 - within);
     int32_t least = over_255(value * (255 - saturation) + 127);
-    int32_t middle = (int32_t)((uint32_t)(value * (65025 - saturation * slope) + 32512) / 65025u);
-    sector = choose(sector == 6, 0, sector);
-    int32_t red = choose((sector == 0) | (sector == 5), value, choose((sector == 1) | (sector == 4), middle, least));
-    int32_t green = choose(sector > 3, least, choose((sector == 0) | (sector == 3), middle, value));
-    int32_t blue = choose(sector < 2, least, choose((sector == 2) | (sector == 5), middle, value));
+    /* This divides by 65,025 in two steps, each exact at these sizes. Compilers would not vectorise one. */
+    int32_t middle = over_255((int32_t)((float)(value * (65025 - saturation * slope) + 32512) / 255.0f));
+    /* Bit n of each mask says that a band has that level in sector n. Sector 6 is sector 0 again. */
+    int32_t red = choose(0x61 >> sector & 1, value, choose(0x12 >> sector & 1, middle, least));
+    int32_t green = choose(0x06 >> sector & 1, value, choose(0x49 >> sector & 1, middle, least));
+    int32_t blue = choose(0x18 >> sector & 1, value, choose(0x24 >> sector & 1, middle, least));
     return (uint32_t)(red | green << 8 | blue << 16);
 }
 

@@ -11,7 +11,7 @@ from unstall._worker.fused import vision
 
 
 class _Layout(NamedTuple):
-    pixels_type: type
+    pixels_type: Any
     axes: tuple[int, ...]  # those of the samples, then of any bands, then of the rows and the columns
     labels: str  # the attribute
     makes_int: bool  # whether ``__getitem__`` makes an ``int`` of the label
@@ -87,7 +87,8 @@ def _as_rows(keys: Any) -> Any:
 
 
 def _read_pixels(data: Any, layout: _Layout) -> Any:
-    if type(data) is layout.pixels_type and data.dtype in (np.uint8, torch.uint8) and data.ndim == len(layout.axes):
+    is_usual_type = type(data) is layout.pixels_type
+    if is_usual_type and data.dtype in (np.uint8, torch.uint8) and data.ndim == len(layout.axes):
         pixels = np.asarray(data).transpose(layout.axes)
         if pixels.ndim == 3:
             pixels = pixels[:, None]
@@ -101,7 +102,7 @@ def _read_pixels(data: Any, layout: _Layout) -> Any:
 def _read_labels(labels: Any) -> Any:
     if type(labels) is list:
         return labels
-    if type(labels) in (np.ndarray, torch.Tensor) and labels.ndim == 1 and not getattr(labels, "requires_grad", False):
-        if np.asarray(labels).dtype.kind in "iu":
-            return labels
+    is_array = type(labels) is np.ndarray or (type(labels) is torch.Tensor and not labels.is_floating_point())
+    if is_array and labels.ndim == 1 and np.asarray(labels).dtype.kind in "iu":
+        return labels
     raise UnknownError("its labels are not a list or an array of integers")

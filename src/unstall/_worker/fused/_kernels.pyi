@@ -40,6 +40,9 @@ def affine(source: Pixels, size: tuple[int, int], matrix: Sequence[float], filte
 def to_floats(source: ByteImage, tables: bytes, channels_last: bool, out: int, /) -> None:
     """Write a float32 for each byte to the address `out`. `tables` has 256 floats for each band."""
 
+def stream_floats(source: ByteImage, tables: bytes, out: int, /) -> None:
+    """Like `to_floats` with the bands one after another. It is quicker if this process will not read the result."""
+
 def gather_floats(
     first_image: ByteImage, offsets: bytes, rows: bytes, columns: bytes, fill: bytes, tables: bytes, out: int, /
 ) -> None:

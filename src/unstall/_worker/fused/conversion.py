@@ -65,14 +65,21 @@ class Conversion(NamedTuple):
         if self.channels_last:
             strides = (1, width * bands, bands)
         out = torch.empty_strided(source.shape, strides)
-        self.write(source, out.data_ptr(), self.channels_last)
-        return self.with_type(out)
+        self._write(source, out.data_ptr(), self.channels_last)
+        return self._with_type(out)
 
-    def with_type(self, floats: torch.Tensor) -> torch.Tensor:
+    def apply_into(self, source: ByteImage, row: torch.Tensor) -> torch.Tensor:
+        """Write the result to a contiguous row of the batch, and return that row."""
+        if extensions.HAS_KERNELS:
+            extensions.kernels.stream_floats(source, self.tables, row.data_ptr())
+        else:
+            self._write(source, row.data_ptr(), channels_last=False)
+        return self._with_type(row)
+
+    def _with_type(self, floats: torch.Tensor) -> torch.Tensor:
         return floats if self.kind is torch.Tensor else floats.as_subclass(self.kind)
 
-    def write(self, source: ByteImage, address: int, channels_last: bool = False) -> None:
-        """Write the floats to memory, with no gap."""
+    def _write(self, source: ByteImage, address: int, channels_last: bool) -> None:
         if extensions.HAS_KERNELS:
             extensions.kernels.to_floats(source, self.tables, channels_last, address)
             return

@@ -88,8 +88,7 @@ class TransformRunner:
         if take_row is not None and all(vision.name_of_transform(step) in _ERASING for step in steps[count:]):
             row = take_row(source.shape)
             if row is not None:
-                conversion.write(source, row.data_ptr())
-                return conversion.with_type(row), count
+                return conversion.apply_into(source, row), count
         return conversion.apply(source), count
 
     def find_conversion(self, steps: Sequence[Any], signatures: Sequence[Any], given: Input) -> Conversion | None:

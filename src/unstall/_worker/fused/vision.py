@@ -59,12 +59,13 @@ def name_of_class(kind: Any) -> str | None:
     """Return a name such as "v2.Normalize", or None unless the class is as one of these libraries wrote it."""
     module = str(kind.__module__)
     library = _LIBRARIES.get(V2 if module.startswith(f"{V2}.") else module)
-    if library is None or getattr(sys.modules.get(module), kind.__name__, None) is not kind:
+    name = str(kind.__name__)
+    if library is None or getattr(sys.modules.get(module), name, None) is not kind:
         return None
     methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
     if not all(is_written_in(method, *_PACKAGES) for method in methods):
         return None
-    return f"{library}.{kind.__name__}"
+    return f"{library}.{name}"
 
 
 def name_of_transform(transform: Any) -> str | None:

@@ -18,6 +18,43 @@ void to_floats(ByteImage source, const float *tables, bool channels_last, float 
     }
 }
 
+#if HAS_AVX2_CODE
+static AVX2 void stream_floats_avx2(ByteImage source, const float *tables, float *out) {
+    const ptrdiff_t step = source.column_stride;
+    for (int band = 0; band < source.bands; band++) {
+        const float *table = tables + 256 * band;
+        for (ptrdiff_t y = 0; y < source.height; y++) {
+            const uint8_t *from = source.first + y * source.row_stride + band * source.band_stride;
+            ptrdiff_t x = 0;
+            for (; x < source.width && (uintptr_t)out % 16 != 0; x++) {
+                *out++ = table[from[x * step]];
+            }
+            for (; x + 4 <= source.width; x += 4, out += 4) {
+                const uint8_t *four = from + x * step;
+                _mm_stream_ps(out, _mm_setr_ps(table[four[0]], table[four[step]], table[four[2 * step]],
+                                               table[four[3 * step]]));
+            }
+            for (; x < source.width; x++) {
+                *out++ = table[from[x * step]];
+            }
+        }
+    }
+    _mm_sfence();
+}
+#endif
+
+/* Like `to_floats` with the bands one after another, for a result that this process will not read. Where it can, it
+ * writes past the processor's cache, which then keeps what the next sample needs. */
+void stream_floats(ByteImage source, const float *tables, float *out) {
+#if HAS_AVX2_CODE
+    if (use_avx2) {
+        stream_floats_avx2(source, tables, out);
+        return;
+    }
+#endif
+    to_floats(source, tables, false, out);
+}
+
 /* Makes an image from the given rows and columns of the source, with its bands one after another. A row or a column
  * of -1 has the colour `fill`. */
 void gather_floats(ByteImage source, const int32_t *rows, int height, const int32_t *columns, int width,

@@ -107,6 +107,7 @@ typedef struct {
 } ByteImage;
 
 void to_floats(ByteImage source, const float *tables, bool channels_last, float *out);
+void stream_floats(ByteImage source, const float *tables, float *out);
 void gather_floats(ByteImage source, const int32_t *rows, int height, const int32_t *columns, int width,
                    const uint8_t *fill, const float *tables, float *out);
 

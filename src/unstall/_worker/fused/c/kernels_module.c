@@ -298,6 +298,19 @@ static PyObject *py_to_floats(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_stream_floats(PyObject *module, PyObject *args) {
+    ByteImage source;
+    const float *tables;
+    Py_ssize_t length;
+    float *out;
+    if (!PyArg_ParseTuple(args, "O&y#O&", parse_byte_image, &source, &tables, &length, parse_address, &out) ||
+        !check_tables(length, source.bands)) {
+        return NULL;
+    }
+    WITHOUT_GIL(stream_floats(source, tables, out));
+    Py_RETURN_NONE;
+}
+
 /* Checks that `indices` has `count` lists of the same length, none beyond `limit`. Returns that length, or 0. */
 static int check_indices(const int32_t *indices, Py_ssize_t bytes, Py_ssize_t count, int limit) {
     Py_ssize_t length = bytes / (Py_ssize_t)sizeof(int32_t) / count;
@@ -360,10 +373,23 @@ static PyObject *py_first_words(PyObject *module, PyObject *args) {
 #define FUNCTION(name) {#name, py_##name, METH_VARARGS, NULL}
 
 static PyMethodDef functions[] = {
-    FUNCTION(set_avx2),  FUNCTION(flip),          FUNCTION(unpack),      FUNCTION(pack),
-    FUNCTION(source_span), FUNCTION(resample),    FUNCTION(to_grey),     FUNCTION(look_up),
-    FUNCTION(blend),     FUNCTION(shift_hue),     FUNCTION(smooth),      FUNCTION(count_levels),
-    FUNCTION(affine),    FUNCTION(to_floats),     FUNCTION(gather_floats), FUNCTION(first_words),
+    FUNCTION(set_avx2),
+    FUNCTION(flip),
+    FUNCTION(unpack),
+    FUNCTION(pack),
+    FUNCTION(source_span),
+    FUNCTION(resample),
+    FUNCTION(to_grey),
+    FUNCTION(look_up),
+    FUNCTION(blend),
+    FUNCTION(shift_hue),
+    FUNCTION(smooth),
+    FUNCTION(count_levels),
+    FUNCTION(affine),
+    FUNCTION(to_floats),
+    FUNCTION(stream_floats),
+    FUNCTION(gather_floats),
+    FUNCTION(first_words),
     {NULL, NULL, 0, NULL},
 };
 

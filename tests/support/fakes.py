@@ -39,6 +39,8 @@ def make_settings(**changes):
         on_error="raise",
         max_errors=None,
         ray_options=None,
+        fuse=True,
+        image_cache_bytes=0,
     )
     return defaults._replace(**changes)
 

@@ -2,17 +2,22 @@
 
 import contextlib
 import io
+import os
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torchvision import datasets
 
-from unstall._worker.fused import patches
+from unstall._worker.fused import extensions, patches
 from unstall._worker.fused.log import LOG
 from unstall._worker.fused.switch import ImageSwitch
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+needs_extensions = pytest.mark.skipif(
+    not extensions.HAS_DECODER and not os.environ.get("CI"), reason="needs a C compiler and libjpeg-turbo's headers"
+)
 
 
 def noise(mode="RGB", size=(61, 53), seed=0):

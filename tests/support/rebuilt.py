@@ -24,6 +24,8 @@ _VALUES = {
     "threads_per_worker": 2,
     "on_error": "skip",
     "max_errors": 7,
+    "fuse": False,
+    "image_cache_bytes": 1 << 20,
 }
 # Each is given to a loader by itself, since some exclude others. Every parameter is compared each time.
 CHOICES = [{"num_workers": 1, name: value} for name, value in _VALUES.items()]

@@ -11,8 +11,9 @@ import torch
 from PIL import Image, ImageDraw, ImageOps
 from torch.utils.data import Dataset
 
-SIDE = 32  # pixels, to which every picture is resized
+SIDE = 32  # pixels, to which every picture is cut
 
+_RESIZED_SIDE = 36
 _MAX_PICTURES = 256  # a small dataset, where the pause at each epoch shows
 _MAX_READING_SECONDS = 3.0  # for reading them once, so that large photographs do not make the demo long
 _SHAPES = ("ellipse", "rectangle", "line")  # the classes of the generated pictures, and methods of ``ImageDraw``
@@ -102,13 +103,19 @@ def generate(folder: Path) -> None:
 
 
 def _decode(path: str) -> torch.Tensor:
-    """Reads an image of any mode as a tensor of 3 x `SIDE` x `SIDE`, with values from -0.5 to 0.5."""
+    """Reads an image of any mode as a tensor of 3 x `SIDE` x `SIDE`, with values from -0.5 to 0.5.
+
+    As is usual, it resizes the shorter side to a little more than that, and crops the centre.
+    """
     with Image.open(path) as image:
-        image.draft("RGB", (SIDE, SIDE))
         upright = ImageOps.exif_transpose(image) or image
         if upright.mode == "P":  # a palette may have transparency, which the way straight to RGB warns of
             upright = upright.convert("RGBA")
-        pixels = np.array(upright.convert("RGB").resize((SIDE, SIDE)), np.float32)
+        scale = _RESIZED_SIDE / min(upright.size)
+        resized = upright.convert("RGB").resize((round(upright.width * scale), round(upright.height * scale)))
+    left = (resized.width - SIDE) // 2
+    top = (resized.height - SIDE) // 2
+    pixels = np.array(resized.crop((left, top, left + SIDE, top + SIDE)), np.float32)
     return torch.from_numpy(pixels / 255 - 0.5).permute(2, 0, 1).contiguous()
 
 

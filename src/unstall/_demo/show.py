@@ -18,6 +18,7 @@ from unstall._demo import pictures
 from unstall._demo.training import TrainingResult, train
 from unstall._executor.inspection import default_context
 from unstall._loader import DataLoader
+from unstall._worker.fused import extensions
 
 _BATCH_SIZE = 32
 _WORKERS = 2
@@ -51,6 +52,8 @@ def run_demo(folder: Path | None) -> int:
     console.print("", _table_of(results), "")
     speedup = results["torch"].seconds / results["unstall"].seconds
     console.print(f"unstall ran at {speedup:.1f} times torch's speed.")
+    if not extensions.HAS_DECODER:
+        console.print(f"{extensions.NO_DECODER if extensions.HAS_KERNELS else extensions.NO_KERNELS}.")
     if not torch.equal(results["unstall"].weights, results["torch"].weights):
         console.print("The weights DO NOT match.")
         return 1

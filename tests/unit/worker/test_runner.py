@@ -13,7 +13,6 @@ from unstall._transport.memory import Block
 from unstall._transport.messages import BatchSpec, CopyFacts, LoadBatches, Retry, UserObjects
 from unstall._transport.status import TASK
 from unstall._worker import runner, worker_context
-from unstall._worker.fetching import normalising
 from unstall._worker.tasks import batch_maker, context
 
 from unit.worker.messages import make_config, make_header
@@ -69,7 +68,7 @@ def rig(monkeypatch, tmp_path):
         monkeypatch.setattr(module, "perf_counter", lambda: rig.now)
     monkeypatch.setattr(worker_context, "Heap", mock.Mock())
     monkeypatch.setattr(worker_context, "Profiler", mock.Mock())
-    monkeypatch.setattr(normalising, "patch_transforms", mock.Mock())
+    monkeypatch.setattr(worker_context.ImageSwitch, "update", mock.Mock())
     monkeypatch.setattr(_torch, "replace_tensor_collation", mock.Mock())
     monkeypatch.setattr(data._utils.worker, "_worker_info", None)
     python_state = random.getstate()

@@ -19,7 +19,7 @@ from unstall._worker.fused.pixels import MODES
 MAX_PIXELS = 1 << 26  # of an image that is deferred or cached; Pillow warns of a bomb not far above
 
 _CACHE_DECODER = "unstall_cache"
-_CACHED_CLASSES = {("PIL.JpegImagePlugin", "JpegImageFile"), ("PIL.PngImagePlugin", "PngImageFile")}
+_KNOWN_CLASSES = {("PIL.JpegImagePlugin", "JpegImageFile"), ("PIL.PngImagePlugin", "PngImageFile")}
 # A file is not read at once if it is larger than its pixels, at this size each, and this much for its metadata.
 _MAX_BYTES_PER_PIXEL = 8
 _MAX_METADATA_BYTES = 1 << 20
@@ -79,7 +79,7 @@ class FileLoader:
     def _is_usual(self, image: Any) -> bool:
         """Whether this is one picture in a JPEG or PNG file, which Pillow's own code would load."""
         kind = type(image)
-        if (kind.__module__, kind.__name__) not in _CACHED_CLASSES:
+        if not is_jpeg_or_png(image):
             self._log_other_format(image)
             return False
         if kind not in self._is_unpatched:
@@ -128,6 +128,12 @@ class FileLoader:
             assert self._cache is not None
             self._cache.put(key, pillow.original.tobytes(image))
         return result
+
+
+def is_jpeg_or_png(image: Any) -> bool:
+    """Whether an image is of exactly one of Pillow's classes for those files."""
+    kind = type(image)
+    return (kind.__module__, kind.__name__) in _KNOWN_CLASSES
 
 
 def _can_be_deferred(image: Any) -> bool:

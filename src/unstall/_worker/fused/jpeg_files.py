@@ -36,7 +36,7 @@ class Decode(JpegFile):
     """Decodes as little as it can, unless the image cache is to have the pixels."""
 
     step = "JPEG decoding"
-    _whole_files_left = 0  # for the process; a pipeline that takes several crops of each file keeps it above 0
+    whole_files_left = 0  # for the process; a pipeline that takes several crops of each file keeps it above 0
 
     def __init__(self, mode: str, size: Size, data: bytes, cache: ImageCache | None = None, key: bytes = b"") -> None:
         super().__init__(mode, size, data)
@@ -48,12 +48,12 @@ class Decode(JpegFile):
         if self._first_box is None:
             self._first_box = box
         elif box != self._first_box:
-            Decode._whole_files_left = _WHOLE_FILES_AFTER_REUSE
+            Decode.whole_files_left = _WHOLE_FILES_AFTER_REUSE
         return super().render(box)
 
     def box_to_make(self, box: Box) -> Box:
-        if Decode._whole_files_left > 0:
-            Decode._whole_files_left -= 1
+        if Decode.whole_files_left > 0:
+            Decode.whole_files_left -= 1
             return self.whole
         return box if self._cache is None else self.whole
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageFile, ImageFilter
 
 from unstall._worker.fused import arguments, checks, deferred, operations, patches, pillow, proofs
 from unstall._worker.fused.extensions import kernels
-from unstall._worker.fused.files import FileLoader
+from unstall._worker.fused.files import FileLoader, is_jpeg_or_png
 from unstall._worker.fused.log import LOG
 from unstall._worker.fused.operations import Affine, Blend, Convert, Crop, Flip, Operation, Point, Resize, Smooth
 from unstall._worker.fused.pixels import MODES, from_pillow
@@ -52,15 +52,15 @@ class Deferrer:
         operation = self.source_if_deferred(image)
         if operation is not None:
             return operation if arguments.is_usual_size(operation.size) else None
-        if not type(image).__module__.startswith("PIL."):
+        # Loading a file of another format can change its size and mode, which Pillow's method may have read before.
+        if type(image) is not Image.Image and not is_jpeg_or_png(image):
             return None
         if image.mode not in MODES:
             LOG.not_fused(f"the kernels do not know images of mode {image.mode}")
             return None
-        image.load()  # until then, the size and the mode are only what the file's header says
         pixel_count = image.width * image.height
         is_worth_copying = max(pixel_count, result_pixels) >= _MIN_COPIED_PIXELS and pixel_count <= _MAX_COPIED_PIXELS
-        if is_worth_copying and image.mode in MODES and arguments.is_usual_size(image.size):
+        if is_worth_copying and arguments.is_usual_size(image.size):
             return operations.Stored(image.mode, from_pillow(image))
         return None
 
@@ -137,8 +137,8 @@ class Deferrer:
             return None
         matrix = arguments.read_matrix(data, size, resampling)
         colour = _BLACK if fillcolor is None else arguments.read_colour(fillcolor, image.mode)
-        # Pillow takes the mode and the ``info`` from before it loads a file, which can change those of other formats.
-        may_change = pillow.is_unloaded_file(image) and image.format != "JPEG"
+        # Pillow copies the ``info`` before it loads the file, and loading a PNG can add to it.
+        may_change = image.format == "PNG" and pillow.is_unloaded_file(image)
         if matrix is None or colour is None or may_change:
             return None
         source = self.source(image)

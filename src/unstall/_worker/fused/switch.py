@@ -65,9 +65,10 @@ class ImageSwitch:
         return SmallImages.of(dataset, self._runner)
 
     def _wrap_pillow(self) -> None:
-        from unstall._worker.fused import checks, files, methods, pillow
+        from unstall._worker.fused import checks, files, jpeg_files, methods, pillow
 
         checks.forget()
+        jpeg_files.Decode.whole_files_left = 0
         pillow.save_originals()
         patched = pillow.patched_function()
         if patched is not None:

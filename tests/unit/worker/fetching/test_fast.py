@@ -1,14 +1,11 @@
 """A fast fetcher gives the usual batch, or else declines."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from unstall._worker.fetching import normalising
-from unstall._worker.fetching.fast import fast_fetcher_for, set_up_shortcuts
+from unstall._worker.fetching.fast import fast_fetcher_for
 
 
 class Subclass(TensorDataset):
@@ -49,13 +46,3 @@ def test_a_frozen_copy_serves_what_it_declines_from_the_same_data():
     assert frozen.fetch([0, 1]).tolist() == [3, 1]
     assert frozen.fetch([2]) is None
     assert frozen.dataset()[-1].item() == 1
-
-
-def test_only_setting_a_worker_up_patches_torchvision(monkeypatch):
-    patch_transforms = mock.Mock()
-    monkeypatch.setattr(normalising, "patch_transforms", patch_transforms)
-    fast_fetcher_for(torch.arange(4), default_collate)
-    assert patch_transforms.call_count == 0
-    assert set_up_shortcuts(torch.arange(4), default_collate, batched=False) is None
-    assert set_up_shortcuts(torch.arange(4), default_collate, batched=True).fetch([2]).tolist() == [2]
-    assert patch_transforms.call_count == 2

@@ -12,8 +12,9 @@ from PIL import ImageFile
 
 from unstall._worker.fused.extensions import jpeg, kernels
 
-from photos import encoded, fusing, noise, opened, photo
+from photos import encoded, fusing, needs_extensions, noise, opened, photo
 
+pytestmark = needs_extensions
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 400))
 MARKERS = [
     b"\xff\xd9",

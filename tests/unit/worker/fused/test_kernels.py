@@ -14,8 +14,9 @@ from unstall._worker.fused.jpeg_files import Decode
 from unstall._worker.fused.pixels import ByteImage, from_pillow, packed, to_pillow
 from unstall._worker.fused.small.draws import FRACTION, SeededDraws, StreamDraws
 
-from photos import encoded, noise, opened, photo
+from photos import encoded, needs_extensions, noise, opened, photo
 
+pytestmark = needs_extensions
 many = settings(max_examples=10 * settings().max_examples)  # the cases are cheap
 modes = st.sampled_from(["RGB", "L"])
 lengths = st.integers(1, 40) | st.integers(1, 300)

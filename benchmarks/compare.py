@@ -1,4 +1,4 @@
-"""unstall beside torch, torchdata, SPDL, Grain and DALI. Run it on Linux, with nothing else busy.
+"""unstall beside torch, torchdata, SPDL, Grain, DALI and TurboLoader. Run it on Linux, with nothing else busy.
 
     pip install -e '.[bench]'
     python benchmarks/compare.py                        every scenario

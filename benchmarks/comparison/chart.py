@@ -31,7 +31,7 @@ def draw(records, path):
 def _panel(axes, record):
     values = results.headlines(record)
     others = {name: figures for name, figures in record["rounds"].items() if name != "torch"}
-    wanted = ["unstall", "torch", results.best_peer(record | {"rounds": others}), results.REWRITTEN]
+    wanted = ["unstall", "torch", results.best_peer(record | {"rounds": others}), *results.REWRITTEN]
     names, limit = [name for name in wanted if name in values], results.limit(record)
     widest = max([limit or 0, *(max(values[name]) for name in names)])
     for row, name in enumerate(names):

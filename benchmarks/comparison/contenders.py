@@ -81,8 +81,8 @@ class _Epochs:
         return iter(self.begin())
 
 
-def unstall_loader(dataset, job):
-    return unstall.DataLoader(dataset, threads_per_worker=job.threads, **_arguments(job))
+def unstall_loader(dataset, job, **options):
+    return unstall.DataLoader(dataset, threads_per_worker=job.threads, **_arguments(job), **options)
 
 
 def torch_loader(dataset, job, **options):

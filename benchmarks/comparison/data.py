@@ -102,11 +102,10 @@ def photos(scratch, count):
     from torchvision import datasets, transforms
 
     originals, draw = [Image.fromarray(pixels) for pixels in load_sample_images().images], random.Random(0)
-    cuts = [_cut(original, draw) for _ in range(32) for original in originals]
     root = scratch / f"photos-{count}"
-    for number in range(count):
+    for number in range(0 if root.exists() else count):  # each is another, since the image cache goes by content
         (folder := root / str(number % len(originals))).mkdir(parents=True, exist_ok=True)
-        (folder / f"{number}.jpg").write_bytes(cuts[number % len(cuts)])
+        (folder / f"{number}.jpg").write_bytes(_cut(originals[number % len(originals)], draw, number))
     steps = [transforms.RandomResizedCrop(SIDE), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     return datasets.ImageFolder(root, transforms.Compose([*steps, transforms.Normalize(MEAN, STD)]))
 
@@ -121,8 +120,8 @@ def photos_for_v2(scratch, count):
     return folder
 
 
-def _cut(photo, draw):
+def _cut(photo, draw, number):
     (width, height), file = PHOTO_SIZE, io.BytesIO()
     left, top = draw.randrange(photo.width - width), draw.randrange(photo.height - height)
-    photo.crop((left, top, left + width, top + height)).save(file, "JPEG", quality=90)
+    photo.crop((left, top, left + width, top + height)).save(file, "JPEG", quality=90, comment=str(number))
     return file.getvalue()

@@ -14,8 +14,10 @@ import psutil
 
 VERSION = 1
 LIMIT = "limit"
-REWRITTEN = "DALI, rewritten"  # not a peer: it does not run the Dataset
-PACKAGES = re.compile(r"unstall|torch|torchvision|torchdata|spdl|grain|nvidia-dali-cuda\d+|numpy|pillow")
+DALI, TURBOLOADER = REWRITTEN = "DALI, rewritten", "TurboLoader, rewritten"  # no peers: they do not run the Dataset
+PACKAGES = re.compile(
+    r"unstall|torch|torchvision|torchdata|spdl|grain|nvidia-dali-cuda\d+|turboloader|timm|numpy|pillow"
+)
 
 
 class Figure(NamedTuple):
@@ -89,7 +91,7 @@ def limit(record):
 
 def best_peer(record):
     medians = {name: statistics.median(values) for name, values in headlines(record).items()}
-    peers = [name for name in medians if name not in ("unstall", LIMIT, REWRITTEN)]
+    peers = [name for name in medians if name not in ("unstall", LIMIT, *REWRITTEN)]
     return (max if FIGURES[record["figures"][0]].more_is_better else min)(peers, key=medians.get, default=None)
 
 

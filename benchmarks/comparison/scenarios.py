@@ -1,4 +1,4 @@
-"""What is measured, and who takes part. The times are set so that three rounds of all take ten minutes or so."""
+"""What is measured, and who takes part. The times are set so that three rounds of all take twenty minutes or so."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from . import dali, data
+from . import dali, data, recipes, turbo
 from .contenders import LOADERS, Contender, Job, ready_made, torch_loader, unstall_loader, with_workers
 from .protocols import Audited, Steady, WholeEpoch
-from .results import LIMIT, REWRITTEN
+from .results import DALI, LIMIT, TURBOLOADER
 from workloads import Ready, Waits, trains_mlp, waits_for_gpu
 
 
@@ -57,6 +57,17 @@ def _scale(title, samples=5000, batch_size=32, workers=2):
         protocol=WholeEpoch(),
         figures=("epoch", "first", "second", "cpu", "memory"),
         left_out=_only("torch, persistent", "SPDL, processes", why="this compares pools that fork once"),
+    )
+
+
+def _recipe(title, about, dataset):
+    return Scenario(
+        title,
+        f"500x375 JPEGs, {about}, batch 32, 2 workers",
+        dataset,
+        Job(32, 2, "native"),
+        protocol=Steady(1.6),
+        left_out=_only("torch", "SPDL, threads", why="the scenario `jpeg` has every loader"),
     )
 
 
@@ -195,7 +206,7 @@ SCENARIOS = {
         Job(32, 2, "native"),
         protocol=Steady(1.6),
         left_out=_ONE_EPOCH | _AS_TORCH | {"torch, no workers": "decodes on one core"},
-        extra={REWRITTEN: dali.SHUFFLED},
+        extra={DALI: dali.SHUFFLED, TURBOLOADER: turbo.SHUFFLED},
     ),
     "jpeg-v2": Scenario(
         "JPEGs, v2 transforms",
@@ -204,6 +215,28 @@ SCENARIOS = {
         Job(32, 2, "native"),
         protocol=Steady(1.6),
         left_out=_ONE_EPOCH | _AS_TORCH | _SLOW_START | {"torch, no workers": "decodes on one core"},
+    ),
+    "jpeg-own": _recipe("JPEGs, own Dataset", "the training augmentation in a user's own class", recipes.own_class),
+    "jpeg-eval": _recipe("JPEGs, evaluation", "Resize and CenterCrop", recipes.evaluation),
+    "jpeg-jitter": _recipe("JPEGs, ColorJitter", "the training augmentation and ColorJitter", recipes.colour_jitter),
+    "jpeg-timm": _recipe("JPEGs, timm", "timm's bicubic RandAugment recipe", recipes.timm_randaugment),
+    "jpeg-trivial": _recipe("JPEGs, TrivialAugment", "v2 transforms on Pillow's images", recipes.v2_trivialaugment),
+    "jpeg-tensors": _recipe("JPEGs, decode_image", "torchvision's decoder, v2 on tensors", recipes.v2_decode_image),
+    "jpeg-cached": Scenario(
+        "JPEGs, image cache",
+        "512 of those JPEGs with the training augmentation, once image_cache_bytes holds them, batch 32, 2 workers",
+        lambda scratch: data.photos(scratch, 512),
+        Job(32, 2, "native"),
+        protocol=Steady(1.6, warm_up=2.0),
+        left_out=_only("torch", "torch, persistent", why="the scenario `jpeg` has every loader"),
+        extra={"unstall": Contender(functools.partial(unstall_loader, image_cache_bytes=1 << 30))},
+    ),
+    "cifar": Scenario(
+        "CIFAR-10",
+        "torchvision's CIFAR10 with a padded crop and a flip, batch 256, 2 workers",
+        recipes.cifar,
+        Job(256, 2),
+        left_out=_ONE_EPOCH | _GIL | _SLOW_START | _AS_TORCH,
     ),
     "prefetch": Scenario(
         "DALI's epochs",

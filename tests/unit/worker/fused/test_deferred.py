@@ -81,7 +81,7 @@ STEPS = [
     lambda image: image.crop(np.array([1, 2, 9, 11]).tolist()),
     lambda image: image.crop((-3, 0, 80, 70)),
     lambda image: image.crop((5, 5, 2, 2)),
-    lambda image: image.crop((5, 5, 5, 9)),
+    lambda image: ImageOps.expand(image.crop((5, 5, 5, 9)), 6),
     lambda image: image.crop(),
     lambda image: image.resize((80, 66)),
     lambda image: image.resize([np.int64(55), 90], resample=Image.Resampling.LANCZOS),

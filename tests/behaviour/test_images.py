@@ -11,6 +11,7 @@ import torch
 from PIL import Image, ImageFile, PngImagePlugin
 from torch.utils import data
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import InterpolationMode, v2
 
@@ -19,7 +20,7 @@ from unstall._worker.fused.extensions import kernels
 
 import photos
 from photos import MEAN, STD, encoded, needs_extensions, opened, photo, small_dataset
-from toys import Apply, decisions, starts
+from toys import Apply, decisions, epoch, starts
 
 pytestmark = needs_extensions
 TAIL = [v1.ToTensor(), v1.Normalize(MEAN, STD)]
@@ -155,6 +156,14 @@ def test_the_report_says_what_was_fused_and_why_the_rest_was_not(folder):
         assert "Not fused: Pillow decodes progressive JPEG files" in text
         assert "Not fused: ImageOps.expand has no kernel" in text
     assert {"kind": "not-fused", "reason": "Pillow decodes CMYK files", "count": 1} in report.to_dict()["decisions"]
+
+
+def test_the_report_names_the_fused_step_that_takes_the_time(tmp_path):
+    steps = [v1.Resize((900, 900)), v1.RandomRotation(30, InterpolationMode.BICUBIC), v1.CenterCrop(8), *TAIL]
+    dataset = ImageFolder(photos.write_folder(tmp_path, [encoded(photo())] * 24), v1.Compose(steps))
+    loader, _ = load(unstall.DataLoader, dataset, num_workers=1)
+    ((location, _),) = loader._iterators().state.events.stats().tasks.locations.most_common(1)
+    assert location.transform == "fused bicubic affine transform"
 
 
 # Rows of the batch
@@ -341,6 +350,15 @@ def test_a_split_batch_of_small_images_with_repeated_indices():
 def test_other_transforms_of_small_images_go_one_by_one(transform, reason):
     loader = assert_as_torch(small_dataset("CIFAR100", transform))
     assert f"small images are loaded one by one, since {reason}" in decisions(loader, "not-fused")
+
+
+@pytest.mark.parametrize("return_type", ["Tensor", "TVTensor"])
+def test_the_types_in_a_batch_of_small_images_are_torchs(return_type):
+    dataset = small_dataset("CIFAR100", v2.Compose(V2_TAIL))
+    dataset.targets = list(map(str, dataset.targets))
+    with tv_tensors.set_return_type(return_type):
+        ours, theirs = (epoch(make(dataset, 20, num_workers=1)) for make in (unstall.DataLoader, data.DataLoader))
+    assert ours == theirs
 
 
 def test_an_unusual_index_of_small_images_is_served_or_named():

@@ -21,6 +21,7 @@ class UserCall(NamedTuple):
 
 
 _declared: dict[int, UserCall] = {}  # by the id of the code, since hashing a code object is slow
+_step_ids: set[int] = set()  # likewise
 
 
 def calls_user_code(purpose: Purpose, key_variable: str | None = None) -> Callable[[_Function], _Function]:
@@ -41,3 +42,14 @@ def declaration_of(code: CodeType) -> UserCall | None:
 def is_declared(file: str, function: str) -> bool:
     """Return whether a frame of a printed stack, which shows only these names, is that of a declared function."""
     return any(call.code.co_filename == file and call.code.co_name == function for call in _declared.values())
+
+
+def does_step(method: _Function) -> _Function:
+    """A decorator for a method that does a step of the user's in its place. Its object's `step` names that step."""
+    _step_ids.add(id(method.__code__))
+    return method
+
+
+def is_step(code: CodeType) -> bool:
+    """Whether the function with this code has been declared with `does_step`."""
+    return id(code) in _step_ids

@@ -8,7 +8,7 @@ from typing import Any
 from unstall._doctor.recording.frames import is_user_frame, location_of
 from unstall._doctor.recording.records import CodeLocation
 from unstall._util.live_frames import LocalsReader
-from unstall._util.user_calls import declaration_of
+from unstall._util.user_calls import declaration_of, is_step
 
 _TRANSFORM_METHODS = frozenset({"__call__", "forward"})
 
@@ -34,14 +34,28 @@ def read_stack(stack: list[FrameType], variables: LocalsReader) -> tuple[CodeLoc
         key = None
         if call.key_variable is not None:
             key = variables.read(frame, call.key_variable)
-        shown = next(filter(is_user_frame, inner_frames), stack[0])
+        shown = next(filter(is_user_frame, inner_frames), None)
+        # A fused step runs when its pixels are needed, and not within the transform that asked for it.
+        step = _fused_step(inner_frames, variables)
+        line = step
+        if shown is not None or line is None:
+            shown = shown or stack[0]
+            line = f"{location_of(shown)} in {shown.f_code.co_name}"
         location = CodeLocation(
             collating=call.purpose == "collating",
-            line=f"{location_of(shown)} in {shown.f_code.co_name}",
-            transform=_innermost_transform(inner_frames, variables),
+            line=line,
+            transform=step or _innermost_transform(inner_frames, variables),
         )
         return location, _plain_key(key)
     return None, None
+
+
+def _fused_step(frames: list[FrameType], variables: LocalsReader) -> str | None:
+    for frame in frames:
+        step = getattr(variables.read(frame, "self"), "step", None) if is_step(frame.f_code) else None
+        if step is not None:
+            return f"fused {step}"
+    return None
 
 
 def _innermost_transform(frames: list[FrameType], variables: LocalsReader) -> str | None:

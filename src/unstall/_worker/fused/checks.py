@@ -3,12 +3,12 @@
 import warnings
 
 import PIL
+from PIL import Image
 
-from unstall._worker.fused.extensions import kernels
 from unstall._worker.fused.log import LOG
 from unstall._worker.fused.operations import Operation
 from unstall._worker.fused.pillow import original
-from unstall._worker.fused.pixels import Pixels, from_pillow
+from unstall._worker.fused.pixels import Pixels, from_pillow, moved, packed_strips
 from unstall._worker.fused.proofs import PROOFS, Proof
 
 # A check costs up to ten fused samples. The period is prime, so that it falls on every image of a sample in turn.
@@ -77,17 +77,24 @@ def stop(step: str | None) -> None:
 def pixels_of(operation: Operation) -> Pixels:
     """Return the whole result of an operation. It is Pillow's if the kernels' is found to differ."""
     if _stopped and any(earlier.step in _stopped for earlier in operation.in_order()):
-        *_, (_, result) = operation.pillow_results()
-        return from_pillow(result)
+        return from_pillow(operation.pillow_result())
     pixels = operation.render(operation.whole)
     if operation.step is None or not _schedule.is_due():
         return pixels
-    results = list(operation.pillow_results())
-    for earlier, result in results:
-        if earlier.made is None or earlier.step is None:
-            continue
-        box, made = earlier.made
-        if kernels.pack(made, len(earlier.mode)) != original.tobytes(original.crop(result, box)):
-            stop(earlier.step)
-            return from_pillow(results[-1][1])
-    return pixels
+    expected = operation.pillow_result()
+    if _has_made(operation, expected):
+        return pixels
+    wrong_steps = (earlier.step for earlier, result in operation.pillow_results() if not _has_made(earlier, result))
+    stop(next(filter(None, wrong_steps), operation.step))
+    return from_pillow(expected)
+
+
+def _has_made(operation: Operation, expected: Image.Image) -> bool:
+    """Whether what the kernel has made is that part of Pillow's result."""
+    if operation.made is None:
+        return True
+    box, pixels = operation.made
+    for part, levels in packed_strips(pixels, operation.mode):
+        if levels != original.tobytes(original.crop(expected, moved(part, box[0], box[1]))):
+            return False
+    return True

@@ -13,6 +13,7 @@ from PIL import Image
 
 from unstall import _torch
 from unstall._transport.memory import view_of
+from unstall._util.user_calls import does_step
 from unstall._worker.fused import extensions, vision
 from unstall._worker.fused.log import LOG
 from unstall._worker.fused.pixels import ByteImage
@@ -58,6 +59,7 @@ class Conversion(NamedTuple):
     has_unit_band_stride: bool  # torch gives the only band of a grey image a stride of 1, or that of a whole plane
     kind: type[torch.Tensor]
 
+    @does_step
     def apply(self, source: ByteImage) -> torch.Tensor:
         """Return what the transforms would."""
         bands, height, width = source.shape
@@ -68,6 +70,7 @@ class Conversion(NamedTuple):
         self._write(source, out.data_ptr(), self.channels_last)
         return self._with_type(out)
 
+    @does_step
     def apply_into(self, source: ByteImage, row: torch.Tensor) -> torch.Tensor:
         """Write the result to a contiguous row of the batch, and return that row."""
         if extensions.HAS_KERNELS:
@@ -152,10 +155,6 @@ def are_identical(first: Any, second: Any) -> bool:
 
 
 def _derive(step: str, transforms: Sequence[Any], given: Input) -> Conversion | None:
-    patched = vision.patched_function()
-    if patched is not None:
-        LOG.not_fused(f"{patched} has been patched")
-        return None
     trials = [_every_level(given.bands, height, width) for height, width in _TRIAL_SHAPES]
     try:
         results = [run_as_written(transforms, _as_input(levels, given)) for levels in trials]

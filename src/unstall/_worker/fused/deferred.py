@@ -22,8 +22,9 @@ from unstall._worker.fused.pixels import Pixels, to_pillow
 _OPERATION = "_unstall_operation"
 
 # An operation holds its file and what was made on the way, which may be far larger than its result. So an image that
-# the user keeps gets its pixels once so many others have been deferred.
+# the user keeps gets its pixels once so many others have been deferred, or once operations have taken so many bytes.
 _MAX_RECENT = 256
+_MAX_TAKEN_BYTES = 32 << 20
 # A longer chain of operations is run before it grows further.
 _MAX_OPERATIONS = 64
 
@@ -39,7 +40,7 @@ class _PixelsOnDemand:
         operation = vars(image).get(_OPERATION)
         if operation is not None and type(operation) is not Solid:
             _log_reader(sys._getframe(1))
-        _make_plain(image)
+        make_plain(image)
         try:
             return vars(image)[CORE]
         except KeyError:
@@ -57,7 +58,12 @@ def operation_of(image: Any) -> Operation | None:
     if CORE in attributes:
         return None
     operation: Operation | None = attributes.get(_OPERATION)
-    if operation is not None and operation.count > _MAX_OPERATIONS:
+    if operation is None:
+        return None
+    if image.mode != operation.mode or image.size != operation.size or image.palette is not None:
+        make_plain(image)  # ``putpalette``, for one, changes an image without reading its pixels
+        return None
+    if operation.count > _MAX_OPERATIONS:
         return Stored(operation.mode, pixels_of(image, operation))
     return operation
 
@@ -76,9 +82,24 @@ def defer(image: Image.Image, operation: Operation) -> None:
     attributes.pop(CORE, None)
     _recent.append(weakref.ref(image))
     if len(_recent) > _MAX_RECENT:
+        _release_oldest()
+
+
+def limit_memory() -> None:
+    """Call it before taking in another source of pixels. It may give all earlier images that still live theirs."""
+    if Operation.taken_bytes > _MAX_TAKEN_BYTES:
+        for _ in range(len(_recent)):
+            _release_oldest()
+        Operation.taken_bytes = 0
+
+
+def _release_oldest() -> None:
+    try:
         kept = _recent.popleft()()
-        if kept is not None:
-            _make_plain(kept)
+    except IndexError:  # another thread has taken it
+        return
+    if kept is not None:
+        make_plain(kept)
 
 
 def pixels_of(image: Image.Image, operation: Operation) -> Pixels:
@@ -96,12 +117,12 @@ def are_alike(first: Image.Image, second: Image.Image) -> bool:
     return first is second or first.tobytes() == second.tobytes()
 
 
-def _make_plain(image: Image.Image) -> None:
+def make_plain(image: Image.Image) -> None:
+    """Give an image its pixels, if it is deferred."""
     attributes = vars(image)
     operation = attributes.get(_OPERATION)
     if operation is not None and CORE not in attributes:
-        is_solid = type(operation) is Solid
-        made = operation.run_pillow() if is_solid else to_pillow(checks.pixels_of(operation), operation.mode)
+        made = operation.make_directly() or to_pillow(checks.pixels_of(operation), operation.mode)
         attributes.setdefault(CORE, made.im)  # another thread may have been quicker
     attributes.pop(_OPERATION, None)
 

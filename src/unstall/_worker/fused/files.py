@@ -66,6 +66,7 @@ class FileLoader:
         admits = bool(key) and address is None and self._has_room(size)
 
         if may_defer and data is not None:
+            deferred.limit_memory()
             operation = self._operation_for(image, data, address, key if admits else None)
             if operation is not None:
                 pillow.mark_loaded(image)

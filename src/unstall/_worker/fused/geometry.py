@@ -135,8 +135,6 @@ def _compare(function: Callable[..., Any], transform: Any, image: Image.Image) -
 
 
 def _prove(function: Callable[..., Any], transform: Any) -> bool:
-    if vision.patched_function() is not None:
-        return False
     before = torch.get_rng_state()
     try:
         for size, scale in _PROOF_CASES:

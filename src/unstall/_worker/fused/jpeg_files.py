@@ -15,6 +15,8 @@ from unstall._worker.fused.pixels import Box, Pixels, Size, from_kernel, from_pi
 
 # After a file has had to be decoded a second time, so many more are decoded whole at once.
 _WHOLE_FILES_AFTER_REUSE = 32
+# For a smaller file, having Pillow read the header again takes longer than copying the pixels.
+_MIN_DIRECT_PIXELS = 1 << 19
 
 
 class JpegFile(Operation):
@@ -23,6 +25,7 @@ class JpegFile(Operation):
     def __init__(self, mode: str, size: Size, data: bytes) -> None:
         super().__init__(mode, size)
         self._data = data
+        Operation.taken_bytes += len(data)
 
     def run_pillow(self, *inputs: Image.Image) -> Any:
         from PIL.JpegImagePlugin import JpegImageFile  # opening the file has imported it
@@ -69,6 +72,14 @@ class Decode(JpegFile):
         if self._cache is not None:
             self._cache.put(self._key, kernels.pack(pixels, len(self.mode)))
         return pixels
+
+    def make_directly(self) -> Any:
+        if self.made is not None or self._cache is not None or self.size[0] * self.size[1] < _MIN_DIRECT_PIXELS:
+            return None
+        start = perf_counter()
+        image = self.run_pillow()
+        LOG.decoded(perf_counter() - start)
+        return image
 
 
 class FromCache(JpegFile):

@@ -21,9 +21,12 @@ from unstall._worker.fused.operations import Affine, Blend, Convert, Crop, Flip,
 from unstall._worker.fused.pixels import MODES, from_pillow
 
 # An image that Pillow has loaded is copied for the kernels. For a smaller one that costs more than they save, and
-# for a larger one it takes too much memory.
+# for a larger one it takes too much memory. A grey one takes four times its own memory there.
 _MIN_COPIED_PIXELS = 48 * 48
-_MAX_COPIED_PIXELS = 1 << 24
+_MAX_COPIED_PIXELS = {"RGB": 1 << 23, "L": 1 << 21}
+_MAX_COPIED_PER_RESULT_PIXEL = 4  # for an affine transform, whose own cost follows the size of its result
+# Each operation keeps its result while the image lives. So larger images are only decoded, cut, flipped and resized.
+_MAX_RETOUCHED_PIXELS = 1 << 20
 # Some releases of Pillow resize an image in another order if it is this many times as tall as it is wide.
 _MAX_TALLNESS = 100
 _MAX_SHARE = 1000.0  # of a blend
@@ -37,13 +40,16 @@ class Deferrer:
     def __init__(self, files: FileLoader) -> None:
         self._files = files
 
-    def source_if_deferred(self, image: Any) -> Operation | None:
-        """Return the operation of a deferred image. An unloaded JPEG file is first deferred or loaded."""
+    def source_if_deferred(self, image: Any, becomes_colour: bool = False) -> Operation | None:
+        """Return the operation of a deferred image. An unloaded JPEG file is first deferred or loaded.
+
+        The kernels take four bytes for a pixel, so a grey file is deferred only if it `becomes_colour`.
+        """
         operation = deferred.operation_of(image)
         if operation is None and pillow.is_unloaded_file(image) and type(image).__name__ == "JpegImageFile":
             if type(image).load is not ImageFile.ImageFile.load or "load" in vars(image):
                 return None
-            self._files.load(image, may_defer=True)
+            self._files.load(image, may_defer=becomes_colour or image.mode != "L")
             return deferred.operation_of(image)
         return operation
 
@@ -59,10 +65,18 @@ class Deferrer:
             LOG.not_fused(f"the kernels do not know images of mode {image.mode}")
             return None
         pixel_count = image.width * image.height
-        is_worth_copying = max(pixel_count, result_pixels) >= _MIN_COPIED_PIXELS and pixel_count <= _MAX_COPIED_PIXELS
-        if is_worth_copying and arguments.is_usual_size(image.size):
-            return operations.Stored(image.mode, from_pillow(image))
-        return None
+        is_too_small = max(pixel_count, result_pixels) < _MIN_COPIED_PIXELS
+        if is_too_small or pixel_count > _MAX_COPIED_PIXELS[image.mode] or not arguments.is_usual_size(image.size):
+            return None
+        deferred.limit_memory()
+        return operations.Stored(image.mode, from_pillow(image))
+
+    def source_to_retouch(self, image: Any, may_copy: bool = True) -> Operation | None:
+        """Like `source`, for a step whose result is as large. Pillow is as quick with a plain grey image."""
+        if image.width * image.height > _MAX_RETOUCHED_PIXELS:
+            LOG.not_fused("images of over a megapixel are only decoded, cut, flipped and resized by the kernels")
+            return None
+        return self.source(image) if may_copy and image.mode != "L" else self.source_if_deferred(image)
 
     def copy(self, image: Any) -> Any:
         source = self.source_if_deferred(image)
@@ -71,7 +85,7 @@ class Deferrer:
     def convert(self, image: Any, mode: Any = None) -> Any:
         if type(mode) is not str or mode not in MODES or "transparency" in image.info:
             return None
-        source = self.source_if_deferred(image)
+        source = self.source_if_deferred(image, becomes_colour=mode == "RGB")
         if source is None:
             return None
         if source.mode == mode:
@@ -103,10 +117,13 @@ class Deferrer:
         if not checks.allows(Resize.step_for(resampling)):
             return None
         vertical_first = proofs.pass_order()(source.size, size)
-        return deferred.derive(image, Resize(source, size, resampling, vertical_first))
+        resized = deferred.derive(image, Resize(source, size, resampling, vertical_first))
+        if source.mode == "L" and type(source) is operations.Stored:
+            deferred.make_plain(resized)  # Pillow's next steps are quicker with a byte for each pixel
+        return resized
 
     def point(self, image: Any, lut: Any, mode: Any = None) -> Any:
-        source = self.source_if_deferred(image) if mode is None else None
+        source = self.source_to_retouch(image, may_copy=False) if mode is None else None
         if source is None:
             return None
         if type(lut) is FunctionType:  # which must be called only once for each level
@@ -117,7 +134,7 @@ class Deferrer:
     def filter(self, image: Any, filter: Any) -> Any:
         if filter is not ImageFilter.SMOOTH or filter.filterargs != _SMOOTH_ARGUMENTS:
             return None
-        source = self.source(image)
+        source = self.source_to_retouch(image)
         return source and _derive(image, Smooth(source))
 
     def transform(
@@ -139,9 +156,10 @@ class Deferrer:
         colour = _BLACK if fillcolor is None else arguments.read_colour(fillcolor, image.mode)
         # Pillow copies the ``info`` before it loads the file, and loading a PNG can add to it.
         may_change = image.format == "PNG" and pillow.is_unloaded_file(image)
-        if matrix is None or colour is None or may_change:
+        if matrix is None or colour is None or may_change or size[0] * size[1] > _MAX_RETOUCHED_PIXELS:
             return None
-        source = self.source(image)
+        is_worth_copying = image.width * image.height <= _MAX_COPIED_PER_RESULT_PIXEL * size[0] * size[1]
+        source = self.source_to_retouch(image, may_copy=is_worth_copying and resampling != Image.Resampling.NEAREST)
         return source and _derive(image, Affine(source, size, matrix, resampling, colour))
 
     def histogram(self, image: Any, mask: Any = None) -> Any:
@@ -158,15 +176,15 @@ class Deferrer:
         share = arguments.read_number(alpha, _MAX_SHARE)
         if share is None or not isinstance(im1, Image.Image) or not isinstance(im2, Image.Image):
             return None
-        first = self.source(im1)
-        second = first and self.source(im2)
+        first = self.source_to_retouch(im1)
+        second = first and self.source_to_retouch(im2)
         if first is None or second is None or (first.mode, first.size) != (second.mode, second.size):
             return None
         return _derive(im1, Blend(first, second, share))
 
     def new(self, mode: Any, size: Any, color: Any = 0) -> Any:
         size = arguments.read_size(size) if type(mode) is str and mode in MODES else None
-        if size is None or size[0] * size[1] < _MIN_COPIED_PIXELS:
+        if size is None or not _MIN_COPIED_PIXELS <= size[0] * size[1] <= _MAX_RETOUCHED_PIXELS:
             return None
         colour = arguments.read_colour(color, mode)
         return colour and deferred.derive(Image.Image(), operations.Solid(mode, size, colour))
@@ -186,7 +204,7 @@ def wrap_methods(deferrer: Deferrer) -> None:
         patches.replace(Image, name, _wrapper(getattr(deferrer, name), getattr(pillow.original, name)))
 
     def load(self: Any) -> Any:
-        if pillow.CORE not in self.__dict__ and _drops_result():
+        if deferred.operation_of(self) is not None and _drops_result():
             return None
         return pillow.original.load(self)
 
@@ -198,8 +216,8 @@ def wrap_loading(files: FileLoader) -> None:
 
     def load(self: Any) -> Any:
         if pillow.is_unloaded_file(self):
-            return files.load(self, may_defer=_drops_result())
-        if pillow.CORE not in self.__dict__ and _drops_result():
+            return files.load(self, may_defer=self.mode != "L" and _drops_result())
+        if deferred.operation_of(self) is not None and _drops_result():
             return None
         return pillow.original.load_file(self)
 

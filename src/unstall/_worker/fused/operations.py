@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
+from unstall._util.user_calls import does_step
 from unstall._worker.fused.extensions import kernels
 from unstall._worker.fused.pillow import original
-from unstall._worker.fused.pixels import Box, Pixels, Size, from_kernel, size_of, to_pillow
+from unstall._worker.fused.pixels import Box, Pixels, Size, from_kernel, moved, size_of, to_pillow
 
 Colour = tuple[int, int, int]  # a grey has three equal levels
 
@@ -25,6 +26,7 @@ class Operation:
     """
 
     step: str | None = None  # its name in proofs and in the report; None if it computes nothing
+    taken_bytes = 0  # by all the operations of this process, since `deferred` last set it to 0
 
     def __init__(self, mode: str, size: Size, *sources: "Operation") -> None:
         self.mode = mode
@@ -36,6 +38,7 @@ class Operation:
             self.count += source.count
         self.made: tuple[Box, Pixels] | None = None
 
+    @does_step
     def render(self, box: Box) -> Pixels:
         """Return a part of the result, made by the kernels."""
         made = self.made
@@ -44,10 +47,11 @@ class Operation:
             wanted = self.box_to_make(box) if made is None else self.whole
             made = wanted, self.make(wanted)
             self.made = made
+            Operation.taken_bytes += len(made[1].data)
         made_box, pixels = made
         if made_box == box:
             return pixels
-        return pixels.region(_moved(box, -made_box[0], -made_box[1]))
+        return pixels.region(moved(box, -made_box[0], -made_box[1]))
 
     def box_to_make(self, box: Box) -> Box:
         """Return the part to make, when `box` is the first that is asked for."""
@@ -61,12 +65,25 @@ class Operation:
         """Return the whole result as Pillow makes it, from the results of the sources."""
         raise NotImplementedError
 
+    def make_directly(self) -> Image.Image | None:
+        """Return the whole result from Pillow, if that is cheaper than copying the kernel's into a plain image."""
+        return None
+
     def pillow_results(self) -> Iterator[tuple["Operation", Image.Image]]:
         """Run all that leads to this operation with Pillow, and yield each result. Its own comes last."""
         results: dict[Operation, Image.Image] = {}
-        for operation in self.in_order():
+        order = self.in_order()
+        last_reader = {source: operation for operation in order for source in operation.sources}
+        for operation in order:
             results[operation] = operation.run_pillow(*(results[source] for source in operation.sources))
+            for source in set(operation.sources):
+                if last_reader[source] is operation:
+                    del results[source]
             yield operation, results[operation]
+
+    def pillow_result(self) -> Image.Image:
+        """Return the last of `pillow_results`."""
+        return next(result for operation, result in self.pillow_results() if operation is self)
 
     def in_order(self) -> list["Operation"]:
         """Return all that leads to this operation, each once and after its sources."""
@@ -76,11 +93,6 @@ class Operation:
 
 def _contains(outer: Box, inner: Box) -> bool:
     return outer[0] <= inner[0] and outer[1] <= inner[1] and inner[2] <= outer[2] and inner[3] <= outer[3]
-
-
-def _moved(box: Box, x: int, y: int) -> Box:
-    left, top, right, bottom = box
-    return left + x, top + y, right + x, bottom + y
 
 
 def _as_pixel(colour: Colour) -> bytes:
@@ -98,6 +110,7 @@ class Stored(Operation):
         super().__init__(mode, (pixels.width, pixels.height))
         self.pixels = pixels
         self.made = self.whole, pixels
+        Operation.taken_bytes += len(pixels.data)
 
     def run_pillow(self, *inputs: Image.Image) -> Image.Image:
         return to_pillow(self.pixels, self.mode)
@@ -117,6 +130,9 @@ class Solid(Operation):
     def run_pillow(self, *inputs: Image.Image) -> Any:
         return original.new(self.mode, self.size, _in_mode(self._colour, self.mode))
 
+    def make_directly(self) -> Any:
+        return self.run_pillow()
+
 
 class Crop(Operation):
     """A box that lies within the source."""
@@ -128,7 +144,7 @@ class Crop(Operation):
         self._box = box
 
     def make(self, box: Box) -> Pixels:
-        return self.sources[0].render(_moved(box, self._box[0], self._box[1]))
+        return self.sources[0].render(moved(box, self._box[0], self._box[1]))
 
     def run_pillow(self, *inputs: Image.Image) -> Any:
         return original.crop(inputs[0], self._box)

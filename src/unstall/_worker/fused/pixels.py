@@ -1,5 +1,6 @@
 """Pixels as the kernels take them, and their way to and from Pillow's images."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import Image
@@ -12,6 +13,8 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 # The modes that the kernels know. Each has a letter for each band.
 MODES = ("RGB", "L")
+
+_STRIP_PIXELS = 1 << 19
 
 
 class ByteImage(NamedTuple):
@@ -49,6 +52,11 @@ def size_of(box: Box) -> Size:
     return right - left, bottom - top
 
 
+def moved(box: Box, x: int, y: int) -> Box:
+    left, top, right, bottom = box
+    return left + x, top + y, right + x, bottom + y
+
+
 def from_kernel(data: bytes, size: Size) -> Pixels:
     width, height = size
     return Pixels(data, 0, width, height, 4 * width)
@@ -70,8 +78,22 @@ def from_pillow(image: Image.Image) -> Pixels:
     return from_kernel(kernels.unpack(levels), image.size)
 
 
+def packed_strips(pixels: Pixels, mode: str) -> Iterator[tuple[Box, bytes]]:
+    """Yield the pixels as ``Image.tobytes`` would give them, some rows at a time, so that no whole copy is made."""
+    rows = max(1, _STRIP_PIXELS // pixels.width)
+    for top in range(0, pixels.height, rows):
+        box = (0, top, pixels.width, min(top + rows, pixels.height))
+        yield box, kernels.pack(pixels.region(box), len(mode))
+
+
 def to_pillow(pixels: Pixels, mode: str) -> Image.Image:
     """Copy pixels into a new image."""
     image: Image.Image = original.new(mode, (pixels.width, pixels.height), None)
-    image.frombytes(kernels.pack(pixels, len(mode)))
+    for box, levels in packed_strips(pixels, mode):
+        if size_of(box) == image.size:
+            image.frombytes(levels)
+        else:
+            strip = original.new(mode, size_of(box), None)
+            strip.frombytes(levels)
+            image.paste(strip, box)
     return image

@@ -56,7 +56,7 @@ def noise(mode: str, size: Size, seed: int = 0) -> Operation:
 def _agrees(operation: Operation, box: Box | None = None) -> bool:
     """Whether the kernels give Pillow's result, or that part of it."""
     box = box or operation.whole
-    *_, (_, expected) = operation.pillow_results()
+    expected = operation.pillow_result()
     is_same: bool = kernels.pack(operation.render(box), len(operation.mode)) == original.crop(expected, box).tobytes()
     return is_same and (expected.mode, expected.size) == (operation.mode, operation.size)
 

@@ -90,7 +90,7 @@ class ImageSwitch:
     def _wrap_v1(self) -> None:
         from unstall._worker.fused import transforms
 
-        vision.name_of_class.cache_clear()
+        vision.forget()
         self._runner = transforms.TransformRunner(self._deferrer, self._has_threads)
         transforms.wrap_v1(self._runner)
         if self._deferrer is not None:
@@ -99,6 +99,7 @@ class ImageSwitch:
     def _wrap_v2(self) -> None:
         from unstall._worker.fused import transforms
 
+        vision.forget()
         if self._runner is not None:
             transforms.wrap_v2(self._runner)
         if self._deferrer is not None:

@@ -52,6 +52,7 @@ class TransformRunner:
 
     def run(self, steps: Sequence[Any], value: Any, take_row: TakeRow | None = None) -> Any:
         """Return the result of the steps. `take_row` gives the place in the batch for that result."""
+        vision.notice_patches()
         next_position = 0
         for position, step in enumerate(steps):
             if position < next_position:
@@ -174,6 +175,7 @@ def wrap_v1(runner: TransformRunner) -> None:
         return runner.run(self.transforms, img, OFFER.accept(self))
 
     def to_tensor(pic: Any) -> Any:
+        vision.notice_patches()
         result, count = runner.convert(only_to_tensor, pic)
         return result if count else original_to_tensor(pic)
 
@@ -212,7 +214,7 @@ def _deferring_hue(deferrer: Deferrer, original: Callable[..., Any]) -> Callable
     def adjust_hue(img: Any, hue_factor: Any) -> Any:  # torchvision's names for the arguments
         factor = arguments.read_number(hue_factor, _MAX_HUE_FACTOR)
         if factor is not None and isinstance(img, Image.Image) and img.mode == "RGB":
-            source = deferrer.source(img)
+            source = deferrer.source_to_retouch(img)
             if source is not None and checks.allows(Hue.step, prove):
                 return deferred.derive(Image.Image(), Hue(source, factor, original))  # it has lost its ``info``
         return original(img, hue_factor)

@@ -5,12 +5,15 @@ Nothing here imports either library.
 """
 
 import functools
+import operator
 import sys
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 
 from unstall import _torch
+from unstall._worker.fused.log import LOG
 from unstall._worker.fused.patches import is_written_in
 
 V1 = "torchvision.transforms.transforms"
@@ -44,14 +47,39 @@ _FUNCTIONS = {
 }
 
 
-def patched_function() -> str | None:
+# For each module and class that has been looked at: what reads its functions, and what those were.
+_seen: list[tuple[Any, Callable[[Any], Any], Any]] = []
+
+
+def notice_patches() -> None:
+    """Forget what is known if a function has been replaced meanwhile. It is quick enough to call for each sample."""
+    for owner, read, functions in _seen:
+        if read(owner) != functions:
+            forget()
+            return
+
+
+def forget() -> None:
+    _seen.clear()
+    _patched_function.cache_clear()
+    name_of_class.cache_clear()
+
+
+def _find_patched(owner: Any, names: Sequence[str], *packages: str) -> str | None:
+    """Return the name of a function that is not the packages' own, and watch all of them from here on."""
+    present = [name for name in names if hasattr(owner, name)]
+    if present:
+        read = operator.attrgetter(*present)
+        _seen.append((owner, read, read(owner)))
+    patched = (name for name in present if not is_written_in(getattr(owner, name), *packages))
+    return next((f"{owner.__name__}.{name}" for name in patched), None)
+
+
+@functools.cache
+def _patched_function() -> str | None:
     """Return the name of a function beneath the fused transforms that the user has replaced."""
-    for module_name, names in _FUNCTIONS.items():
-        for name in names:
-            function = getattr(sys.modules.get(module_name), name, None)
-            if function is not None and not is_written_in(function, "torchvision"):
-                return f"{module_name}.{name}"
-    return None
+    patched = [_find_patched(sys.modules.get(module), names, "torchvision") for module, names in _FUNCTIONS.items()]
+    return next(filter(None, patched), None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -62,8 +90,9 @@ def name_of_class(kind: Any) -> str | None:
     name = str(kind.__name__)
     if library is None or getattr(sys.modules.get(module), name, None) is not kind:
         return None
-    methods = [getattr(kind, name) for name in _METHODS if hasattr(kind, name)]
-    if not all(is_written_in(method, *_PACKAGES) for method in methods):
+    patched = _patched_function() or _find_patched(kind, _METHODS, *_PACKAGES)
+    if patched is not None:
+        LOG.not_fused(f"{patched} has been patched")
         return None
     return f"{library}.{name}"
 

@@ -76,7 +76,7 @@ class BatchMaker:
         if loaded is None:
             return None
         images, labels = loaded
-        return [images, self._collate(labels, spec.keys, spec.number)]
+        return [images, self._collate(tuple(labels), spec.keys, spec.number)]
 
     def _load(self, spec: BatchSpec, batch: int, preloaded: list[Any] | None, bad: Bad) -> tuple[Any, Any]:
         """Return what ``collate_fn`` is to be given, and the keys of those samples."""

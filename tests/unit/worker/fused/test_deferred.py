@@ -38,6 +38,12 @@ def written_through_load(image):
     return image
 
 
+def with_palette(image):
+    image = image.convert("L").copy()
+    image.putpalette(list(range(255, -1, -1)) * 3, "BGR")
+    return image.convert("RGB")
+
+
 def loaded(image):
     image.load()
     return image
@@ -63,6 +69,7 @@ def source_changed_afterwards(image):
 STEPS = [
     drawn_on,
     written_through_load,
+    with_palette,
     loaded,
     shrunk,
     closed_after_copying,
@@ -142,10 +149,20 @@ def test_any_sequence_of_steps_gives_pillows_images_and_errors(file, steps):
         assert outcome(file, steps) == expected
 
 
-def test_each_step_by_itself():
-    expected = [outcome(JPEG, [Image.Image.copy, step]) for step in STEPS]
+@pytest.mark.filterwarnings("ignore:Palette images")
+@pytest.mark.parametrize("file", FILES, ids=range(len(FILES)))
+def test_each_step_by_itself(file):
+    expected = [outcome(file, [step]) for step in STEPS]
     with fusing():
-        assert [outcome(JPEG, [lambda image: image.copy(), step]) for step in STEPS] == expected
+        assert [outcome(file, [step]) for step in STEPS] == expected
+
+
+def test_a_large_file():
+    file = encoded(photo((1100, 1000)))
+    cases = [[loaded], [ImageOps.mirror], [ImageOps.autocontrast], [lambda image: image.resize((900, 1300))]]
+    expected = [outcome(file, steps) for steps in cases]
+    with fusing():
+        assert [outcome(file, steps) == one for steps, one in zip(cases, expected, strict=True)] == [True] * 4
 
 
 @pytest.fixture
@@ -226,6 +243,28 @@ def test_an_image_that_is_kept_lets_go_of_its_file():
         gc.collect()
         assert operation() is None
         assert kept.tobytes() == opened(JPEG).resize((9, 9)).tobytes()
+
+
+def test_small_results_do_not_keep_many_large_sources():
+    source = Image.new("RGB", (2000, 1000))
+    with fusing():
+        results = [source.resize((9, 9)) for _ in range(20)]
+        assert 0 < sum(deferred.operation_of(result) is not None for result in results) <= 5
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda: opened(FILES[6]).transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+        lambda: opened(FILES[6]).rotate(5, Image.Resampling.BILINEAR),
+        lambda: opened(FILES[8]).transform((20, 20), Image.Transform.AFFINE, (1, 1, 0, 0, 1, 0), 2),
+    ],
+    ids=["grey flip", "grey rotation", "small patch"],
+)
+def test_what_pillow_does_more_cheaply_is_left_to_it(step):
+    with fusing() as decided:
+        step()
+        assert decided("fused") == []
 
 
 def test_a_very_long_chain_of_steps():

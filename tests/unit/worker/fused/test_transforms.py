@@ -170,6 +170,19 @@ def test_a_patched_function_is_still_called(monkeypatch, owner, name, replacemen
     assert "JPEG decoding" in fused_steps(v1.Compose(steps), lambda: opened(JPEG).convert("RGB"))
 
 
+@pytest.mark.parametrize(("owner", "name"), [(v1.functional, "hflip"), (v1.Normalize, "forward")])
+def test_a_patch_may_come_after_the_first_samples(monkeypatch, owner, name):
+    calls = []
+    original = getattr(owner, name)
+    compose = v1.Compose([v1.RandomHorizontalFlip(1.0), v1.ToTensor(), v1.Normalize(MEAN, STD)])
+    with fusing() as decided:
+        for number in range(8):
+            if number == 5:
+                monkeypatch.setattr(owner, name, lambda *given: calls.append(name) or original(*given))
+            compose(opened(JPEG).convert("RGB"))
+        assert (len(calls), decided("not-fused")) == (3, [f"{owner.__name__}.{name} has been patched"])
+
+
 def test_a_conversion_that_differs_for_a_real_sample_is_stopped(monkeypatch):
     to_floats = kernels.to_floats
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from unstall._worker.collation.stacking import without_wrapper
 from unstall._worker.fused import checks, extensions
 from unstall._worker.fused.conversion import Conversion, Input
 from unstall._worker.fused.log import LOG
@@ -51,6 +52,8 @@ class SmallImages:
             conversion = runner.find_conversion(plan.converters, plan.signatures, Input(bands, Image.Image))
             if conversion is None:
                 raise UnknownError("its transform does not end in float32")
+            if type(without_wrapper(torch.empty(0).as_subclass(conversion.kind))) is not torch.Tensor:
+                raise UnknownError("torchvision has been asked to keep the types of its tensors")
         except UnknownError as error:
             LOG.not_fused(f"small images are loaded one by one, since {error}")
             return None

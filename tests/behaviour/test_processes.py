@@ -100,12 +100,13 @@ def test_an_interrupted_wait_loses_nothing(system, tmp_path):
 
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     try:
-        batches = iter(unstall.DataLoader(Apply(8, load), 2, num_workers=2))
+        # With a short epoch, index 0 might first be loaded for the next one.
+        batches = iter(unstall.DataLoader(Apply(800, load), 2, num_workers=2))
         with pytest.raises(KeyboardInterrupt):
             next(batches)
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert values(batches) == list(range(8))
+    assert values(batches) == list(range(800))
 
 
 @linux_only

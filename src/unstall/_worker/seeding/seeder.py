@@ -82,6 +82,7 @@ class Seeder:
         """
         self.surprises = 0  # how often a parked generator was found to have moved
         stored = _stored_generators(fingerprint.generators, own_seeds, untouched)
+        self._threaded = threaded
         self._pass_seed = 0
         self._call: tuple[Purpose, int] | None = None  # the purpose and the position of the latest call
         self._outcome: Outcome | None = None  # which that call serves, until `_end_call` has looked at it
@@ -109,7 +110,7 @@ class Seeder:
         self._used: GeneratorUse = {}
         self._notes_use = False
         self._noted: list[SeededGenerator] = []  # the eager ones whose use is being noted
-        self._eager_states: dict[SeededGenerator, object] = {}  # of those, as the latest call got them
+        self._eager_states: dict[SeededGenerator, object] = {}  # of those, as they were last seeded
         self._has_dataset_changed = has_dataset_changed
 
         self._ties = Ties(stored, lazy=self._triggers)
@@ -166,10 +167,13 @@ class Seeder:
         if active_series is None:
             active_series = [(seeded, seeded.series(self._pass_seed, purpose)) for seeded in self._active]
             self._active_series[purpose] = active_series
+        if self._eager_states:  # nothing has drawn from these since they were seeded, but a thread may be about to
+            active_series = [(seeded, series) for seeded, series in active_series if seeded not in self._eager_states]
         for seeded, series in active_series:
             seeded.seed(series.at(position))
-        if self._noted:
-            self._eager_states = {seeded: comparable_state(seeded.generator) for seeded in self._noted}
+        for seeded in self._noted:
+            if seeded not in self._eager_states:
+                self._eager_states[seeded] = comparable_state(seeded.generator)
         if self._on_trial:
             for reference in self._on_trial:
                 reference.seed(reference.original.series(self._pass_seed, purpose).at(position))
@@ -207,11 +211,13 @@ class Seeder:
 
     def _list_noted(self) -> None:
         self._noted = [seeded for seeded in self._eager if self._notes_use and seeded in self._unused]
+        self._eager_states = {seeded: self._eager_states[seeded] for seeded in self._eager_states.keys() & self._noted}
 
     def _note_use(self) -> None:
         """Note which stored generators the latest call was the first to use."""
         moved = [seeded for seeded, state in self._eager_states.items() if comparable_state(seeded.generator) != state]
-        self._eager_states = {}
+        if not self._threaded:  # threads go on loading for other tasks, and may draw at any moment
+            self._eager_states = {}
         for seeded in (*self._triggered, *moved):
             if seeded in self._unused:
                 self._used[self._unused.pop(seeded)] = comparable_state(seeded.generator)

@@ -20,7 +20,7 @@ from torchvision.transforms import functional, v2
 from unstall._worker.fused import deferred, extensions, proofs
 from unstall._worker.fused.extensions import jpeg, kernels
 
-from photos import fusing, needs_extensions, opened, scraped_files
+from photos import encoded, fusing, needs_extensions, opened, photo, scraped_files
 
 pytestmark = needs_extensions
 FILES = scraped_files()

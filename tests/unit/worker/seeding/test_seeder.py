@@ -251,3 +251,18 @@ def test_each_task_is_told_only_its_own_uses_of_ties():
         list(map(draw, stored))
     assert list(seeder.end_task(2)) == [0]
     assert list(seeder.end_task(1)) == [4]
+
+
+@pytest.mark.parametrize("seeds_again", [False, True])
+def test_a_threads_first_draw_is_noted_though_another_task_has_ended_before_it(seeds_again):
+    generator = random.Random(5)
+    seeder = seeder_for([generator], threaded=True)
+    seeder.adopt(header()._replace(in_turn=True))
+    seeder.seed("spare", 0, (TASK, 0))
+    seeder.end_task(TASK)
+    assert seeder.take_used() == {}
+    generator.random()
+    if seeds_again:
+        seeder.seed("spare", 1, (TASK + 1, 0))
+    seeder.end_task(TASK + 1)
+    assert list(seeder.take_used()) == [0]

@@ -27,6 +27,8 @@ if sys.platform == "linux":  # now, or the first batch would wait for these modu
 if TYPE_CHECKING:
     from unstall._pool.ray.pool import RayLauncher
 
+switch.import_ahead()  # for the same reason. Pillow may be imported later, so each factory does it too
+
 _MAX_AUTO_ACTORS = 256  # one rank can hardly take in what more of them would make
 
 

@@ -32,6 +32,7 @@ _MAX_COPYING_SHARE = 0.25
 # takes about three times what is measured, so this adds a tenth.
 _MAX_COPYING_SHARE_WHEN_BEHIND = 0.03
 _MIN_COMPUTING_SHARE = 0.4  # of a task's time
+_MIN_COSTLY_BATCH_BYTES = 4 << 20  # a second copy of this, into new memory, takes milliseconds
 # Before anything is measured, batches are split unless they have more samples than this.
 _MAX_UNMEASURED_SPLIT_SAMPLES = 256
 
@@ -220,6 +221,10 @@ class CostModel:
         added_seconds = self._copying_seconds * self._bytes_outside_rows / self.sample_bytes
         is_costly = added_seconds > _MAX_COPYING_SHARE_WHEN_BEHIND * self._loading_seconds
         return is_behind and is_computing and is_costly
+
+    def is_first_split_costly(self) -> bool:
+        """Return whether batches are large and none has been split. Until then, a split one is copied twice."""
+        return self._copying_seconds is None and self.batch_bytes >= _MIN_COSTLY_BATCH_BYTES
 
     def does_splitting_repeat_work(self, batch_size: int) -> bool:
         """Return whether a cache that only whole batches would use has been measured, where samples are not cheap."""

@@ -43,6 +43,7 @@ class Scheduler:
         self._prefetches: dict[int, SamplePrefetch] = {}  # by the number of the pass
         self._has_dropped = False  # since the last call of `unneeded_tasks`
         self._has_gaps = False  # after a reload, sent batches may follow unsent ones
+        self._has_split = False  # a batch, since the current pass began
 
     # Planning
 
@@ -108,6 +109,7 @@ class Scheduler:
         """Drop everything that can serve neither this pass nor a later one."""
         number = pass_info.number
         self.tasks.begin_pass(number)
+        self._has_split = False
         outdated = [batch for batch in self.predicted if batch.pass_info.number < number]
         self._drop([*self.requested, *outdated])
         if number in self._prefetches and self._prefetches[number].pass_info != pass_info:
@@ -233,12 +235,15 @@ class Scheduler:
         sizing = self.sizing
         if not sizing.should_split(batch.request.size):
             return False
+        if self._has_split and sizing.is_first_split_costly():  # the others wait for what that one shows
+            return False
         planned = itertools.chain(self.requested, self.predicted)
         finished = sum(1 for _ in itertools.takewhile(_is_loaded, planned))
         part_count = sizing.count_parts(batch.request.size, finished, max(0, ahead - finished))
         if part_count == 1:
             return False
         self.tasks.send_split(batch, part_count, sizing.batch_size)
+        self._has_split = True
         return True
 
     def _try_prefetched_samples(self, batch: Batch) -> bool:

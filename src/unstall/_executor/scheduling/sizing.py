@@ -92,6 +92,9 @@ class Sizing:
             and self.count_parts(batch_size) > 1
         )
 
+    def is_first_split_costly(self) -> bool:
+        return self._cost_model.is_first_split_costly()
+
     def would_repeat_work(self) -> bool:
         """Return whether batches stay whole only because each part would pay for a first sample."""
         limits = self.limits

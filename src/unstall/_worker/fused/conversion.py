@@ -38,6 +38,7 @@ _LEVEL_BY_LEVEL = FROM_PILLOW | FROM_BYTES | _NORMALIZE | {"v2.ToPureTensor"}
 _NUMBERS = frozenset({float, int, np.float64, np.float32})
 # A dataset may make a new ``Normalize`` for each sample, and a table for each would cost more than it saves.
 _MAX_CONVERSIONS = 64
+_MIN_STREAMED_BYTES = 256 << 10  # a batch of smaller images may stay in the processor's cache
 # Heights and widths. In each, the strides that a result could have all differ.
 _TRIAL_SHAPES = ((8, 32), (37, 11))
 
@@ -60,19 +61,21 @@ class Conversion(NamedTuple):
     kind: type[torch.Tensor]
 
     @does_step
-    def apply(self, source: ByteImage) -> torch.Tensor:
-        """Return what the transforms would."""
+    def apply(self, source: ByteImage, is_last: bool = False) -> torch.Tensor:
+        """Return what the transforms would. The result of a pipeline's last step is seldom read before collation."""
         bands, height, width = source.shape
         strides = (1 if self.has_unit_band_stride else height * width, width, 1)
         if self.channels_last:
             strides = (1, width * bands, bands)
         out = torch.empty_strided(source.shape, strides)
+        if is_last and not self.channels_last and out.nbytes >= _MIN_STREAMED_BYTES:
+            return self.apply_into(source, out)
         self._write(source, out.data_ptr(), self.channels_last)
         return self._with_type(out)
 
     @does_step
     def apply_into(self, source: ByteImage, row: torch.Tensor) -> torch.Tensor:
-        """Write the result to a contiguous row of the batch, and return that row."""
+        """Write the result to a contiguous tensor that will not be read soon, and return that."""
         if extensions.HAS_KERNELS:
             extensions.kernels.stream_floats(source, self.tables, row.data_ptr())
         else:
@@ -151,7 +154,7 @@ def are_identical(first: Any, second: Any) -> bool:
     """Whether two tensors have the same type, layout and bits."""
     if (type(first), first.dtype, first.shape) != (type(second), second.dtype, second.shape):
         return False
-    return bool(first.stride() == second.stride() and torch.equal(first.view(torch.int32), second.view(torch.int32)))
+    return bool(first.stride() == second.stride() and first.numpy().tobytes() == second.numpy().tobytes())
 
 
 def _derive(step: str, transforms: Sequence[Any], given: Input) -> Conversion | None:

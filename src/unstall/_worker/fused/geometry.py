@@ -1,4 +1,6 @@
-"""Does ``RandomResizedCrop`` and ``RandomHorizontalFlip`` on a deferred image without torchvision's layers of calls.
+"""Does ``RandomResizedCrop`` and ``RandomHorizontalFlip`` without torchvision's layers of calls.
+
+It serves deferred images, and for v2 also plain tensors, whose pixels torchvision's own functions then move.
 
 Once decoding is fused, those layers and their small tensors take a sixth of a sample's time. The numbers still come
 from torch's global generator, in torchvision's order, so the generator ends in the same state.
@@ -6,6 +8,7 @@ from torch's global generator, in torchvision's order, so the generator ends in 
 
 import functools
 import math
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +18,7 @@ from PIL import Image
 
 from unstall import _torch
 from unstall._worker.fused import arguments, checks, deferred, proofs, vision
+from unstall._worker.fused.conversion import are_identical
 from unstall._worker.fused.pixels import Box, Size
 
 _CROP_ATTEMPTS = 10
@@ -46,7 +50,7 @@ class RandomGeometry:
     def apply(self, transform: Any, image: Any) -> Any:
         """Return what ``transform(image)`` would."""
         name = vision.name_of_transform(transform)
-        if name is None or type(image) is not Image.Image or deferred.operation_of(image) is None:
+        if name is None or not _is_served(image, name):
             return transform(image)
         step = f"drawing for {name}"
         function = self._functions[name]
@@ -58,18 +62,21 @@ class RandomGeometry:
             if not agrees:
                 checks.stop(step)
             return expected
-        return function(transform, image) or transform(image)
+        result = function(transform, image)
+        return transform(image) if result is None else result
 
     # These two return None, before they draw, for a transform with unusual arguments.
 
-    def _flip(self, transform: Any, image: Image.Image) -> Image.Image | None:
+    def _flip(self, transform: Any, image: Any) -> Any:
         if type(transform.p) is not float:
             return None
-        if self._scratch.number.uniform_().item() < _as_float32(transform.p):
-            return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return image
+        if self._scratch.number.uniform_().item() >= _as_float32(transform.p):
+            return image
+        if type(image) is torch.Tensor:
+            return sys.modules[vision.V2_FUNCTIONAL].horizontal_flip(image)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
-    def _crop(self, transform: Any, image: Image.Image) -> Image.Image | None:
+    def _crop(self, transform: Any, image: Any) -> Any:
         resampling = _FILTERS.get(getattr(transform.interpolation, "value", transform.interpolation))
         shape = arguments.read_size(transform.size)
         scale = arguments.read_range(transform.scale)
@@ -77,9 +84,12 @@ class RandomGeometry:
         if resampling is None or shape is None or scale is None or ratio is None or transform.antialias is not True:
             return None
         log_ratio = vision.stored_log_ratio(transform) or _log_of(ratio)
-        box = self._choose_box(image.size, scale, ratio, log_ratio)
+        if type(image) is torch.Tensor:
+            left, top, right, bottom = self._choose_box((image.shape[2], image.shape[1]), scale, ratio, log_ratio)
+            resized_crop = sys.modules[vision.V2_FUNCTIONAL].resized_crop
+            return resized_crop(image, top, left, bottom - top, right - left, transform.size, transform.interpolation)
         height, width = shape
-        return image.crop(box).resize((width, height), resampling)
+        return image.crop(self._choose_box(image.size, scale, ratio, log_ratio)).resize((width, height), resampling)
 
     def _choose_box(self, size: Size, scale: Any, ratio: Any, log_ratio: Any) -> Box:
         """Draw a share of the area and an aspect ratio until they fit, and then a place."""
@@ -96,6 +106,13 @@ class RandomGeometry:
                 left = int(integer.random_(0, full_width - width + 1).item())
                 return left, top, left + width, top + height
         return _largest_central_box(size, ratio)
+
+
+def _is_served(image: Any, transform_name: str) -> bool:
+    if type(image) is torch.Tensor:
+        is_usual = image.dtype is torch.uint8 and image.ndim == 3 and image.is_cpu and image.numel() > 0
+        return is_usual and transform_name.startswith("v2.")
+    return type(image) is Image.Image and deferred.operation_of(image) is not None
 
 
 def _largest_central_box(size: Size, ratio: tuple[float, float]) -> Box:
@@ -121,7 +138,7 @@ def _log_of(ratio: tuple[float, float]) -> list[float]:
     return torch.tensor(ratio).log().tolist()
 
 
-def _compare(function: Callable[..., Any], transform: Any, image: Image.Image) -> tuple[Any, bool]:
+def _compare(function: Callable[..., Any], transform: Any, image: Any) -> tuple[Any, bool]:
     """Run a transform both ways from the same state. Returns torchvision's result, and whether the two agree."""
     before = torch.get_rng_state()
     ours = function(transform, image)
@@ -130,7 +147,8 @@ def _compare(function: Callable[..., Any], transform: Any, image: Image.Image) -
     expected = transform(image)
     if ours is None:
         return expected, True
-    is_same_image = (ours is image) == (expected is image) and deferred.are_alike(ours, expected)
+    are_alike = are_identical if type(image) is torch.Tensor else deferred.are_alike
+    is_same_image = (ours is image) == (expected is image) and are_alike(ours, expected)
     return expected, is_same_image and torch.equal(our_state, torch.get_rng_state())
 
 

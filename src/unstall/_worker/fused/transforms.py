@@ -90,7 +90,7 @@ class TransformRunner:
             row = take_row(source.shape)
             if row is not None:
                 return conversion.apply_into(source, row), count
-        return conversion.apply(source), count
+        return conversion.apply(source, is_last=count == len(steps) > 1), count
 
     def find_conversion(self, steps: Sequence[Any], signatures: Sequence[Any], given: Input) -> Conversion | None:
         """Return the conversion that does these steps, if there is one."""

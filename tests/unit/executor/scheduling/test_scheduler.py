@@ -98,6 +98,14 @@ def test_too_little_supply_comes_as_an_even_flow():
     assert max(gaps) == pytest.approx(SIZE * 0.004 / 8, rel=0.1)
 
 
+@pytest.mark.parametrize(("sample_bytes", "split_batches"), [(100, 6), (1 << 20, 1)])
+def test_large_batches_stay_whole_until_one_split_has_shown_their_rows(sample_bytes, split_batches):
+    simulation = Simulation(2, lambda _: 0.004, sample_bytes)
+    simulation.cost_model.observe_batches(Cost(SIZE, 0.128, 0.0, 0.128, SIZE * sample_bytes))
+    simulation.refill()
+    assert sum(isinstance(task, LoadSamples) for task in simulation.tasks) == 2 * split_batches
+
+
 def test_cheap_batches_are_bundled_whole():
     simulation = Simulation(2, lambda _: 2e-6)
     simulation.train(500, 1e-5)

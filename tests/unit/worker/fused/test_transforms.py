@@ -217,6 +217,14 @@ def test_random_crops_and_flips_draw_as_torchvision_does(library, size, scale, r
     assert any(step.endswith(".RandomResizedCrop") for step in fused)
 
 
+@pytest.mark.parametrize("interpolation", [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
+@pytest.mark.parametrize("make_input", [as_planes, lambda: v1.functional.pil_to_tensor(noise())])
+def test_v2_draws_for_tensors_too(make_input, interpolation):
+    steps = [v2.RandomResizedCrop((150, 170), interpolation=interpolation), v2.RandomHorizontalFlip(0.9)]
+    fused = fused_steps(v2.Compose([*steps, FLOATS, v2.Normalize(MEAN, STD)]), make_input)
+    assert "drawing for v2.RandomResizedCrop" in fused
+
+
 def test_drawing_that_differs_is_not_used(monkeypatch):
     monkeypatch.setattr(geometry, "_CROP_ATTEMPTS", 9)
     fused = fused_steps(v1.Compose([v1.RandomResizedCrop(20)]), lambda: opened(JPEG).convert("RGB"))

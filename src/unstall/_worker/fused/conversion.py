@@ -154,7 +154,10 @@ def are_identical(first: Any, second: Any) -> bool:
     """Whether two tensors have the same type, layout and bits."""
     if (type(first), first.dtype, first.shape) != (type(second), second.dtype, second.shape):
         return False
-    return bool(first.stride() == second.stride() and first.numpy().tobytes() == second.numpy().tobytes())
+    # After ``numpy()`` a tensor could not be resized, so copies are read.
+    return bool(
+        first.stride() == second.stride() and first.clone().numpy().tobytes() == second.clone().numpy().tobytes()
+    )
 
 
 def _derive(step: str, transforms: Sequence[Any], given: Input) -> Conversion | None:

@@ -54,6 +54,22 @@ def is_default_collation(collate_fn: Any) -> bool:
     return collate_fn is collate.default_collate and _COLLATORS == _DEFAULT_COLLATORS
 
 
+def collates_pairs_as_usual(collate_fn: Any) -> bool:
+    """Whether this is ``default_collate``, and no registered collator applies to a tuple or a tensor.
+
+    Importing DALI, for one, registers a collator for a class of its own.
+    """
+    if collate_fn is not collate.default_collate or not _COLLATORS.keys() >= _DEFAULT_COLLATORS.keys():
+        return False
+    return not any(
+        not isinstance(kind, type)
+        or issubclass(tuple, kind)
+        or issubclass(torch.Tensor, kind)
+        or issubclass(kind, torch.Tensor)
+        for kind in added_collators()
+    )
+
+
 def added_collators() -> dict[Any, Any]:
     """Return the collators that the user has registered with ``default_collate``, by type."""
     return {kind: collator for kind, collator in _COLLATORS.items() if collator is not _DEFAULT_COLLATORS.get(kind)}

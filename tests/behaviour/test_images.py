@@ -361,6 +361,14 @@ def test_the_types_in_a_batch_of_small_images_are_torchs(return_type):
     assert ours == theirs
 
 
+@pytest.mark.parametrize(("kind", "is_fused"), [(complex, True), (int, True), (tuple, False), (torch.Tensor, False)])
+def test_small_images_respect_a_registered_collator(monkeypatch, kind, is_fused):
+    monkeypatch.setitem(data._utils.collate.default_collate_fn_map, kind, lambda batch, **_: torch.tensor(len(batch)))
+    dataset = small_dataset("CIFAR100", SMALL_RECIPES[1])
+    for loader in (assert_as_torch(dataset, {"batch_size": 20}), assert_as_unfused(dataset, batch_size=10)):
+        assert (WHOLE_BATCHES in decisions(loader, "fused")) == is_fused
+
+
 def test_an_unusual_index_of_small_images_is_served_or_named():
     dataset = small_dataset("CIFAR100", SMALL_RECIPES[1])
     assert_as_torch(dataset, {"shuffle": False, "sampler": [*range(20), -1, 2, 3, 4, *range(8)]})

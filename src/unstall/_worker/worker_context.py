@@ -62,6 +62,7 @@ class WorkerContext:
         # All that follows must see the user's objects as ``worker_init_fn`` has left them.
         self.fast_fetcher = fast_fetcher_for(self.dataset, self.collate_fn) if config.batched else None
         self.has_default_collation = _torch.is_default_collation(self.collate_fn)
+        stacks_images = _torch.collates_pairs_as_usual(self.collate_fn)
         self.stacker = Stacker()
         self.field_writer = FieldWriter(self.collate_fn)
         _torch.replace_tensor_collation(self.stacker.stack)  # after which the collation no longer counts as default
@@ -76,8 +77,9 @@ class WorkerContext:
         self.images.update()
         self.small_images = None
         self._row_transform_ids: frozenset[int] = frozenset()
-        if config.fuse and self._batches_by_index and self.has_default_collation and config.threads == 1:
+        if config.fuse and self._batches_by_index and stacks_images and config.threads == 1:
             self.small_images = self.images.small_images(self.dataset)
+        if config.fuse and self._batches_by_index and self.has_default_collation and config.threads == 1:
             self._row_transform_ids = frozenset(map(id, transforms_that_end_samples(self.dataset)))
 
         self.seeder: Seeder | None = None

@@ -19,6 +19,7 @@ _MODULE_OF = {
     "install": "integrations._install",
     "pack": "_datasets.packing",
     "prefetch": "_prefetch.wrapper",
+    "shard": "_shard",
     "uninstall": "integrations._install",
 }
 
@@ -32,6 +33,7 @@ __all__ = [
     "install",
     "pack",
     "prefetch",
+    "shard",
     "uninstall",
 ]
 
@@ -43,6 +45,7 @@ if _typing.TYPE_CHECKING:
     from unstall._iterator.bad_samples import BadSample
     from unstall._loader import DataLoader
     from unstall._prefetch.wrapper import prefetch
+    from unstall._shard import shard
     from unstall.integrations._install import install, uninstall
 else:
 

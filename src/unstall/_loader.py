@@ -14,12 +14,14 @@ from unstall import _torch
 from unstall._config.arguments import AutoWorkers, PrefetchFactor, read_settings, read_watched_attributes, read_workers
 from unstall._config.checks import check_added_arguments, check_for_iteration
 from unstall._config.options import assign_options, with_option_defaults
-from unstall._config.settings import OnError, Settings
+from unstall._config.settings import OnError, Settings, Uneven
 from unstall._iterator.bad_samples import BadSample
 from unstall._iterator.checkpointing import LazyState
 from unstall._iterator.iterator_factory import IteratorFactory
+from unstall._iterator.lengths import batches_in_epoch, warn_of_unsuited_sampler
 from unstall._util.package import public
 from unstall.integrations._hooks.accelerate import survives_accelerate
+from unstall.integrations._hooks.checkpoint import allow_missing_rank_keys
 from unstall.integrations._hooks.lightning import survives_lightning
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 _T_co = TypeVar("_T_co", covariant=True)
 _Loader = TypeVar("_Loader", bound="DataLoader[Any]")
 _FACTORY_ATTRIBUTE = "_unstall_iterators"
+
+allow_missing_rank_keys()
 
 
 @public
@@ -63,6 +67,13 @@ class DataLoader(data.DataLoader[_T_co]):
             ``False`` runs those libraries as they are.
         image_cache_bytes: The workers share this much memory for the decoded pixels of JPEG and PNG files, and so
             decode each file only once.
+        resume: ``"state"`` resumes a stream from its own ``state_dict``, if it has one. ``"replay"`` always reads the
+            pass again from its start.
+        snapshot_every_n_steps: How often to take the ``state_dict`` of a stream or a sampler. ``None`` is as often as
+            costs 2% of the time. The batches since are read again at a resume.
+        uneven: For ranks with unequal amounts of data. ``"stop"`` ends every rank's pass when the first runs out, and
+            ``"repeat"`` when the last does. ``"allow"`` leaves out a ``DistributedSampler``'s padding.
+        process_group: The ranks that divide the data between them. ``None`` is all ranks.
     """
 
     # For type checkers. The defaults and the checks of these attributes come from `_config.options.OPTIONS`.
@@ -77,6 +88,10 @@ class DataLoader(data.DataLoader[_T_co]):
     ray_options: Mapping[str, Any] | None
     fuse: bool
     image_cache_bytes: int
+    resume: Literal["state", "replay"]
+    snapshot_every_n_steps: int | None
+    uneven: Uneven | None
+    process_group: "torch.distributed.ProcessGroup | None"
 
     prefetch_factor = PrefetchFactor()
 
@@ -111,6 +126,10 @@ class DataLoader(data.DataLoader[_T_co]):
         ray_options: Mapping[str, Any] | None = None,
         fuse: bool = True,
         image_cache_bytes: int = 0,
+        resume: Literal["state", "replay"] = "state",
+        snapshot_every_n_steps: int | None = None,
+        uneven: Uneven | None = None,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         assign_options(self, locals())
         workers = read_workers(num_workers)
@@ -205,7 +224,12 @@ class DataLoader(data.DataLoader[_T_co]):
     def __len__(self) -> int:
         if self.steps_per_epoch is not None:
             return self.steps_per_epoch
-        return super().__len__()
+        if self.uneven is None:
+            return super().__len__()
+        settings = read_settings(self, self._index_sampler)
+        if settings.iterable and not settings.ends_with_other_ranks:
+            return super().__len__()
+        return batches_in_epoch(settings)
 
     def __iter__(self) -> Any:
         if not (self.persistent_workers and self.num_workers):
@@ -278,4 +302,6 @@ class DataLoader(data.DataLoader[_T_co]):
             check_for_iteration(self)
             iterators.settings = read_settings(self, self._index_sampler)
             iterators.watched_attributes = attributes
+            if self.uneven == "allow" or self.process_group is not None:
+                warn_of_unsuited_sampler(iterators.settings)
         return iterators.settings

@@ -44,6 +44,18 @@ def publish_worker_info(
     worker._worker_info = info_class(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
 
 
+def swap_worker_info(info: Any) -> Any:
+    """Set what ``get_worker_info()`` returns in this process, and return what it did before."""
+    earlier = worker._worker_info
+    worker._worker_info = info
+    return earlier
+
+
+def store_of_group(group: Any) -> Any:
+    """Return the key-value store through which the ranks of a process group found each other."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
 def numpy_worker_seed(base_seed: int, worker_id: int) -> list[int]:
     """Return what torch's worker would seed NumPy's global generator with."""
     return list(worker._generate_state(base_seed, worker_id))
@@ -274,16 +286,9 @@ def draw_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def draw_pipe_seed(dataset: Any, generator: torch.Generator | None, world_size: int) -> int | None:
-    """Draw the seed that all ranks shuffle a DataPipe with. For any other dataset, draw nothing and return None."""
-    if not isinstance(dataset, IterDataPipe):
-        return None
-    seed = torch.tensor(draw_seed(generator), device="cpu")
-    if world_size > 1:
-        group: Any = dist.new_group(backend="gloo")
-        dist.broadcast(seed, src=0, group=group)
-        dist.destroy_process_group(group)
-    return int(seed)
+def draw_pipe_seed(dataset: Any, generator: torch.Generator | None) -> int | None:
+    """Draw the seed that a DataPipe is shuffled with. For any other dataset, draw nothing and return None."""
+    return draw_seed(generator) if isinstance(dataset, IterDataPipe) else None
 
 
 def seed_pipe(dataset: Any, seed: int | None) -> None:

@@ -18,7 +18,7 @@ from toys import Apply, Diary, Shards, descendants, draws, epoch, pid, slowly, s
 
 
 def test_public_names():
-    functions = ["cache", "install", "pack", "prefetch", "uninstall"]
+    functions = ["cache", "install", "pack", "prefetch", "shard", "uninstall"]
     assert unstall.__all__ == ["BadSample", "DataLoader", "Finding", "PackedList", "Report", *functions]
     assert [name for name in dir(unstall) if not name.startswith("_") and name != "integrations"] == unstall.__all__
     added = {name for name in dir(unstall.DataLoader) if not name.startswith("_")} - set(dir(data.DataLoader))

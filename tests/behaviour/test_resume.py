@@ -369,7 +369,7 @@ def test_another_shape_is_refused_in_mid_pass_only(other, words):
     [
         (lambda state: None, "not the state.*NoneType"),
         (lambda state: {"_num_yielded": 3}, "not the state.*_num_yielded"),
-        (lambda state: state | {"version": 3}, "version 3, from a newer unstall"),
+        (lambda state: state | {"version": 4}, "version 4, from a newer unstall"),
         (lambda state: state | {"version": torch.ones(2)}, "damaged"),
         (lambda state: state | {"content": state["content"][:-9]}, "damaged"),
         (lambda state: state | {"content": state["content"].replace('"delivered",2', '"delivered",3')}, "damaged"),
@@ -471,25 +471,12 @@ def test_a_peek_before_the_first_state_costs_a_new_loader_no_sample():
     assert rest(loader) == rest(unstall.DataLoader(arrow_stream(), 2))
 
 
-class Unsaveable(Lines):
-    def state_dict(self):
-        return {"file": object()}
-
-
-class Stateless(Lines):
-    state_dict = None
-
-
-@pytest.mark.parametrize(
-    ("stream", "workers", "words"),
-    [(Stateless, 2, "no state_dict"), (Unsaveable, 2, "holds a object"), (Lines, 1, "num_workers=2")],
-)
-def test_a_stream_that_cannot_resume_restarts_with_a_warning(stream, workers, words):
-    state, _ = saved_after(unstall.DataLoader(stream(), 2, num_workers=2), 2)
-    loader = unstall.DataLoader(stream(), 2, num_workers=workers)
-    with pytest.warns(UserWarning, match=words):
+def test_a_stream_restarts_with_a_warning_on_another_number_of_workers():
+    state, _ = saved_after(unstall.DataLoader(Lines(), 2, num_workers=2), 2)
+    loader = unstall.DataLoader(Lines(), 2, num_workers=1)
+    with pytest.warns(UserWarning, match="restarts its pass.*num_workers=2"):
         loader.load_state_dict(state)
-    assert len(rest(loader)) == (6 if workers == 2 else 2)
+    assert len(rest(loader)) == 2
 
 
 def test_nested_data_keeps_its_types():

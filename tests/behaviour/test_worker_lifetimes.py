@@ -68,7 +68,7 @@ def test_a_worker_copies_no_records_that_it_does_not_read():
 @pytest.fixture
 def short_lives(monkeypatch):
     monkeypatch.setattr(lifetime, "_MAX_AGE_PER_RESTART", 0)
-    monkeypatch.setattr(dispatcher, "_IDLE_MARGIN_SECONDS", 0.1)
+    monkeypatch.setattr(dispatcher, "IDLE_MARGIN_SECONDS", 0.1)
 
 
 @pytest.mark.usefixtures("short_lives")

@@ -26,6 +26,9 @@ _VALUES = {
     "max_errors": 7,
     "fuse": False,
     "image_cache_bytes": 1 << 20,
+    "resume": "replay",
+    "snapshot_every_n_steps": 5,
+    "uneven": "stop",
 }
 # Each is given to a loader by itself, since some exclude others. Every parameter is compared each time.
 CHOICES = [{"num_workers": 1, name: value} for name, value in _VALUES.items()]

@@ -130,6 +130,9 @@ def read_settings(loader: Any, index_sampler: Any) -> Settings:
     if not workers:
         factor = None
     persistent = loader.persistent_workers
+    options = read_option_settings(loader)
+    if not getattr(loader, "_has_state", True):
+        options["resume"] = "never"
     return Settings(
         dataset=loader.dataset,
         iterable=isinstance(loader.dataset, data.IterableDataset),
@@ -149,7 +152,7 @@ def read_settings(loader: Any, index_sampler: Any) -> Settings:
         context=loader.multiprocessing_context,
         generator=loader.generator,
         ray_options=_actor_options(loader),
-        **read_option_settings(loader),
+        **options,
     )
 
 

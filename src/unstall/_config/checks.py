@@ -9,6 +9,12 @@ from torch.utils import data
 from unstall._config.arguments import AutoWorkers, given_prefetch_factor, given_workers
 from unstall._config.options import OPTIONS, check_choice, check_whole_number
 
+_MAX_WRAPPERS = 3  # that are looked through for a shard
+
+
+class SkipsBadItems:
+    """Marks the iterable dataset that can go on after a bad item: the one that ``unstall.shard`` returns."""
+
 
 def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
     """Make the checks that torch's constructor does not make.
@@ -18,7 +24,7 @@ def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
     _check_each_value(loader, workers)
     _check_ray(loader, workers)
     if isinstance(dataset, data.IterableDataset):
-        _check_for_iterable_dataset(loader, workers)
+        _check_for_iterable_dataset(loader, dataset, workers)
     if loader.mode == "torch":
         _check_for_torch_mode(loader, workers)
 
@@ -33,13 +39,14 @@ def check_for_iteration(loader: Any) -> None:
         check_whole_number("prefetch_factor", factor, minimum=1)
     if loader.image_cache_bytes and not workers:
         warnings.warn("image_cache_bytes has no effect with num_workers=0: only workers use the cache.", stacklevel=2)
-    if loader.timeout < 0 or (loader.timeout and not workers):
+    waits_for_others = workers or loader.uneven in ("stop", "repeat")
+    if loader.timeout < 0 or (loader.timeout and not waits_for_others):
         raise ValueError(f"timeout={loader.timeout!r} should be 0, or positive with num_workers > 0")
 
 
 def _check_each_value(loader: Any, workers: Any) -> None:
     for option in OPTIONS:
-        if option.choices:
+        if option.choices and not option.is_unset(getattr(loader, option.name)):
             check_choice(option.name, getattr(loader, option.name), option.choices)
     check_whole_number("num_workers", workers, alternative=", or 'auto'")
     for option in OPTIONS:
@@ -59,7 +66,7 @@ def _check_ray(loader: Any, workers: Any) -> None:
         raise ValueError("image_cache_bytes cannot be used with backend='ray', whose actors share no memory")
 
 
-def _check_for_iterable_dataset(loader: Any, workers: Any) -> None:
+def _check_for_iterable_dataset(loader: Any, dataset: Any, workers: Any) -> None:
     def refuse(argument: str, reason: str) -> NoReturn:
         raise ValueError(f"{argument} cannot be used with an IterableDataset: {reason}.")
 
@@ -67,8 +74,26 @@ def _check_for_iterable_dataset(loader: Any, workers: Any) -> None:
         refuse("num_workers='auto'", "its shards, and so its batches, depend on the number of workers")
     if loader.threads_per_worker > 1:
         refuse("threads_per_worker", "its iterator gives one sample at a time")
-    if loader.on_error != "raise":
-        refuse(f"on_error={loader.on_error!r}", "its iterator cannot go on after an error")
+    if loader.on_error == "replace":
+        refuse("on_error='replace'", "it has no other samples to choose from")
+    if loader.on_error == "skip" and not shards_in(dataset):
+        refuse(
+            "on_error='skip'",
+            "its iterator cannot go on after an error. Move the work that may fail to unstall.shard(stream, transform)",
+        )
+
+
+def shards_in(dataset: Any, depth: int = _MAX_WRAPPERS) -> list[Any]:
+    """Return the results of ``unstall.shard`` that an iterable dataset is, or holds in its attributes."""
+    if isinstance(dataset, SkipsBadItems):
+        return [dataset]
+    if not depth or not isinstance(dataset, data.IterableDataset):
+        return []
+    members: list[Any] = []
+    for value in getattr(dataset, "__dict__", {}).values():
+        is_list_of_datasets = type(value) in (list, tuple) and value and isinstance(value[0], data.IterableDataset)
+        members += value if is_list_of_datasets else [value]
+    return [shard for member in members for shard in shards_in(member, depth - 1)]
 
 
 def _check_for_torch_mode(loader: Any, workers: Any) -> None:

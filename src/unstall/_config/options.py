@@ -9,6 +9,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import torch.distributed as dist
+
 from unstall._config.devices import check_device
 
 _Class = TypeVar("_Class", bound=type[Any])
@@ -59,6 +61,14 @@ def _check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} should be True or False, but got {name}={value!r}")
 
 
+def _check_group(name: str, value: Any) -> None:
+    if not (dist.is_available() and isinstance(value, dist.ProcessGroup)):
+        raise ValueError(
+            f"{name} should be a ProcessGroup that this rank belongs to, such as mesh.get_group('dp'), "
+            f"but got {name}={value!r}"
+        )
+
+
 def _whole_number(minimum: int, allow_float: bool = False) -> Callable[[str, Any], None]:
     return lambda name, value: check_whole_number(name, value, minimum=minimum, allow_float=allow_float)
 
@@ -68,6 +78,10 @@ OPTIONS = (
     Option("mode", "shared", choices=("shared", "torch"), setting="torch_mode", convert=lambda mode: mode == "torch"),
     Option("on_error", "raise", choices=("raise", "skip", "replace"), setting="on_error"),
     Option("backend", "local", choices=("local", "ray")),
+    Option("resume", "state", choices=("state", "replay"), setting="resume"),
+    Option("uneven", None, choices=("stop", "repeat", "allow"), setting="uneven"),
+    Option("snapshot_every_n_steps", None, check=_whole_number(minimum=1), setting="snapshot_every", convert=int),
+    Option("process_group", None, check=_check_group, setting="process_group"),
     Option("threads_per_worker", 1, check=_whole_number(minimum=1), setting="threads", convert=int),
     Option("steps_per_epoch", None, check=_whole_number(minimum=1)),
     Option(

@@ -1,12 +1,19 @@
 """The interface that every executor has, and what they share in handling bad samples."""
 
 from collections.abc import Sized
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from unstall._config.settings import Settings
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.reader import BatchRequest
 from unstall._transport.failure import Failure
+
+
+class BatchesLeft(NamedTuple):
+    """How many more batches a pass is sure to give. It is 0 only at the end."""
+
+    batches: int
+    is_all: bool
 
 
 class Executor(Protocol):

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from unstall._doctor.recording.records import Trace
+from unstall._executor.lifetime import IDLE_MARGIN_SECONDS
 from unstall._executor.limits import limits_for, measure_capacity
 from unstall._executor.memory_watch import MemoryWatch
 from unstall._executor.notices import Notices
@@ -28,8 +29,6 @@ from unstall._transport.messages import CopyFacts, Done, FirstDraws, Retry
 
 _EXTRA_SLOTS = 16  # beyond the buffer's own, for batches that the user holds for a while
 _REVIEW_EVERY_BATCHES = 32  # whether batches have stayed whole, for the report
-# Idle workers stop this long after they have become too old to be kept, so that an epoch never meets their end.
-_IDLE_MARGIN_SECONDS = 2.0
 
 
 class Dispatcher:
@@ -79,7 +78,7 @@ class Dispatcher:
         factory = self.factory
         seconds_left = factory.lifetime.seconds_left(self.clock())
         if factory.policy.keeps_workers and math.isfinite(seconds_left):
-            self.supervisor.stop_after(max(0.0, seconds_left) + _IDLE_MARGIN_SECONDS)
+            self.supervisor.stop_after(max(0.0, seconds_left) + IDLE_MARGIN_SECONDS)
 
     def cancel_idle_stop(self) -> None:
         """Take back `schedule_idle_stop`, before the workers' age is looked at."""
@@ -174,6 +173,8 @@ class Dispatcher:
     def deliver(self, batch: Batch) -> None:
         """Count a ready batch as the user's, and read one more batch from the real sampler."""
         self.scheduler.deliver(batch, self.clock())
+        if batch.copy_state is not None and self.factory.facts.changed is not None:
+            self.cursor.copy_states.record(self.cursor.delivered, batch.copy_state)
         self.cursor.deliver(batch.request)
         if isinstance(batch.outcome, Failure):
             self._planner.drop_later_passes()  # the user may mend the cause, and expect the next epoch to work
@@ -353,7 +354,9 @@ class Dispatcher:
             inspection.generator_digests, inspection.fingerprint.generators
         )
         base_seed = self.cursor.base_seed
-        self.supervisor = self.factory.start_workers(reason, base_seed=base_seed, workers=workers, own_seeds=own_seeds)
+        self.supervisor = self.factory.start_workers(
+            reason, self.cursor, base_seed=base_seed, workers=workers, own_seeds=own_seeds
+        )
         self._router = Router(self.factory, self.supervisor)
         self._memory_watch = MemoryWatch(self.factory, self.supervisor, self._cost_model)
 

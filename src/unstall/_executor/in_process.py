@@ -1,4 +1,4 @@
-"""Loads batches in the main process: for a loader without workers, and for a dataset too small to be worth them."""
+"""Loads batches by index in the main process: without workers, or from a dataset too small to be worth them."""
 
 from time import perf_counter, thread_time
 from typing import Any
@@ -12,12 +12,13 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
 from unstall._sampling.reader import BatchRequest
 from unstall._transport.device.transfer import Transfer
-from unstall._transport.messages import Cost, WorkerState
+from unstall._transport.messages import Cost
+from unstall._transport.worker_state import WorkerState
 from unstall._worker.fetching import fetch
 from unstall._worker.fetching.fast import FastFetcher, fast_fetcher_for
 from unstall._worker.fetching.fetcher import Bad, Fetcher
 from unstall._worker.fetching.threads import Preload
-from unstall._worker.saved_state import GeneratorSaver, InProcessStream, resume_stream, save_stream
+from unstall._worker.generator_saver import GeneratorSaver
 
 # Up to these sizes, indexing in the main process is quicker than a worker's reply, and a copy is quicker than a fork.
 _MAX_SMALL_BATCH_BYTES = 512 << 10
@@ -63,48 +64,25 @@ def _collate_and_record(
 
 def _make_generator_saver(settings: Settings) -> GeneratorSaver:
     generators = scan_contents([settings.dataset, settings.collate_fn]).generators
-    return GeneratorSaver(generators, in_worker=False)
+    return GeneratorSaver(generators, with_globals=False)
 
 
 class InProcessState:
-    """Takes the worker state of the main process's own dataset, only when it is asked for.
+    """Takes the states of the generators that the main process's own dataset stores, only when they are asked for.
 
     During a pass the cursor keeps one, for ``state_dict``. Between passes, one is made for the occasion.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        own_stream: InProcessStream,
-        stream: fetch.StreamBatches | None = None,
-        resumed: WorkerState | None = None,
-    ) -> None:
-        """`own_stream` lasts from pass to pass. `stream` has this pass's batches, and began from `resumed`."""
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._own_stream = own_stream
-        self._stream = stream
-        self._resumed = resumed
         self._generator_saver: GeneratorSaver | None = None
-        self.batches_read = 0  # that the stream has given or is giving, counted as the cursor counts deliveries
 
     def worker_states(self, delivered: int = 0) -> WorkerStates:
-        """Return the state after this many batches, in the form that is saved for workers."""
-        state = self._stream_state(delivered) if self._settings.iterable else self._generator_state()
-        return WorkerStates(self._settings.topology.rank, workers=0, base_seed=0, turn=0, states=(state,))
-
-    def _generator_state(self) -> WorkerState:
+        """Return them in the form that is saved for workers."""
         if self._generator_saver is None:
             self._generator_saver = _make_generator_saver(self._settings)
-        return WorkerState(self._generator_saver.generators())
-
-    def _stream_state(self, delivered: int) -> WorkerState | None:
-        dataset = self._settings.dataset
-        stream = self._stream
-        if stream is None or not stream.begun:
-            return self._resumed or self._own_stream.state_before_pass(dataset)
-        if stream.in_mid_batch or self.batches_read > delivered:
-            return WorkerState(problem="its state was taken while a batch was being read")
-        return save_stream(dataset, stream.exhausted, None)
+        state = WorkerState(self._generator_saver.save())
+        return WorkerStates(self._settings.topology.rank, workers=0, base_seed=0, turn=0, states=(state,))
 
 
 class InProcessExecutor:
@@ -118,11 +96,10 @@ class InProcessExecutor:
         transfer: Transfer | None,
         frozen: FastFetcher | None = None,
         saved: WorkerStates | None = None,
-        own_stream: InProcessStream | None = None,
     ) -> None:
         """With `frozen`, it stands in for workers, and loads from that copy of the dataset.
 
-        `saved` is a state to resume from. `own_stream` records how far an iterable dataset has been read.
+        `saved` is a state to resume from.
         """
         self.closed = False
         self._settings = settings
@@ -130,41 +107,32 @@ class InProcessExecutor:
         self._events = events
         self._transfer = transfer
         self._frozen = frozen
-        self._own_stream = own_stream or InProcessStream()
-        self._stream: fetch.StreamBatches | None = None
         self._has_fast_fetcher = frozen is not None
         if frozen is None:
             if settings.batched:
                 self._has_fast_fetcher = fast_fetcher_for(settings.dataset, settings.collate_fn) is not None
-            _torch.seed_pipe(settings.dataset, cursor.pipe_seed)
             _torch.shard_pipe(settings.dataset, *settings.topology)
 
-        resumed = None if saved is None else self._own_stream.applicable(saved.states[0])
+        resumed = None if saved is None else saved.states[0]
         if resumed is not None and resumed.generators is not None:
-            _make_generator_saver(settings).restore_generators(resumed)
-        if settings.iterable:
-            items = resume_stream(settings.dataset, resumed)
-            self._stream = fetch.StreamBatches(items, settings.collate_fn, settings.batch_size, settings.drop_last)
-        self._state = InProcessState(settings, self._own_stream, self._stream, resumed)
+            _make_generator_saver(settings).restore(resumed.generators)
         if frozen is None:
-            cursor.worker_states = self._state.worker_states
+            cursor.worker_states = InProcessState(settings).worker_states
 
     def begin(self) -> None:
         """Do nothing, since no batch is loaded ahead."""
 
     def take(self) -> Any:
         cursor = self._cursor
-        request = None
-        if self._stream is None:
-            if len(cursor.window) <= self._settings.read_ahead:
-                cursor.advance()
-            if not cursor.window:
-                raise StopIteration
-            request = cursor.window[0]
+        if len(cursor.window) <= self._settings.read_ahead:
+            cursor.advance()
+        if not cursor.window:
+            raise StopIteration
+        request = cursor.window[0]
 
         # A batch counts as delivered only once it is loaded, so that Ctrl-C costs none.
         try:
-            batch = self._read_stream() if request is None else self._load(request)
+            batch = self._load(request)
         except StopIteration:
             raise
         except Exception:
@@ -174,24 +142,6 @@ class InProcessExecutor:
         if self._transfer is None:
             return batch
         return self._transfer.move(batch)
-
-    def _read_stream(self) -> Any:
-        assert self._stream is not None
-        start = perf_counter()
-        cpu_start = thread_time()
-        self._state.batches_read = self._cursor.delivered + 1
-        try:
-            batch = next(self._stream)
-        except StopIteration:
-            self._state.batches_read -= 1
-            raise
-        finally:
-            self._own_stream.stage = "spent" if self._stream.exhausted else "going"
-        seconds = perf_counter() - start
-        collating = self._stream.collating_seconds
-        cost = Cost(loading=seconds - collating, total=seconds, collating=collating, cpu=thread_time() - cpu_start)
-        self._events.worked(cost, None)
-        return batch
 
     def _load(self, request: BatchRequest) -> Any:
         settings = self._settings
@@ -244,10 +194,6 @@ class InProcessExecutor:
 
     def abort(self) -> None:
         self.close()
-        self.closed = True
-        if self._stream is not None:
-            self._stream.in_mid_batch = True
 
     def close(self) -> None:
-        # A stream stays open: it holds no worker, and its position could not be found again.
-        self.closed = self._stream is None
+        self.closed = True

@@ -11,6 +11,7 @@ from unstall._executor.worker_policy import (
     DatasetFacts,
     WorkerPolicy,
     choose_worker_policy,
+    may_fork_stream_ahead,
     needs_fingerprint,
 )
 from unstall._inspect import batching
@@ -55,9 +56,19 @@ class Inspection:
     otherwise it lives as long as the worker factory that is made from it.
     """
 
-    def __init__(self, settings: Settings, to_read: DataToRead, restart_seconds: float = math.inf) -> None:
-        """`restart_seconds` is what the last restart took, if one may be chosen in place of reading."""
+    def __init__(
+        self,
+        settings: Settings,
+        to_read: DataToRead,
+        restart_seconds: float = math.inf,
+        forks_stream_ahead: bool = False,
+    ) -> None:
+        """`restart_seconds` is what the last restart took, if one may be chosen in place of reading.
+
+        With `forks_stream_ahead`, an iterable dataset is inspected too, so that clean workers can await its next pass.
+        """
         self.settings = settings
+        self.forks_stream_ahead = forks_stream_ahead and may_fork_stream_ahead(settings)
         self.is_finished = False
         self.constant_ids: set[int] = set()  # of the long containers whose items cannot be edited; see `finish`
         self.context = settings.context or default_context()
@@ -83,11 +94,17 @@ class Inspection:
         # Two inspections are compared by these decisions. They do not depend on the facts that `choose_policy` adds.
         policy = choose_worker_policy(settings, self._facts)
         self._shares_tasks = policy.assignment is Assignment.ANY_WORKER
-        self._why_not_keep = policy.why_not_keep
-        self._is_as_torch = not self._shares_tasks and not policy.keeps_workers
+        self._why_not_keep = self._choose_why_not_keep()
+        self._is_as_torch = not self._shares_tasks and not policy.keeps_workers and not self.forks_stream_ahead
+
+    def _choose_why_not_keep(self) -> str | None:
+        reason = self.fingerprint.unverifiable_reason
+        if self.forks_stream_ahead:
+            return reason
+        return choose_worker_policy(self.settings, self._facts._replace(why_changes_may_be_missed=reason)).why_not_keep
 
     def _take_fingerprint(self, allows_draft: bool) -> Fingerprint:
-        if not needs_fingerprint(self.settings):
+        if not needs_fingerprint(self.settings) and not self.forks_stream_ahead:
             return Fingerprint()
         needs_digest = self.settings.persistent is not False
         return fingerprint_main(list(self.user_objects), self.budget, needs_digest, self.forks, allows_draft)
@@ -105,13 +122,12 @@ class Inspection:
         draft = self.fingerprint
         if draft.passed_over_seconds and not self._is_as_torch:
             self.fingerprint = self._take_fingerprint(allows_draft=False)
-            facts = self._facts._replace(why_changes_may_be_missed=self.fingerprint.unverifiable_reason)
-            self._why_not_keep = choose_worker_policy(self.settings, facts).why_not_keep
+            self._why_not_keep = self._choose_why_not_keep()
         containers = self.fingerprint.long_containers
-        if self.forks and self._why_not_keep is None:
+        if self.forks and self._why_not_keep is None and not self.settings.iterable:
             self.constant_ids.update(id(container) for container in containers if holds_only_constants(container))
         containers.clear()
-        return _findings_of(draft) == _findings_of(self.fingerprint)
+        return self.settings.iterable or _findings_of(draft) == _findings_of(self.fingerprint)
 
     def choose_policy(self) -> WorkerPolicy:
         """Return the policy for new workers.
@@ -153,7 +169,8 @@ class Inspection:
         )
         buffer = (settings.prefetch_factor, settings.max_buffer_bytes) if self._shares_tasks else ()
         images = (settings.fuse, settings.image_cache_bytes)
-        return pool, settings.on_error, self._shares_tasks, buffer, images
+        stream = (settings.stream_options, settings.topology) if settings.iterable else ()
+        return pool, settings.on_error, self._shares_tasks, buffer, images, stream
 
 
 def _skip_data(draft: Fingerprint, to_read: DataToRead, restart_seconds: float) -> None:

@@ -8,6 +8,8 @@ import math
 
 _MAX_AGE_PER_RESTART = 100
 _MIN_RESTART_SECONDS = 0.1  # the first batch may have been waited for elsewhere
+# Idle workers stop this long after they have become too old to be kept, so that an epoch never meets their end.
+IDLE_MARGIN_SECONDS = 2.0
 
 
 class Lifetime:

@@ -17,7 +17,7 @@ class Notices:
         self._is_resumed = False  # in mid-pass, and nothing has been said of that yet
 
     def begin_pass(self, cursor: SamplerCursor) -> None:
-        self._is_resumed = cursor.resumed is not None and cursor.delivered > 0
+        self._is_resumed = cursor.resumed is not None and cursor.has_begun and not cursor.copy_states.to_load
 
     def on_facts(self, reported: CopyFacts) -> None:
         """Pass on what a worker has seen, once that has been added to the facts."""
@@ -29,7 +29,8 @@ class Notices:
             self._is_resumed = False
             warn_user(
                 f"Loading changes {facts.changed}, and a saved state does not hold that. The rest of this epoch has "
-                "the right samples and seeds, from workers whose copies of the dataset start clean."
+                "the right samples and seeds, from workers whose copies of the dataset start clean. "
+                "To save it, give the dataset state_dict and load_state_dict."
             )
 
     def on_repeated_work(self) -> None:

@@ -2,12 +2,15 @@
 
 import itertools
 from collections import deque
+from time import perf_counter
 from typing import Any
 
 from unstall._config.settings import Settings
-from unstall._errors import name_indices
-from unstall._executor.base import try_wider_replacements
+from unstall._errors import name_indices, warn_user
+from unstall._executor.base import BatchesLeft, try_wider_replacements
+from unstall._executor.delivered_states import DeliveredStates
 from unstall._executor.delivery import Delivery
+from unstall._executor.shard_audit import ShardAudit
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_manager import WorkerManager, carry_over
 from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
@@ -17,7 +20,8 @@ from unstall._sampling.position import WorkerStates
 from unstall._sampling.reader import BatchRequest
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Done, LoadBatches, ReadStream, Task, WorkerState
+from unstall._transport.messages import SEED_FROM_TASK, Done, LoadBatches, ReadStream, StreamNews, Task
+from unstall._transport.worker_state import CopyState, WorkerState
 
 # One count for all executors, since persistent workers may still answer the tasks of an abandoned pass.
 _task_ids = itertools.count(1)
@@ -27,7 +31,7 @@ _EXTRA_SLOTS = 4  # beyond the buffer's own, for batches that the user holds for
 class _PendingBatch:
     """A batch from when it is assigned to a worker until it is delivered. A stream's batches have no request."""
 
-    __slots__ = ("bad", "outcome", "request", "slot", "worker", "worker_state")
+    __slots__ = ("bad", "copy_state", "outcome", "request", "slot", "worker", "worker_state")
 
     def __init__(self, request: BatchRequest | None, worker: int) -> None:
         self.request = request
@@ -36,53 +40,23 @@ class _PendingBatch:
         self.slot: Any = None
         self.bad: list[tuple[Any, Failure]] = []  # the key and the error of each sample that was left out
         self.worker_state: WorkerState | None = None  # just after this batch
+        self.copy_state: CopyState | None = None  # likewise
 
 
-class _DeliveredStates:
-    """Each worker's state as of its last delivered batch, and whose turn is next.
+class _ClosingOnError:
+    """Stops the workers if the block raises, since a message may have been lost. A timeout leaves them running."""
 
-    The cursor keeps it for ``state_dict``, so it outlives the executor and the workers.
-    """
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
 
-    def __init__(self, supervisor: Supervisor, turn: int, rank: int) -> None:
-        self.final_states: dict[int, WorkerState] = {}  # of the workers whose streams have ended
-        self._states = supervisor.worker_states  # the same list, so that the supervisor has them for the next pass
-        self._turn = turn
-        self._base_seed = supervisor.base_seed
-        self._rank = rank
-        # The number of delivered batches, the turn, the worker and its state, from before the latest delivery.
-        # One plain tuple, since it is made for each batch and Ctrl-C must not leave it half written.
-        self._undo: tuple[int, int, int, WorkerState | None] | None = None
+    def __enter__(self) -> None:
+        pass
 
-    def save_undo(self, delivered: int, worker: int) -> None:
-        """Keep what `record` is about to replace, for the batch that follows `delivered` others."""
-        self._undo = (delivered, self._turn, worker, self._states[worker])
-
-    def record(self, worker: int, worker_state: WorkerState | None) -> None:
-        """Note that this worker has had its turn, which left it in this state."""
-        self._turn = (worker + 1) % len(self._states)
-        if worker_state is not None:
-            self._states[worker] = worker_state.after(self._states[worker])
-
-    def rewind(self, delivered: int) -> None:
-        """Undo the latest delivery, if it came after this many batches."""
-        turn, states = self._turn_and_states(delivered)
-        self._turn = turn
-        self._states[:] = states
-
-    def worker_states(self, delivered: int) -> WorkerStates:
-        """Return the states after this many batches, which may leave out the latest delivery."""
-        turn, states = self._turn_and_states(delivered)
-        return WorkerStates(self._rank, len(states), self._base_seed, turn, tuple(states))
-
-    def _turn_and_states(self, delivered: int) -> tuple[int, list[WorkerState | None]]:
-        states = list(self._states)
-        if self._undo is not None:
-            delivered_before, turn, worker, state = self._undo
-            if delivered_before == delivered:
-                states[worker] = state
-                return turn, states
-        return self._turn, states
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, TimedOutError):
+            raise RuntimeError(str(error)) from None
+        if isinstance(error, Exception):
+            self._supervisor.close()
 
 
 class RoundRobinExecutor:
@@ -117,14 +91,18 @@ class RoundRobinExecutor:
             self._base_seed = saved.base_seed
             self._first_states = saved.states
             self._first_turn = saved.turn
-        elif cursor.delivered:
+        elif cursor.has_begun:
             # Workers that start in the middle of a pass must not repeat the draws of those that began it.
-            self._base_seed = as_base_seed(mix(cursor.base_seed, cursor.delivered))
+            self._base_seed = as_base_seed(mix(cursor.base_seed, cursor.delivered + cursor.dealt))
 
         self._supervisor: Supervisor | None = self._get_workers()
         self._pending: deque[_PendingBatch] = deque()  # in the order of their turns
         self._unanswered: dict[int, _PendingBatch] = {}  # by the id of the task
         self._turns: deque[int] = deque()  # the workers whose streams have not ended, next one first
+        self._bad_at_end: list[tuple[Any, Failure]] = []  # items that were left out after a worker's last batch
+        self._renewed_workers = 0  # whose streams have ended, and which clean ones follow
+        self._audit = ShardAudit(settings, cursor.common_number)
+        self._has_warned = False  # of a replay
 
     def _get_workers(self) -> Supervisor:
         return self._worker_manager.supervisor(self._factory, self._cursor, self._base_seed, self._first_states)
@@ -142,7 +120,7 @@ class RoundRobinExecutor:
         if supervisor.has_served_pass:
             supervisor.worker_states = carry_over(supervisor.worker_states)
         supervisor.has_served_pass = True
-        self._delivered_states = _DeliveredStates(supervisor, self._first_turn, self._settings.topology.rank)
+        self._delivered_states = DeliveredStates(supervisor, self._first_turn, self._settings.topology.rank)
         self._cursor.worker_states = self._delivered_states.worker_states
 
         self._pending = deque()
@@ -153,28 +131,34 @@ class RoundRobinExecutor:
         if not self._settings.iterable and not self._cursor.window:
             self._cursor.advance()
         self._refill(supervisor)
+        self._starting_seconds = perf_counter() - self._factory.lifetime.start
+
+    def batches_left(self) -> BatchesLeft:
+        """For a stream: wait for the next batch, and count those that have come."""
+        supervisor = self._supervisor
+        assert supervisor is not None
+        with _ClosingOnError(supervisor):
+            self._wait_for_batch(supervisor)
+        ready = sum(batch.outcome is not None for batch in self._pending)
+        return BatchesLeft(ready, is_all=not self._turns and not self._unanswered)
 
     def take(self) -> Any:
         supervisor = self._supervisor
         assert supervisor is not None
-        try:
+        with _ClosingOnError(supervisor):
             batch = self._wait_for_batch(supervisor)
             if batch is not None:
                 self._delivered_states.save_undo(self._cursor.delivered, batch.worker)
                 self._pending.remove(batch)
+                if batch.copy_state is not None:
+                    self._cursor.copy_states.record(self._cursor.delivered, batch.copy_state)
                 self._cursor.deliver(batch.request)
                 self._delivered_states.record(batch.worker, batch.worker_state)
                 if batch.request is not None:
                     self._cursor.advance()
                 self._refill(supervisor)
-        except TimedOutError as error:
-            raise RuntimeError(str(error)) from None
-        except Exception:
-            supervisor.close()
-            raise
         if batch is None:
-            for worker, worker_state in self._delivered_states.final_states.items():
-                self._delivered_states.record(worker, worker_state)
+            self._end_pass(supervisor)
             raise StopIteration
 
         self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
@@ -182,6 +166,14 @@ class RoundRobinExecutor:
         if self._delivery.has_transfer:
             self._delivery.start_transfers(self._pending)
         return opened
+
+    def _end_pass(self, supervisor: Supervisor) -> None:
+        for worker, worker_state in self._delivered_states.final_states.items():
+            self._delivered_states.record(worker, worker_state)
+        self._cursor.bad += [(key, failure.rebuild()) for key, failure in self._bad_at_end]
+        self._bad_at_end = []
+        if self._renewed_workers == supervisor.workers:
+            self._worker_manager.keep_clean_workers(self._factory, supervisor)
 
     def begin_epoch(self, settings: Settings) -> None:
         if settings.iterable:  # new workers could not find their place in the stream
@@ -238,19 +230,37 @@ class RoundRobinExecutor:
         batch = self._unanswered.pop(done.id, None)
         if batch is None:  # it was for an abandoned pass
             return
-        if not done.outcomes:
-            self._on_end_of_stream(batch, done.worker_state)
-            return
-        batch.outcome = done.outcomes[0]
-        batch.worker_state = done.worker_state
         batch.bad = done.bad[0] if done.bad else []
+        if done.outcomes:
+            batch.outcome = done.outcomes[0]
+            batch.worker_state = done.worker_state
+            batch.copy_state = done.copy_states[0] if done.copy_states else None
+        else:
+            self._on_end_of_stream(supervisor, batch, done.worker_state)
+        if done.stream_news is not None:
+            self._on_news(done.stream_news)
 
-    def _on_end_of_stream(self, batch: _PendingBatch, worker_state: WorkerState | None) -> None:
+    def _on_news(self, news: StreamNews) -> None:
+        if news.source_digest is not None:
+            self._audit.add(news.source_digest)
+        if news.warning is not None and not self._has_warned:
+            self._has_warned = True
+            warn_user(news.warning)
+
+    def _on_end_of_stream(self, supervisor: Supervisor, batch: _PendingBatch, worker_state: WorkerState | None) -> None:
         if worker_state is not None:
             self._delivered_states.final_states[batch.worker] = worker_state
+        self._bad_at_end += batch.bad
         self._pending.remove(batch)
-        if batch.worker in self._turns:
-            self._turns.remove(batch.worker)
+        if batch.worker not in self._turns:
+            return
+        self._turns.remove(batch.worker)
+        lifetime = self._factory.lifetime
+        if lifetime.restart_seconds is None:
+            lifetime.restart_seconds = self._starting_seconds + max(supervisor.start_seconds.values(), default=0.0)
+        if self._worker_manager.forks_next_workers(self._factory):
+            supervisor.renew(batch.worker, SEED_FROM_TASK, may_share=False)
+            self._renewed_workers += 1
 
     def _awaited(self) -> Awaited:
         if not self._pending:
@@ -315,7 +325,9 @@ class RoundRobinExecutor:
         self._unanswered[task_id] = batch
         task: Task
         if batch.request is None:
-            task = ReadStream(task_id, batch.slot.block, cursor.number, cursor.pipe_seed)
+            task = ReadStream(
+                task_id, batch.slot.block, cursor.number, cursor.pipe_seed, supervisor.base_seed, cursor.common_number
+            )
         else:
             task = LoadBatches(task_id, batch.slot.block, None, [cursor.batch_spec(batch.request)])
         supervisor.submit(task, batch.worker)

@@ -13,13 +13,17 @@ from unstall._executor.worker_policy import Seeding, WorkerPolicy
 from unstall._inspect.shallow import FORKED_LIMITS, WalkLimits
 from unstall._pool.base import Launcher
 from unstall._pool.round_trips import RoundTripEstimator
+from unstall._pool.stream_tracker import StreamTracker
 from unstall._pool.supervisor import Supervisor
+from unstall._sampling.cursor import SamplerCursor
 from unstall._system import cores_of_this_rank, default_buffer_bytes
 from unstall._transport.arena import Arena
 from unstall._transport.image_cache import ImageCache
 from unstall._transport.memory import MemfdStore
-from unstall._transport.messages import WorkerConfig, WorkerState
+from unstall._transport.messages import WorkerConfig
 from unstall._transport.pickling import register_classes
+from unstall._transport.worker_state import WorkerState
+from unstall._util.own_state import has_state
 from unstall._worker.fused import switch
 
 if sys.platform == "linux":  # now, or the first batch would wait for these modules
@@ -85,7 +89,7 @@ class WorkerFactory:
             self.ray_launcher = _ray_launcher(inspection, arena, round_trips)
             launcher = self.ray_launcher
         self._launcher: Launcher | None = launcher
-        self._renews_workers = launcher.renews_workers
+        self.renews_workers = launcher.renews_workers
         # Whatever makes the next factory quicker to start, for as long as something refers to it.
         self.reusable_part = None if inspection.forks else launcher.reusable_part()
 
@@ -104,8 +108,7 @@ class WorkerFactory:
             on_error=settings.on_error,
             iterable=settings.iterable,
             batched=settings.batched,
-            batch_size=settings.batch_size,
-            drop_last=settings.drop_last,
+            stream_options=settings.stream_options,
             seeds_each_sample=policy.seeding is Seeding.PER_SAMPLE,
             checks_for_changes=policy.keeps_workers,
             keeps_state=policy.keeps_state,
@@ -152,7 +155,7 @@ class WorkerFactory:
     @property
     def forks_ahead(self) -> bool:
         """Whether the next pass needs clean workers, and those can be started before it begins."""
-        return self.why_needs_clean_workers is not None and self._renews_workers and not self.facts.init_may_differ
+        return self.why_needs_clean_workers is not None and self.renews_workers and not self.facts.init_may_differ
 
     @property
     def serves_next_pass_early(self) -> bool:
@@ -173,19 +176,19 @@ class WorkerFactory:
             return facts.why_in_turn
         if self.policy.keeps_state and facts.why_unchecked is not None:
             return f"persistent_workers is True, and {facts.why_unchecked}"
-        return None if self._renews_workers else "workers take long to start here"
+        return None if self.renews_workers else "workers take long to start here"
 
     def start_workers(
         self,
         reason: str,
+        cursor: SamplerCursor,
         *,
         base_seed: int,
-        pipe_seed: int | None = None,
         worker_states: tuple[WorkerState | None, ...] = (),
         workers: int | None = None,
         own_seeds: dict[int, int] | None = None,
     ) -> Supervisor:
-        """Start a pool, which the caller owns through the supervisor. `reason` goes into the report.
+        """Start a pool in the cursor's pass. The caller owns it through the supervisor. `reason` goes into the report.
 
         The other arguments are fields of `WorkerConfig`. Without `workers`, the number is that of the settings.
         """
@@ -193,21 +196,31 @@ class WorkerFactory:
         self.events.decide("workers-started", reason)
         config = self._config._replace(
             base_seed=base_seed,
-            pipe_seed=pipe_seed,
+            pipe_seed=cursor.pipe_seed,
             worker_states=worker_states,
+            copy_states=cursor.copy_states.to_load,
+            copy_states_pass=cursor.number,
             workers=workers or self._config.workers,
             own_seeds=own_seeds,
             first_draws=self.facts.first_draws,
         )
+        streams = self._track_streams(worker_states) if config.iterable else None
         supervisor = Supervisor(
-            self._launcher.start(config),
+            self._launcher.start(config if streams is None else config._replace(worker_states=())),
             config,
             self.events,
             forked=self.inspection.forks,
             replaces_dead_workers=self.policy.replaces_dead_workers,
+            streams=streams,
         )
         self._supervisors.add(supervisor)
         return supervisor
+
+    def _track_streams(self, worker_states: tuple[WorkerState | None, ...]) -> StreamTracker:
+        settings = self.inspection.settings
+        uses_states = settings.resume == "state"
+        is_replayable = settings.resume == "replay" or (uses_states and has_state(settings.dataset))
+        return StreamTracker(worker_states or [None] * settings.workers, is_replayable, uses_states)
 
     def close(self) -> None:
         """Stop every pool that it has started, and release the launcher."""

@@ -9,7 +9,7 @@ from unstall._config.settings import Settings
 from unstall._doctor.recording.events import Events
 from unstall._executor.dispatcher import Dispatcher
 from unstall._executor.inspection import TOO_SLOW_TO_CHECK, DataToRead, Inspection
-from unstall._executor.lifetime import Lifetime
+from unstall._executor.lifetime import IDLE_MARGIN_SECONDS, Lifetime
 from unstall._executor.loading_facts import LoadingFacts
 from unstall._executor.scheduling.autoscaler import Autoscaler
 from unstall._executor.scheduling.cost_model import CostModel
@@ -19,7 +19,7 @@ from unstall._pool.supervisor import Supervisor
 from unstall._sampling.cursor import SamplerCursor
 from unstall._transport.arena import Arena
 from unstall._transport.image_cache import ImageCache, make_image_cache
-from unstall._transport.messages import WorkerState
+from unstall._transport.worker_state import WorkerState
 
 _STOPPED_AFTER_ERROR = "the workers were stopped after an error"
 
@@ -51,6 +51,9 @@ class WorkerManager:
         self._factory: WorkerFactory | None = None
         self._dispatcher: Dispatcher | None = None
         self._supervisor: Supervisor | None = None
+        # A stream's workers do not stay. But clean ones may be forked as they end, and are then kept in the same way.
+        self._forks_streams_ahead = True  # until that has been in vain
+        self._latest_stream_factory: weakref.ref[WorkerFactory] | None = None  # while nothing has outdated it
 
     # Getting workers
 
@@ -72,12 +75,16 @@ class WorkerManager:
         restart_seconds = math.inf
         if self._lifetime is not None and not settings.persistent:
             restart_seconds = self._lifetime.restart_seconds or math.inf
-        inspection = Inspection(settings, self._choose_data_to_read(settings, are_epochs_long), restart_seconds)
+        inspection = Inspection(
+            settings, self._choose_data_to_read(settings, are_epochs_long), restart_seconds, self._forks_streams_ahead
+        )
         if self._factory is not None:
             reason = inspection.why_restart(self._factory.inspection)
             if reason is None and self._factory.is_usable():
                 return self._factory
             self._start_reason = reason or self._factory.why_unusable()
+            if reason is not None and inspection.forks_stream_ahead:
+                self._forks_streams_ahead = False
         self._release_workers()
         self._lifetime = Lifetime(now, is_limited=not settings.persistent)
         return self._new_factory(inspection, self._lifetime)
@@ -120,6 +127,9 @@ class WorkerManager:
         self._all_factories.add(factory)
         self._reusable_part = factory.reusable_part
         self._usual_start_reason = policy.why_not_keep or _STOPPED_AFTER_ERROR
+        if inspection.forks_stream_ahead:
+            self._forks_streams_ahead = factory.renews_workers
+            self._latest_stream_factory = weakref.ref(factory)
         if policy.keeps_workers:
             self._factory = factory
         elif policy.why_not_keep:
@@ -188,18 +198,43 @@ class WorkerManager:
         `base_seed` and `worker_states` are for new ones.
         """
         kept = self._supervisor if factory is self._factory else None
-        if kept is not None and not kept.closed:
+        if kept is not None and not factory.policy.keeps_workers:  # they were forked ahead, and serve one pass
+            self._factory = None
+            self._supervisor = None
+            if not worker_states and self._take_up_clean_workers(kept, base_seed):
+                return kept
+        elif kept is not None and not kept.closed:
             return kept
         if kept is not None and not worker_states and not cursor.settings.iterable:
             # Those that replace persistent workers go on with their draws, and do not repeat them.
             base_seed = kept.base_seed
             worker_states = tuple(carry_over(kept.worker_states))
         supervisor = factory.start_workers(
-            self._take_start_reason(), base_seed=base_seed, pipe_seed=cursor.pipe_seed, worker_states=worker_states
+            self._take_start_reason(), cursor, base_seed=base_seed, worker_states=worker_states
         )
         if factory is self._factory:
             self._supervisor = supervisor
         return supervisor
+
+    def _take_up_clean_workers(self, supervisor: Supervisor, base_seed: int) -> bool:
+        """Return whether a stream's waiting workers are all there, and so can serve a pass with this seed."""
+        if not supervisor.begin_with_clean_workers(base_seed):
+            return False
+        self._events.decide("workers-started", "each pass over an IterableDataset has new workers, forked ahead of it")
+        return True
+
+    def forks_next_workers(self, factory: WorkerFactory) -> bool:
+        """Return whether each of a stream's workers should be replaced by a clean one as it ends, for the next pass."""
+        is_latest = self._latest_stream_factory is not None and self._latest_stream_factory() is factory
+        is_young = factory.lifetime.seconds_left(self._clock()) > 0
+        return is_latest and is_young and self._forks_streams_ahead and factory.inspection.may_keep_workers
+
+    def keep_clean_workers(self, factory: WorkerFactory, supervisor: Supervisor) -> None:
+        """Take over a stream's workers that have all been replaced. They stop by themselves if no pass comes."""
+        if self.forks_next_workers(factory):
+            supervisor.stop_after(factory.lifetime.seconds_left(self._clock()) + IDLE_MARGIN_SECONDS)
+            self._factory = factory
+            self._supervisor = supervisor
 
     def _take_start_reason(self) -> str:
         reason = self._start_reason
@@ -213,6 +248,7 @@ class WorkerManager:
 
         The user may mend its cause in a way that no inspection can see.
         """
+        self._latest_stream_factory = None
         if self._factory is not None and not self._factory.policy.keeps_state:
             self._factory.has_failed = True
 
@@ -245,6 +281,7 @@ class WorkerManager:
         self._factory = None
         self._dispatcher = None
         self._supervisor = None
+        self._latest_stream_factory = None
 
 
 def carry_over(worker_states: Iterable[WorkerState | None]) -> list[WorkerState | None]:

@@ -51,6 +51,13 @@ def needs_fingerprint(settings: Settings) -> bool:
     return not settings.torch_mode and not settings.iterable
 
 
+def may_fork_stream_ahead(settings: Settings) -> bool:
+    """Return whether a stream's next workers may be forked before their epoch, if the dataset is seen not to change."""
+    return (
+        settings.iterable and settings.persistent is None and not settings.torch_mode and settings.ray_options is None
+    )
+
+
 def choose_worker_policy(settings: Settings, facts: DatasetFacts) -> WorkerPolicy:
     """Decide how workers are used, from the loader's arguments and the facts alone."""
     may_differ_from_torch = needs_fingerprint(settings)
@@ -77,6 +84,8 @@ def _why_not_keep(settings: Settings, facts: DatasetFacts, seeds_each_sample: bo
         return None
     if settings.persistent is not None:
         return "persistent_workers is False"
+    if settings.iterable:
+        return "each pass over an IterableDataset has new workers"
     if not seeds_each_sample:
         return "workers start anew in torch's mode"
     return facts.why_changes_may_be_missed

@@ -3,15 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from unstall._config.settings import Settings
+from unstall._config.settings import DEFAULT_MAX_ERRORS, Settings
 from unstall._errors import name_index, warn_user
 from unstall._sampling import samplers
 from unstall._util.lengths import length_of
 from unstall._util.package import public
 
-# With max_errors=None, an epoch may have this share of bad samples, rounded up, but never more than this number.
+# With max_errors=None, an epoch may have this share of bad samples, rounded up.
 _DEFAULT_ERROR_SHARE = 0.01
-_DEFAULT_MAX_ERRORS = 100
 
 
 @public
@@ -46,7 +45,7 @@ class BadSampleLog:
             latest = self.samples[-1]
             raise RuntimeError(
                 f"This epoch has had {len(self.samples)} bad samples, and max_errors is {max_errors}. The latest was "
-                f"{name_index(latest.index)}; loader.bad_samples lists them all."
+                f"{self._name(latest)}; loader.bad_samples lists them all."
             ) from latest.error
         if is_first:
             self._warn(self.samples[0])
@@ -55,22 +54,27 @@ class BadSampleLog:
         outcome = "skipped" if self._settings.on_error == "skip" else "replaced"
         first_line, _, _ = str(sample.error).partition("\n")
         warn_user(
-            f"A bad sample was {outcome}: {name_index(sample.index)} "
+            f"A bad sample was {outcome}: {self._name(sample)} "
             f"raised {type(sample.error).__name__}: {first_line!r}. "
             "loader.bad_samples lists those of this epoch."
         )
+
+    def _name(self, sample: BadSample) -> str:
+        return f"item {sample.index} of the stream" if self._settings.iterable else name_index(sample.index)
 
     def _max_errors(self) -> int:
         if self._settings.max_errors is not None:
             return self._settings.max_errors
         samples = self._samples_in_epoch()
         if samples is None:
-            return _DEFAULT_MAX_ERRORS
-        return min(_DEFAULT_MAX_ERRORS, math.ceil(_DEFAULT_ERROR_SHARE * samples))
+            return DEFAULT_MAX_ERRORS
+        return min(DEFAULT_MAX_ERRORS, math.ceil(_DEFAULT_ERROR_SHARE * samples))
 
     def _samples_in_epoch(self) -> int | None:
         """About how many samples the epoch has, or None if that cannot be known."""
         settings = self._settings
+        if settings.iterable:
+            return None
         sampler = settings.index_sampler
         batch_size = getattr(sampler, "batch_size", None) if settings.batched else 1
         if self._steps is not None and type(batch_size) is int:

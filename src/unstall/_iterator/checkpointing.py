@@ -13,17 +13,24 @@ from unstall._iterator.compatibility import (
     shape_of,
     warn_if_earlier_epoch,
     warn_if_from_another_rank,
+    warn_of_missing_states,
     without_position,
 )
+from unstall._iterator.dataset_state import loading_dataset_state, stateful_dataset, take_state
 from unstall._iterator.fixed_steps import FixedStepsEpoch
 from unstall._iterator.loader_state import LoaderState
+from unstall._iterator.redealing import replicas_of
 from unstall._iterator.state_format import SavedState, decode_state, encode_state
 from unstall._rng.generators import get_states, set_states
-from unstall._sampling import samplers
+from unstall._sampling import sampler_state, samplers
 from unstall._sampling.position import Position, WorkerStates
+from unstall._util.own_state import has_state
+from unstall._worker.streams.epoch_counters import restore_counters
 
 # A function that builds a state dict, of the loader as it was when the function was made.
 LazyState = Callable[[], dict[str, Any]]
+# A function that gives what `take_state` does.
+_StateGetter = Callable[[], tuple[str | None, tuple[str, ...]]]
 
 _REFRESH_REASON = "a state was loaded"
 
@@ -46,7 +53,7 @@ class Checkpointer:
         with self._state.lock:
             progress = self.progress
             if progress is None and self.loaded is not None:
-                return functools.partial(encode_state, self.loaded)
+                return functools.partial(encode_state, self.loaded, rank_with_own_state(settings))
             if self.active_call is not None:  # a signal handler asks, and the user does not have this batch yet
                 source, undo_point = self.active_call
                 progress = source.progress_at(undo_point)
@@ -57,9 +64,16 @@ class Checkpointer:
             else:
                 pass_number = self._state.history.count - 1
                 steps = 0
+            # What the next batch may change is taken now.
+            is_mid_pass = position is not None and not position.is_over
+            layer = sampler_state.stateful_layer(settings)
+            dataset = stateful_dataset(settings)
             return functools.partial(
                 _build_state_dict,
                 settings,
+                _state_getter(layer, "sampler", is_lazy=is_mid_pass),
+                _state_getter(dataset, "dataset", is_lazy=settings.workers > 0),
+                copy_states=self._state.history.copy_states.after(None if position is None else position.delivered),
                 history=self._state.history.saved_history(),
                 generators=get_states(samplers.own_generators(settings)),
                 epochs=samplers.epochs_of(settings.set_epoch_target),
@@ -80,16 +94,22 @@ class Checkpointer:
         # No pass has begun, so only the main process's own copy of the dataset can have a state.
         if settings.workers:
             return None
-        return InProcessState(settings, self._state.in_process_stream).worker_states()
+        if settings.iterable:
+            return self._state.main_process_stream.states_between_passes(settings)
+        return InProcessState(settings).worker_states()
 
     def load(self, state_dict: Any, settings: Settings) -> None:
         """Restore the history, the generators and the sampler's epoch, and keep the rest for the next ``iter()``.
 
         A state that is refused changes nothing.
         """
-        saved = applicable_state(decode_state(state_dict), settings)
-        warn_if_from_another_rank(saved, settings)
+        saved = decode_state(state_dict, settings.topology.rank)
+        with loading_dataset_state(saved, settings):
+            saved = applicable_state(saved, settings)
+            warn_if_from_another_rank(saved, settings)
+            warn_of_missing_states(saved)
         with self._state.lock:
+            _restore_epoch_counters(saved, settings)
             samplers.restore_epochs(settings.set_epoch_target, saved.epochs)
             self._state.refresh(_REFRESH_REASON)
             self._restore_random_state(saved, settings)
@@ -113,19 +133,61 @@ class Checkpointer:
             if epochs not in (saved.epochs, saved.position.epochs):
                 warn_if_earlier_epoch(saved, epochs)
                 saved = without_position(saved)
+        self._state.history.copy_states.restore(saved.copy_states)
+        if saved.position is None and saved.sampler_state is not None:
+            sampler_state.restore_between_passes(settings, saved.sampler_state)
+            self._state.history.has_loaded_sampler = True
         self.loaded = saved
         return saved
 
     def _restore_random_state(self, saved: SavedState, settings: Settings) -> None:
-        self._state.history.restore(saved.history, settings)
+        self._state.history.restore(saved.history, settings, is_loaded=True)
         set_states(samplers.own_generators(settings), saved.generators)
 
 
-def _build_state_dict(settings: Settings, **fields: Any) -> dict[str, Any]:
-    """The expensive part of saving. `fields` are those of `SavedState`, apart from the shape."""
-    saved = SavedState(shape_of(settings), **fields)
-    position = saved.position
-    pass_is_over = position is not None and position.ended and not position.waiting
-    if pass_is_over:
+def rank_with_own_state(settings: Settings) -> int | None:
+    """Return this rank if there are others, and one rank's state may not serve them all.
+
+    The answer depends on the arguments alone, since ``torch.distributed.checkpoint`` goes by the keys of a new loader.
+    """
+    rank, world_size = settings.topology
+    if world_size == 1:
+        return None
+    has_own_state = has_state(settings.dataset) or sampler_state.stateful_layer(settings) is not None
+    return rank if settings.iterable or settings.uneven is not None or has_own_state else None
+
+
+def _restore_epoch_counters(saved: SavedState, settings: Settings) -> None:
+    """Give the main process's own stream its counts of epochs now, so that a later ``set_epoch`` has the last word."""
+    if settings.iterable and not settings.workers and saved.worker_states is not None:
+        (state,) = saved.worker_states.states
+        if state is not None:
+            restore_counters(settings.dataset, state.counters)
+
+
+def _state_getter(owner: Any | None, name: str, is_lazy: bool) -> _StateGetter:
+    get_state = functools.partial(take_state, owner, name)
+    if is_lazy or owner is None:
+        return get_state
+    return functools.partial(tuple, get_state())  # type: ignore[return-value]
+
+
+def _build_state_dict(
+    settings: Settings, get_sampler_state: _StateGetter, get_dataset_state: _StateGetter, **fields: Any
+) -> dict[str, Any]:
+    """The expensive part of saving. `fields` are the other fields of `SavedState`."""
+    state_of_sampler, sampler_problems = get_sampler_state()
+    state_of_dataset, dataset_problems = get_dataset_state()
+    saved = SavedState(
+        shape_of(settings),
+        sampler_state=state_of_sampler,
+        dataset_state=state_of_dataset,
+        problems=sampler_problems + dataset_problems,
+        replicas=replicas_of(settings),
+        **fields,
+    )
+    if saved.position is not None and saved.position.is_over:
         saved = without_position(saved)
-    return encode_state(saved)
+    if saved.copy_states:
+        saved = saved._replace(copies_of=(settings.topology.rank, settings.workers))
+    return encode_state(saved, rank_with_own_state(settings))

@@ -4,10 +4,13 @@ import warnings
 
 from unstall._config.settings import Settings
 from unstall._errors import warn_user
+from unstall._iterator import redealing
+from unstall._iterator.dataset_state import applicable_copy_states
 from unstall._iterator.state_format import LoaderShape, SavedState
 from unstall._rng.generators import untouched
 from unstall._sampling import adapters, samplers
 from unstall._sampling.position import Position, WorkerStates
+from unstall._transport.worker_state import WorkerState
 from unstall._util.lengths import length_of
 
 
@@ -60,14 +63,9 @@ def applicable_state(saved: SavedState, settings: Settings) -> SavedState:
     Raises:
         ValueError: The state is from the middle of a pass, and this loader's pass would be a different one.
     """
+    saved = applicable_copy_states(_in_this_shape(saved, settings), settings)
     position = saved.position
     worker_states = saved.worker_states
-    shape = shape_of(settings)
-    if position is not None and shape != saved.shape:
-        saved_mid_pass = position.delivered not in (0, saved.shape.batches)
-        if saved_mid_pass:
-            raise ValueError(_mismatch_message(position, saved.shape, shape, settings))
-        return without_position(saved)._replace(worker_states=None)
     if worker_states is not None and not _are_for_these_workers(worker_states, settings):
         saved = saved._replace(worker_states=None)
         if position is not None and not settings.iterable:
@@ -78,7 +76,55 @@ def applicable_state(saved: SavedState, settings: Settings) -> SavedState:
             if position.delivered:
                 warn_user(f"The IterableDataset restarts its pass from the beginning, since {problem}.")
             return without_position(saved)
+    if settings.resume == "replay" and saved.worker_states is not None:
+        states = tuple(map(_for_replay, saved.worker_states.states))
+        return saved._replace(worker_states=saved.worker_states._replace(states=states))
     return saved
+
+
+def _in_this_shape(saved: SavedState, settings: Settings) -> SavedState:
+    """Return a state whose pass, if it has one, has the shape of this loader's."""
+    position = saved.position
+    shape = shape_of(settings)
+    replicas = redealing.replicas_of(settings)
+    if position is None or (shape == saved.shape and saved.replicas in (None, replicas)):
+        return saved
+    is_at_end = position.delivered == saved.shape.batches and not position.others_go_on
+    new_position = None
+    if position.has_begun and not is_at_end:
+        reason = redealing.why_not_redealt(saved, shape, settings)
+        if reason is not None:
+            raise ValueError(_mismatch_message(position, saved.shape, shape, settings) + reason)
+        new_position = redealing.redealt_position(saved, settings)
+    if new_position is None:
+        return without_position(saved)._replace(worker_states=None)
+    # Workers that take turns are seeded anew for the rest. The main process's own generators go on.
+    worker_states = None if settings.workers else saved.worker_states
+    return saved._replace(position=new_position, shape=shape, replicas=replicas, worker_states=worker_states)
+
+
+def _for_replay(state: WorkerState | None) -> WorkerState | None:
+    """A state from before version 3 has no count of batches from the start of the pass, and keeps its snapshot."""
+    if state is None or state.snapshot is None or not state.snapshot.batches:
+        return state
+    return state.without_snapshot()
+
+
+def warn_of_missing_states(saved: SavedState) -> None:
+    """Warn if the state of the sampler, the dataset or the stream could not be saved, or is known to lose samples."""
+    for problem in saved.problems:
+        warn_user(problem)
+    states = () if saved.worker_states is None or saved.position is None else saved.worker_states.states
+    going = [state for state in states if state is not None and state.stage == "going"]
+    losses = [state.loss for state in going if state.loss is not None and state.snapshot is not None]
+    if losses:
+        warn_user(
+            f"This state leaves out {losses[0]}, in each worker, so the rest of this epoch misses them. To lose none, "
+            "load the same state into a DataLoader with resume='replay', which reads the epoch again up to there."
+        )
+    problems = [state.problem for state in going if state.problem is not None and state.snapshot is None]
+    if problems:
+        warn_user(f"The IterableDataset is replayed from the start of its pass, since {problems[0]}.")
 
 
 def without_position(saved: SavedState) -> SavedState:
@@ -126,7 +172,7 @@ def _why_stream_restarts(worker_states: WorkerStates | None, settings: Settings)
     if not _are_for_these_workers(worker_states, settings):
         return f"its state was saved on rank {worker_states.rank}, with num_workers={worker_states.workers}"
     for state in worker_states.states:
-        if state is not None and state.stage == "going" and state.problem:
+        if state is not None and state.stage == "going" and state.batches is None and state.problem:
             return state.problem
     return None
 

@@ -16,6 +16,8 @@ from unstall._errors import name_limit, warn_user
 from unstall._inspect.kinds import NotInspected
 from unstall._iterator.bad_samples import BadSampleLog
 from unstall._iterator.batch_source import BatchSource
+from unstall._iterator.even_epoch import EvenEpoch
+from unstall._iterator.lengths import batches_in_epoch
 from unstall._iterator.pass_ import Pass
 from unstall._iterator.resumed_pass import ResumedPass
 from unstall._transport.device.transfer import Transfer
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from unstall._iterator.iterator_factory import IteratorFactory
 
 # The sources whose executor, and so perhaps whose workers, belong to one iterator and end with it.
-SOURCES_WITH_EXECUTOR = (Pass, ResumedPass)
+SOURCES_WITH_EXECUTOR = (Pass, ResumedPass, EvenEpoch)
 
 
 class LoaderIterator(Iterator[Any], NotInspected):
@@ -68,7 +70,7 @@ class LoaderIterator(Iterator[Any], NotInspected):
     def __len__(self) -> int:
         if self._steps is not None:
             return self._steps
-        return len(self._settings.index_sampler)  # type: ignore[arg-type]
+        return batches_in_epoch(self._settings)
 
     def __next__(self) -> Any:
         # A signal handler can raise at any instant. So nothing stands between the outer `try` and the return, and the
@@ -156,7 +158,7 @@ class LoaderIterator(Iterator[Any], NotInspected):
         self.bad_sample_log.add(bad_samples)
 
     def _warn_of_excess_batches(self) -> None:
-        if self._steps is not None:  # an epoch of fixed steps may rightly be longer than the dataset
+        if self._steps is not None or self._settings.uneven == "repeat":  # it may rightly be longer than the dataset
             return
         warn_user(
             f"The IterableDataset reported a length of {self._reported_length}, but has given more batches than that. "

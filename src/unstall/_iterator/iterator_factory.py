@@ -9,6 +9,7 @@ from unstall._inspect.kinds import NotInspected
 from unstall._iterator.bad_samples import BadSampleLog
 from unstall._iterator.batch_source import BatchSource
 from unstall._iterator.checkpointing import Checkpointer
+from unstall._iterator.even_epoch import EvenEpoch
 from unstall._iterator.fixed_steps import RepeatedPasses
 from unstall._iterator.in_memory import InMemoryPasses
 from unstall._iterator.iterator import SOURCES_WITH_EXECUTOR, LoaderIterator
@@ -104,11 +105,11 @@ class IteratorFactory(NotInspected):
                 self._repeated_passes = RepeatedPasses(self.state)
             return self._repeated_passes.next_epoch(settings, transfer, steps)
         self._repeated_passes = None
-        if transfer is None:
+        if transfer is None and not settings.ends_with_other_ranks:
             shortcut = self._in_memory_passes.open(settings)
             if shortcut is not None:
                 return shortcut
-        return Pass(self.state, settings, transfer)
+        return self._with_other_ranks(Pass(self.state, settings, transfer), settings, transfer)
 
     def _resume(self, settings: Settings, transfer: Transfer | None, steps: int | None) -> BatchSource[Any]:
         """Open the source that goes on from the loaded state."""
@@ -119,6 +120,17 @@ class IteratorFactory(NotInspected):
         if steps is not None:
             self._repeated_passes = RepeatedPasses(self.state)
             return self._repeated_passes.resume(settings, transfer, steps, saved)
+        source: Pass | ResumedPass
         if saved.position is None:
-            return Pass(self.state, settings, transfer, worker_states=saved.worker_states)
-        return ResumedPass(self.state, settings, transfer, saved)
+            source = Pass(self.state, settings, transfer, worker_states=saved.worker_states)
+        else:
+            source = ResumedPass(self.state, settings, transfer, saved)
+        return self._with_other_ranks(source, settings, transfer)
+
+    def _with_other_ranks(
+        self, source: Pass | ResumedPass, settings: Settings, transfer: Transfer | None
+    ) -> BatchSource[Any]:
+        """Return the pass, or an epoch that ends as the other ranks' do. Epochs of fixed steps do that anyway."""
+        if settings.ends_with_other_ranks:
+            return EvenEpoch(self.state, settings, transfer, source)
+        return source

@@ -9,11 +9,11 @@ from typing import Any
 
 from unstall._doctor.recording.events import Events
 from unstall._executor.base import Executor
+from unstall._executor.in_process_stream import MainProcessStream
 from unstall._executor.worker_manager import WorkerManager
 from unstall._inspect.kinds import NotInspected
 from unstall._sampling.history import PassHistory
 from unstall._transport.device.transfer import Transfers
-from unstall._worker.saved_state import InProcessStream
 
 
 class LoaderState(NotInspected):
@@ -29,7 +29,7 @@ class LoaderState(NotInspected):
         self.events = Events()
         self.history = PassHistory()
         self.transfers = Transfers()
-        self.in_process_stream = InProcessStream()
+        self.main_process_stream = MainProcessStream()
         self.worker_manager = WorkerManager(self.events)
         # The index and the error of each sample that was left out of the batch that is being delivered.
         self.new_bad_samples: list[tuple[Any, Exception]] = []

@@ -1,13 +1,15 @@
 """One pass over the data, and the choice of the executor that serves it."""
 
+import contextlib
 import warnings
 from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._errors import warn_user
-from unstall._executor.base import Executor
+from unstall._executor.base import BatchesLeft, Executor
 from unstall._executor.delivery import Delivery
 from unstall._executor.in_process import InProcessExecutor, freeze_if_small
+from unstall._executor.in_process_stream import InProcessStreamExecutor
 from unstall._executor.round_robin import RoundRobinExecutor
 from unstall._executor.shared import SharedExecutor
 from unstall._executor.threaded import ThreadedExecutor
@@ -38,16 +40,19 @@ class Pass:
         steps: int | None = None,
         position: Position | None = None,
         worker_states: WorkerStates | None = None,
+        repeats: SamplerCursor | None = None,
     ) -> None:
         """Begin a new pass, or go on from a saved `position`.
 
         `steps` is the number of batches left in the epoch, with ``steps_per_epoch``. `worker_states` are saved states
-        for the copies of the dataset to begin from.
+        for the copies of the dataset to begin from. `repeats` is as for `SamplerCursor`.
         """
         self._state = state
         self._settings = settings
         self._transfer = transfer
-        self.cursor = SamplerCursor(settings, state.history, state.events, steps, position)
+        self.cursor = SamplerCursor(settings, state.history, state.events, steps, position, repeats)
+        self._has_given_batch = False
+        self._logs_shuffle = repeats is None and not self.cursor.has_begun
         self.cursor.bad = state.new_bad_samples
         self.progress = self.cursor
         # Whether the workers stay after this pass, each with a state of its own.
@@ -71,15 +76,11 @@ class Pass:
 
     def take(self) -> Any:
         """Return the next batch, from a new executor if the last one has been closed or is out of date."""
-        executor = self._executor
-        if executor is None:
-            raise StopIteration
-        if self._generation != self._state.generation and not self._settings.iterable:
-            executor.close()
-        if executor.closed:
-            executor = self._replace_executor()
+        executor = self._open_executor()
         try:
-            return executor.take()
+            if self._has_given_batch:
+                return executor.take()
+            return self._take_first(executor)
         except StopIteration:
             self._executor = None
             self.cursor.ended = True
@@ -92,6 +93,50 @@ class Pass:
             self._fork_server_lost_at = self.cursor.delivered
             warnings.warn(f"{error} New workers go on, with the dataset as it is now.", stacklevel=2)
         return self.take()
+
+    def _open_executor(self) -> Executor:
+        """Return an executor that can serve the next batch. Raises StopIteration if the pass has ended."""
+        executor = self._executor
+        if executor is None:
+            raise StopIteration
+        if self._generation != self._state.generation and not self._settings.iterable:
+            executor.close()
+        return self._replace_executor() if executor.closed else executor
+
+    def _take_first(self, executor: Executor) -> Any:
+        batch = executor.take()
+        self._has_given_batch = True
+        self.cursor.copy_states.to_load = ()
+        if self._logs_shuffle:
+            self.cursor.log_shuffle()
+        return batch
+
+    def batches_left(self) -> BatchesLeft:
+        """Return how many more batches are sure to come. It loads or waits for no more than the next."""
+        cursor = self.cursor
+        if self._executor is None:
+            return BatchesLeft(0, is_all=True)
+        if self._settings.iterable:
+            executor = self._open_executor()
+            assert isinstance(executor, RoundRobinExecutor | InProcessStreamExecutor)
+            try:
+                return executor.batches_left()
+            except ForkServerLostError as error:
+                raise RuntimeError(str(error)) from None
+        if not cursor.window:
+            cursor.advance()
+        total = None if cursor.ended else cursor.batches_in_pass()
+        if total is None:
+            return BatchesLeft(len(cursor.window), is_all=cursor.ended)
+        return BatchesLeft(max(total - cursor.delivered, len(cursor.window)), is_all=True)
+
+    def finish(self, is_empty: bool) -> None:
+        """End the pass here. `is_empty` says that it has no more batches; otherwise the rest is left out."""
+        if is_empty:
+            with contextlib.suppress(StopIteration):
+                self.take()
+        self.release_workers()
+        self._executor = None
 
     def undo_point(self) -> int:
         """The number of batches delivered so far."""
@@ -175,13 +220,14 @@ class Pass:
     def _executor_without_workers(self, worker_states: WorkerStates | None) -> Executor:
         state = self._state
         settings = self._settings
+        if settings.iterable:
+            copy = state.main_process_stream.copy_for(settings)
+            return InProcessStreamExecutor(settings, self.cursor, state.events, self._transfer, worker_states, copy)
         if settings.threads > 1:
             origin = PassOrigin(self.cursor, state.history)
             executor = ThreadedExecutor(settings, self.cursor, state.events, origin, self._transfer, worker_states)
             return self._register(executor)
-        return InProcessExecutor(
-            settings, self.cursor, state.events, self._transfer, saved=worker_states, own_stream=state.in_process_stream
-        )
+        return InProcessExecutor(settings, self.cursor, state.events, self._transfer, saved=worker_states)
 
     def _executor_with_workers(self, worker_states: WorkerStates | None) -> Executor:
         manager = self._state.worker_manager

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from unstall._config.settings import Settings
+from unstall._executor.base import BatchesLeft
 from unstall._iterator.compatibility import warn_if_earlier_epoch, without_position
 from unstall._iterator.loader_state import LoaderState
 from unstall._iterator.pass_ import Pass
@@ -37,7 +38,7 @@ class ResumedPass:
         self.progress = self._pass.cursor
         self.holds_stateful_workers = self._pass.holds_stateful_workers
         # The state may be from just after the last batch. Only the first `take` shows whether it was.
-        self._may_be_exhausted = self.progress.delivered > 0
+        self._may_be_exhausted = self.progress.delivered > 0 and not _is_for_all_ranks_to_say(saved, settings)
 
     def follow_set_epoch(self) -> None:
         """Give up the saved pass for a whole one, if ``set_epoch`` has named another epoch."""
@@ -57,6 +58,12 @@ class ResumedPass:
                 raise
         self._begin_whole_pass(worker_states=None)
         return self._pass.take()
+
+    def batches_left(self) -> BatchesLeft:
+        return self._pass.batches_left()
+
+    def finish(self, is_empty: bool) -> None:
+        self._pass.finish(is_empty)
 
     def undo_point(self) -> _ResumedUndoPoint:
         return _ResumedUndoPoint(self._pass, self._pass.undo_point(), self._may_be_exhausted)
@@ -83,3 +90,13 @@ class ResumedPass:
         self._pass = Pass(self._state, self._settings, self._transfer, worker_states=worker_states)
         self.progress = self._pass.cursor
         self._may_be_exhausted = False
+
+
+def _is_for_all_ranks_to_say(saved: SavedState, settings: Settings) -> bool:
+    """Whether other ranks may have batches left of the saved pass even if this one has none."""
+    assert saved.position is not None
+    if settings.ends_with_other_ranks:
+        return True
+    if settings.uneven != "allow" or saved.position.dealt or saved.position.ended:
+        return False
+    return saved.position.delivered < (saved.shape.batches or 0)

@@ -1,9 +1,13 @@
-"""The format of a saved state. It is three plain values, so that any checkpoint format can hold it.
+"""The format of a saved state. It is a few plain values, so that any checkpoint format can hold it.
 
 ``torch.distributed.checkpoint`` may take each value from another rank. So all that can differ between ranks is in
 one of them, ``content``: a checksum, a space, and JSON text. Version 1 had the checksum under a key of its own.
+
+Where each rank needs its own state, the same text stands under a fourth key too, such as ``rank_3``. A checkpoint that
+merges the ranks' keys then holds all their states, and each rank reads its own in place of ``content``.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,14 +15,15 @@ import xxhash
 
 from unstall._rng.generators import States
 from unstall._sampling.history import SavedHistory
-from unstall._sampling.position import Position, WorkerStates
-from unstall._transport.messages import WorkerState
+from unstall._sampling.position import Position, SamplerSnapshot, WorkerStates
+from unstall._transport.worker_state import CopyState, ReplayCheck, StreamSnapshot, WorkerState
 from unstall._util import typed_json
 
 _Record = TypeVar("_Record")
 
 _FORMAT = "unstall.DataLoader"
-_VERSION = 2
+_VERSION = 3
+_RANK_KEY = re.compile(r"rank_\d+")
 _MAX_KEYS_SHOWN = 8  # of a foreign state, in the message that refuses it
 
 
@@ -49,6 +54,13 @@ class SavedState(NamedTuple):
     pass_number: int  # with steps_per_epoch, the latest pass that has begun
     steps: int  # with steps_per_epoch, the steps taken in an unfinished epoch
     saved_by: tuple[int, int] | None = None  # since version 2: the rank, and the initial seed of its shuffle
+    # Since version 3. A state is the text of what an object's own ``state_dict`` gave.
+    sampler_state: str | None = None
+    dataset_state: str | None = None  # of the main process's map-style dataset
+    copy_states: tuple[CopyState, ...] = ()  # and of the workers' copies of it
+    copies_of: tuple[int, int] = (0, 0)  # the rank that had those workers, and their number
+    problems: tuple[str, ...] = ()  # why a state is missing, in sentences for the user
+    replicas: int | None = None  # of a ``DistributedSampler``
 
 
 # For each record: the key that each field is saved under. A field may be renamed, but its key must stay. The order of
@@ -64,6 +76,12 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "pass_number": "wrap",
         "steps": "steps",
         "saved_by": "saver",
+        "sampler_state": "sampler_state",
+        "dataset_state": "dataset_state",
+        "copy_states": "copy_states",
+        "copies_of": "copies_of",
+        "problems": "problems",
+        "replicas": "replicas",
     },
     LoaderShape: {
         "iterable": "iterable",
@@ -81,6 +99,8 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "seen": "seen",
         "own_seeds": "own_seeds",
         "groups": "groups",
+        "shuffles": "shuffles",
+        "repeats": "repeats",
     },
     Position: {
         "number": "number",
@@ -96,9 +116,37 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "ended": "ended",
         "waiting": "waiting",
         "order_digest": "proof",
+        "sampler_state": "sampler_state",
+        "sampler_snapshot": "sampler_snapshot",
+        "dealt": "dealt",
+        "is_repeat": "is_repeat",
+        "others_go_on": "others_go_on",
     },
     WorkerStates: {"rank": "rank", "workers": "workers", "base_seed": "base_seed", "turn": "turn", "states": "marks"},
-    WorkerState: {"generators": "generators", "stream": "stream", "problem": "trouble", "stage": "stage"},
+    WorkerState: {
+        "generators": "generators",
+        "stream": "stream",
+        "problem": "trouble",
+        "stage": "stage",
+        "batches": "batches",
+        "errors": "errors",
+        "counters": "counters",
+        "snapshot": "snapshot",
+        "checks": "checks",
+        "collates": "collates",
+        "has_own_state": "has_own_state",
+        "loss": "loss",
+    },
+    StreamSnapshot: {
+        "batches": "batches",
+        "dataset": "dataset",
+        "iterator": "iterator",
+        "generators": "generators",
+        "next_digest": "next_digest",
+    },
+    ReplayCheck: {"batch": "batch", "digest": "digest", "before": "before", "after": "after", "counters": "counters"},
+    SamplerSnapshot: {"read": "read", "sampler": "sampler", "iterator": "iterator", "reader": "reader"},
+    CopyState: {"worker": "worker", "state": "state", "is_stale": "is_stale"},
 }
 # The keys whose value is another record, or None.
 _NESTED_RECORDS: dict[str, type[Any]] = {
@@ -106,18 +154,30 @@ _NESTED_RECORDS: dict[str, type[Any]] = {
     "past": SavedHistory,
     "position": Position,
     "bookmarks": WorkerStates,
+    "snapshot": StreamSnapshot,
+    "sampler_snapshot": SamplerSnapshot,
 }
-# The key whose value is a tuple, with a `WorkerState` or None for each worker.
-_PER_WORKER_KEY = "marks"
+# The keys whose value is a tuple of records. A worker that has no state has None.
+_TUPLES_OF_RECORDS: dict[str, type[Any]] = {"marks": WorkerState, "checks": ReplayCheck, "copy_states": CopyState}
 
 
-def encode_state(saved: SavedState) -> dict[str, Any]:
-    """Build the dict that ``state_dict()`` returns."""
+def encode_state(saved: SavedState, rank: int | None = None) -> dict[str, Any]:
+    """Build the dict that ``state_dict()`` returns. With a `rank`, it has that rank's key too."""
     text = typed_json.write(_to_keys(saved))
-    return {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
+    state: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
+    if rank is not None:
+        state[f"rank_{rank}"] = state["content"]
+    return state
 
 
-def decode_state(state: Any) -> SavedState:
+def rank_keys_in(state: Mapping[Any, Any]) -> list[str]:
+    """Return the keys that hold one rank's state each. Any other mapping than a loader's state has none."""
+    if not _equals(state.get("format"), _FORMAT):
+        return []
+    return [key for key in state if isinstance(key, str) and _RANK_KEY.fullmatch(key)]
+
+
+def decode_state(state: Any, rank: int = 0) -> SavedState:
     """Read a state dict of this version or an earlier one. Keys that a trainer has added to it are ignored.
 
     Raises:
@@ -131,7 +191,7 @@ def decode_state(state: Any) -> SavedState:
             f"This state has version {version}, from a newer unstall. This one reads up to version {_VERSION}: upgrade."
         )
     try:
-        return _from_keys(SavedState, typed_json.read(_verified_text(state)))
+        return _from_keys(SavedState, typed_json.read(_verified_text(state, rank)))
     except (ValueError, TypeError, LookupError):
         raise ValueError(
             "This DataLoader state is damaged: a part is missing, or has changed since it was saved."
@@ -144,12 +204,12 @@ def _describe(foreign_state: Any) -> str:
     return f"it is a {type(foreign_state).__name__}"
 
 
-def _verified_text(state: Mapping[str, Any]) -> str:
+def _verified_text(state: Mapping[str, Any], rank: int) -> str:
     """Return a state's JSON text if it matches its checksum. The caller supplies the message for any error."""
-    content = state["content"]
+    content = state.get(f"rank_{rank}", state["content"])
     if type(content) is not str:
         raise TypeError
-    if _equals(state["version"], _VERSION):
+    if _equals(state["version"], _VERSION) or _equals(state["version"], 2):
         checksum, _, text = content.partition(" ")
     elif _equals(state["version"], 1):
         text = content
@@ -185,8 +245,8 @@ def _from_keys(record: type[_Record], saved: Mapping[str, Any]) -> _Record:
     field_of = {key: field for field, key in _KEYS[record].items()}
     fields = {}
     for key, value in dict(saved).items():
-        if key == _PER_WORKER_KEY:
-            value = tuple(_from_keys_or_none(WorkerState, state) for state in value)
+        if key in _TUPLES_OF_RECORDS:
+            value = tuple(_from_keys_or_none(_TUPLES_OF_RECORDS[key], item) for item in value)
         elif key in _NESTED_RECORDS:
             value = _from_keys_or_none(_NESTED_RECORDS[key], value)
         fields[field_of[key]] = value

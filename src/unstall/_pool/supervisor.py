@@ -4,16 +4,17 @@ import logging
 import math
 import signal
 import time
-import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
 from unstall._doctor.recording.events import Events
-from unstall._errors import name_exit
+from unstall._errors import name_exit, warn_user
 from unstall._pool.base import Pool, startup_hint
 from unstall._pool.crashes import CrashTracker, describe_position
+from unstall._pool.replay_watch import REPLAY_POLL_SECONDS, ReplayWatch
+from unstall._pool.stream_tracker import StreamTracker
 from unstall._system.causes import suspected_limits
 from unstall._transport.messages import Done, Exited, ReadStream, Retire, Retry, Started, Task, WorkerConfig
 from unstall._transport.status import Activity, TaskPosition
@@ -47,7 +48,11 @@ class Wait:
         self.timeout = timeout
         self.awaited = awaited
         self.clock = clock
-        self.deadline = clock() + (timeout or LONG_WAIT_SECONDS)
+        self.restart()
+
+    def restart(self) -> None:
+        """Count the timeout from now."""
+        self.deadline = self.clock() + (self.timeout or LONG_WAIT_SECONDS)
 
 
 class _Renewal(NamedTuple):
@@ -66,8 +71,16 @@ class Supervisor:
     """
 
     def __init__(
-        self, pool: Pool, config: WorkerConfig, events: Events, *, forked: bool, replaces_dead_workers: bool
+        self,
+        pool: Pool,
+        config: WorkerConfig,
+        events: Events,
+        *,
+        forked: bool,
+        replaces_dead_workers: bool,
+        streams: StreamTracker | None = None,
     ) -> None:
+        """`streams` is given for the workers of an iterable dataset, and decides whether those can be replaced."""
         self.workers = config.workers
         self.closed = False
         self.starting = set(range(config.workers))  # the workers that have not yet said `Started`
@@ -86,6 +99,8 @@ class Supervisor:
         self._events = events
         self._forked = forked
         self._replaces_dead_workers = replaces_dead_workers
+        self._streams = streams
+        self._replay_watch = ReplayWatch(pool, is_shown=streams is not None and config.rank == 0)
         self._tasks: dict[int, Task] = {}  # the unanswered ones, by id
         self._owners: dict[int, int] = {}  # by the id of such a task, the worker in whose own queue it was put
         self._renewals: dict[int, deque[_Renewal]] = {}  # by worker. It has been told to retire for the first of them
@@ -111,6 +126,10 @@ class Supervisor:
 
     def _submit_to(self, worker: int, task: Task) -> None:
         self._owners[task.id] = worker
+        if self._streams is not None and isinstance(task, ReadStream):
+            task = self._streams.address(task, worker)
+            if task.resume_from is not None:
+                self._replay_watch.add(task.id, worker, task.resume_from.batches_to_replay)
         self._pool.submit(task, worker, False)
 
     def queued_workers(self) -> Iterable[int]:
@@ -127,6 +146,23 @@ class Supervisor:
             self._pool.submit(Retire(), worker, False)
         self._renewals[worker].append(_Renewal(base_seed, [], may_share))
         self._renew_if_idle(worker)
+
+    def begin_with_clean_workers(self, base_seed: int) -> bool:
+        """Take up a stream's workers that were all renewed ahead of this pass. Returns False if one has ended since."""
+        assert self._streams is not None
+        if self.closed:
+            return False
+        self.stop_after(None)
+        for reply in self._pool.collect(0.0):
+            if not isinstance(reply, Exited) or reply.pid not in self._retired_pids:
+                return False
+            self._retired_pids.remove(reply.pid)
+        self._streams.forget()
+        self.base_seed = base_seed
+        self.worker_states = [None] * self.workers
+        self.has_served_pass = False
+        self._requested_at = dict.fromkeys(range(self.workers), time.time())
+        return True
 
     def is_renewing(self, worker: int) -> bool:
         """Whether a worker has been told to retire, and has not ended yet."""
@@ -170,8 +206,13 @@ class Supervisor:
         else:
             if not self._tasks and not self.starting and not self._renewals:
                 raise RuntimeError(_describe_deadlock(wait))
+            max_seconds = math.inf
+            if self._replay_watch.is_active:
+                max_seconds = REPLAY_POLL_SECONDS
+                if self._replay_watch.has_advanced():
+                    wait.restart()
             seconds_left = wait.deadline - wait.clock()
-            replies = self._pool.collect(max(0.0, seconds_left))
+            replies = self._pool.collect(min(max_seconds, max(0.0, seconds_left)))
             if not replies and seconds_left <= 0:
                 self._on_deadline(wait)
 
@@ -182,8 +223,10 @@ class Supervisor:
             elif isinstance(reply, Exited):
                 self._on_exit(reply)
             else:
-                del self._tasks[reply.id]
+                task = self._tasks.pop(reply.id)
                 owner = self._owners.pop(reply.id, None)
+                if isinstance(task, ReadStream):
+                    reply = self._with_whole_state(task, owner, reply)
                 if owner is not None:
                     self._crash_tracker.forget(reply.id)
                     self._renew_if_idle(owner)
@@ -193,12 +236,21 @@ class Supervisor:
                 answers.append(reply)
 
         while self._pending_warnings:
-            warnings.warn(self._pending_warnings.pop(0), stacklevel=2)
+            warn_user(self._pending_warnings.pop(0))
         return answers
+
+    def _with_whole_state(self, task: ReadStream, worker: int | None, reply: Done | Retry) -> Done:
+        assert self._streams is not None
+        assert worker is not None
+        assert isinstance(reply, Done)
+        assert reply.stream_news is not None
+        self._replay_watch.on_answer(task.id)
+        return reply._replace(worker_state=self._streams.on_answer(task, worker, reply.stream_news))
 
     def close(self) -> None:
         """Stop the workers, and then release the slots that they might have written to."""
         self.closed = True
+        self._replay_watch.close()
         self._pool.close()
         self.slots.clear()
 
@@ -280,7 +332,7 @@ class Supervisor:
             cause = f"{cause}.{limits.removesuffix('.')}"
         self._raise_unless_replaceable(worker, message)
 
-        poisoned = self._crash_tracker.record_death(positions, self._tasks, cause)
+        poisoned = self._crash_tracker.record_death(positions, self._tasks, cause) if self._streams is None else {}
         if poisoned:
             self._deaths_without_progress = 0
         self._start_worker(worker, self._base_seeds.get(worker, self.base_seed))
@@ -290,7 +342,11 @@ class Supervisor:
         self._pending_warnings.append(f"{message} It has been replaced, and its work is done again.")
 
     def _raise_unless_replaceable(self, worker: int, message: str) -> None:
-        if not self._replaces_dead_workers:
+        if self._streams is not None:
+            why_not = self._streams.on_death(worker)
+            if why_not is not None:
+                raise RuntimeError(message + why_not)
+        elif not self._replaces_dead_workers:
             raise RuntimeError(message)
         if self._failed_starts[worker] >= _MAX_FAILED_STARTS:
             raise RuntimeError(f"{message} That has happened {_MAX_FAILED_STARTS} times in a row.")
@@ -305,7 +361,9 @@ class Supervisor:
 
     def _send_again(self, task: Task, worker: int, poisoned: dict[TaskPosition, str]) -> None:
         """Give a lost task to the new worker, with every position in it that is known to be poisoned."""
-        assert not isinstance(task, ReadStream)
+        if isinstance(task, ReadStream):
+            self._submit_to(worker, task)
+            return
         assert task.header is not None
         errors = dict(task.header.poisoned or {})
         for position, error in poisoned.items():

@@ -15,14 +15,18 @@ from torch.utils.data import BatchSampler
 
 from unstall import _torch
 from unstall._config.settings import Settings
+from unstall._ranks.exchange import value_of_first_rank
 from unstall._rng.generators import States, get_states, set_states, untouched
-from unstall._sampling import samplers
+from unstall._sampling import distributed, sampler_state, samplers
+from unstall._sampling.adapters import adapter_for
 from unstall._sampling.history import PassHistory, PassIdentity
-from unstall._sampling.order_digest import digest_order, warn_if_order_differs
-from unstall._sampling.position import Position, WorkerStates
+from unstall._sampling.order_digest import digest_order, does_order_differ, rank_in_digests, warn_if_order_differs
+from unstall._sampling.position import Position, SamplerSnapshot, WorkerStates
 from unstall._sampling.reader import BatchRequest, SamplerReader
 from unstall._sampling.shuffle import DrawnOrder, open_sampler
+from unstall._sampling.shuffle_signature import noting_draws, signature_of_sampler, signature_of_stream
 from unstall._transport.messages import BatchSpec
+from unstall._util import typed_json
 
 _WIDE_REPLACEMENTS = 1024  # keys from before the batch, and as many from after it
 
@@ -49,8 +53,12 @@ class SamplerCursor:
         clock: SamplerTiming,
         steps_left: int | None,
         resumed: Position | None = None,
+        repeats: "SamplerCursor | None" = None,
     ) -> None:
-        """Begin a new pass, or take up the one that was saved at `resumed`, which draws nothing."""
+        """Begin a new pass, or take up the one that was saved at `resumed`, which draws nothing.
+
+        `repeats` is the pass before, if this one only fills its epoch. The other ranks then begin none.
+        """
         self.settings = settings
         self.resumed = resumed
         self.steps_left = steps_left  # until the epoch ends, if that is not when the pass does
@@ -63,6 +71,8 @@ class SamplerCursor:
         self.worker_states: Callable[[int], WorkerStates] | None = None
         self.bad: list[tuple[Any, Exception]] = []  # samples left out of delivered batches, until they are counted
         self.stored_seeds = history.stored
+        self.copy_states = history.copy_states
+        self.dealt = 0 if resumed is None else resumed.dealt  # see `Position`
         self._history = history
         self._timing = clock
         self._identity: PassIdentity | None = None
@@ -77,9 +87,17 @@ class SamplerCursor:
         self._states_at_iter: States | None = None
         self.states_at_first_read: States | None = None
         self.shuffle_seed: int | None = None
+        self._sampler_state: str | None = None
+
+        # These serve only a sampler of a type that is not known.
+        self._is_known = settings.iterable or adapter_for(settings.index_sampler, settings.batched) is not None
+        self._recorder: sampler_state.SamplerRecorder | None = None
+        self._has_loaded_sampler = history.has_loaded_sampler
+        self._first_draws: list[object] = []  # see `noting_draws`
+        history.has_loaded_sampler = False
 
         if resumed is None:
-            self._begin_new_pass()
+            self._begin_new_pass(repeats)
         else:
             self.number = resumed.number
             self.delivered = resumed.delivered
@@ -87,11 +105,18 @@ class SamplerCursor:
             self.base_seed = resumed.base_seed
             self.drawn_seed = resumed.drawn_seed
             self.pipe_seed = resumed.pipe_seed
+        self.common_number = self.number - history.repeats  # ranks that repeat their data begin more passes
 
-    def _begin_new_pass(self) -> None:
+    def _begin_new_pass(self, repeats: "SamplerCursor | None") -> None:
         """Do what torch's iterator does as it is made, in its order: pipe seed, ``iter(sampler)``, base seed."""
         settings = self.settings
-        self.pipe_seed = self._draw_pipe_seed() if settings.iterable else None
+        if not settings.persistent:  # its workers start from the main process's dataset
+            self.copy_states.restore(())
+        if repeats is not None:
+            self._history.repeats += 1
+            self.pipe_seed = repeats.pipe_seed
+        else:
+            self.pipe_seed = self._draw_pipe_seed() if settings.iterable else None
         self.epochs = samplers.epochs_of(settings.set_epoch_target)
         draws_base_seed = self._history.will_draw_base_seed(settings)
         iterator = self._open_sampler() if draws_base_seed else None
@@ -102,18 +127,32 @@ class SamplerCursor:
             self._early_iterator = iterator
         elif draws_base_seed and self.pipe_seed is not None:
             # With workers, torch throws away that first iterator, and a DataPipe's second seed.
-            self._draw_pipe_seed()
+            _torch.draw_seed(settings.generator)
 
     def _draw_pipe_seed(self) -> int | None:
         settings = self.settings
-        return _torch.draw_pipe_seed(settings.dataset, settings.generator, settings.topology.world_size)
+        seed = _torch.draw_pipe_seed(settings.dataset, settings.generator)
+        if seed is None or settings.topology.world_size == 1:
+            return seed
+        return value_of_first_rank(settings.process_group, seed, "give the DataPipe's seed")
 
     def _open_sampler(self) -> Iterator[Any]:
-        sampler = self.settings.index_sampler
+        settings = self.settings
+        sampler = settings.index_sampler
         if type(sampler) is not BatchSampler:  # which does nothing until it is read
             self._states_at_iter = get_states(self._generators)
         self.drawn_order = DrawnOrder()
-        return open_sampler(sampler, self.drawn_order.record)
+        if self._is_known:
+            return open_sampler(sampler, self.drawn_order.record)
+        self._sampler_state = sampler_state.state_between_passes(settings)
+        self._first_draws = []
+        with noting_draws(self._first_draws):
+            return open_sampler(sampler, open_own=self._new_recorder(self._has_loaded_sampler).open)
+
+    def _new_recorder(self, retries_if_empty: bool) -> sampler_state.SamplerRecorder:
+        schedule = self._history.sampler_snapshots(self.settings)
+        self._recorder = sampler_state.SamplerRecorder(self.settings, schedule, retries_if_empty)
+        return self._recorder
 
     def start(self) -> None:
         """Open or replay the sampler, and read as many batches ahead as torch would before its first delivery."""
@@ -131,16 +170,23 @@ class SamplerCursor:
         self._epochs_after_start = samplers.epochs_of(settings.set_epoch_target)
 
     def _read(self) -> BatchRequest | None:
-        if self.states_at_first_read is None:
+        is_first = self.states_at_first_read is None
+        if is_first:
             self.states_at_first_read = get_states(self._generators)
         start = perf_counter()
-        request = self.reader.read()
+        if is_first and not self._is_known:
+            with noting_draws(self._first_draws):
+                request = self.reader.read()
+        else:
+            request = self.reader.read()
         self._timing.sampler_seconds += perf_counter() - start
         if request is None:
             self.ended = True
         else:
             self.window.append(request)
         self.reader.confirm()
+        if request is not None and self._recorder is not None and self._recorder.has_state:
+            self._recorder.after_read(self.reader, self.window[0].number)
         return request
 
     def advance(self) -> BatchRequest | None:
@@ -171,6 +217,34 @@ class SamplerCursor:
     def finished(self) -> bool:
         """True once every batch of the pass has been read and delivered."""
         return self.ended and not self.window
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the user has had a batch of this pass, perhaps on other ranks."""
+        return self.delivered > 0 or self.dealt > 0
+
+    def batches_in_pass(self) -> int | None:
+        """Return how many batches the pass has in all, if the sampler's length is known to be right."""
+        if self.settings.iterable or not self._is_known:
+            return None
+        if self.dealt:
+            return distributed.batches_in_rest(self.settings, self.dealt)
+        return distributed.batches_in_pass(self.settings)
+
+    def log_shuffle(self) -> None:
+        """Add this pass to the history's log of shuffles, once its first batch has been delivered."""
+        settings = self.settings
+        if settings.resume == "never":
+            return
+        if settings.iterable:
+            assert self.worker_states is not None
+            signature = signature_of_stream(self.worker_states(self.delivered), samplers.epochs_of(settings.dataset))
+        else:
+            signature = signature_of_sampler(
+                settings, self.states_at_first_read, self._first_draws, self.epochs, self.reader.first_keys
+            )
+        if signature is not None:
+            self._history.shuffles.add(*signature)
 
     def identity(self) -> PassIdentity:
         """Return what this pass's seeds are made from. It depends on the first batch, which must have been read."""
@@ -263,6 +337,10 @@ class SamplerCursor:
 
     def position(self) -> Position:
         """Return what another cursor needs, as `resumed`, to go on from here."""
+        snapshot = None
+        if self._recorder is not None:
+            first_undelivered = self.window[0].number if self.window else self.reader.count
+            snapshot = self._recorder.snapshot_for(first_undelivered, self.reader.count)
         return Position(
             number=self.number,
             delivered=self.delivered,
@@ -277,6 +355,9 @@ class SamplerCursor:
             ended=self.ended,
             waiting=tuple(request.number for request in self.window if request.error is None),
             order_digest=digest_order(self.settings, self.reader),
+            sampler_state=self._sampler_state,
+            sampler_snapshot=snapshot,
+            dealt=self.dealt,
         )
 
     def _replay(self, saved: Position) -> None:
@@ -285,18 +366,48 @@ class SamplerCursor:
         self._states_at_iter = saved.states_at_iter
         self.states_at_first_read = saved.states_at_first_read
         self.shuffle_seed = saved.shuffle_seed
-        sampler: Iterable[Any] = settings.index_sampler
-        if saved.shuffle_seed is not None:
-            sampler = samplers.copy_sampler(settings, torch.Generator().manual_seed(saved.shuffle_seed))
+        self._sampler_state = saved.sampler_state
+        # A sampler's state may not hold its position, so the start of the pass is tried too. If neither gives the saved
+        # order, the state is the more likely to leave out only what has been delivered.
+        snapshot = saved.sampler_snapshot
+        can_check = saved.order_digest is not None and saved.order_digest[0] == rank_in_digests(settings)
+        has_snapshot = snapshot is not None and can_check and settings.resume == "state"
+        for start in (snapshot, None, snapshot) if has_snapshot else (None,):
+            self._replay_from(saved, start)
+            if not does_order_differ(saved.order_digest, digest_order(settings, self.reader)):
+                break
+        warn_if_order_differs(saved, digest_order(settings, self.reader))
+
+    def _replay_from(self, saved: Position, snapshot: SamplerSnapshot | None) -> None:
+        settings = self.settings
+        self.window.clear()
+        self.ended = False
         samplers.restore_epochs(settings.index_sampler, saved.epochs)
+        if snapshot is None:
+            sampler_state.restore_between_passes(settings, saved.sampler_state)
         with untouched(self._generators):
             set_states(self._generators, saved.states_at_iter or {})
             self.drawn_order = DrawnOrder()
-            self.reader = SamplerReader(open_sampler(sampler, self.drawn_order.record), settings)
+            self.reader = self._open_saved(saved, snapshot)
             set_states(self._generators, saved.states_at_first_read or {})
             self._read_up_to(saved)
         self.reader.confirm()
-        warn_if_order_differs(saved.order_digest, digest_order(settings, self.reader))
+
+    def _open_saved(self, saved: Position, snapshot: SamplerSnapshot | None) -> SamplerReader:
+        settings = self.settings
+        if saved.dealt:  # the offset keeps the seeds apart from those of the samples that have been dealt
+            rest = iter(distributed.rest_of_pass(settings, saved.dealt))
+            return SamplerReader(rest, settings, start=(0, saved.dealt, None, None), is_whole_order=False)
+        sampler: Iterable[Any] = settings.index_sampler
+        if saved.shuffle_seed is not None:
+            sampler = samplers.copy_sampler(settings, torch.Generator().manual_seed(saved.shuffle_seed))
+        if self._is_known:
+            return SamplerReader(open_sampler(sampler, self.drawn_order.record), settings)
+        recorder = self._new_recorder(retries_if_empty=snapshot is None and saved.sampler_state is not None)
+        if snapshot is None:
+            return SamplerReader(open_sampler(sampler, open_own=recorder.open), settings)
+        recorder.go_on_from(snapshot)
+        return SamplerReader(open_sampler(sampler, open_own=recorder.open), settings, typed_json.read(snapshot.reader))
 
     def _read_up_to(self, saved: Position) -> None:
         """Read as often as the saved pass had, and keep in the window the batches that it had not delivered."""

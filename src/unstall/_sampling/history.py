@@ -11,7 +11,10 @@ import torch
 from unstall import _torch
 from unstall._config.settings import Settings
 from unstall._rng.seeds import Groups, PassInfo, as_base_seed, mix
+from unstall._sampling.copy_states import CopyStateLog
+from unstall._sampling.shuffle_log import ShuffleLog
 from unstall._sampling.stored_seeds import StoredSeeds
+from unstall._util.budget import SnapshotSchedule
 
 # How many passes are remembered so that a repeat is recognised, and how many of the latest go into a saved state.
 _REMEMBERED_PASSES = 4096
@@ -35,6 +38,9 @@ class SavedHistory(NamedTuple):
     # Since version 2:
     own_seeds: tuple[int, ...] = ()
     groups: Groups = ()
+    # Since version 3:
+    shuffles: tuple[int, ...] = ()
+    repeats: int = 0
 
 
 class PassHistory:
@@ -47,7 +53,12 @@ class PassHistory:
 
     def __init__(self) -> None:
         self.count = 0  # of the passes that have begun
+        self.repeats = 0  # how many of those only filled an epoch, for uneven="repeat"
         self.stored = StoredSeeds()
+        self.shuffles = ShuffleLog()
+        self.copy_states = CopyStateLog()
+        self.has_loaded_sampler = False  # it has been given a state from between passes, and no pass has begun since
+        self._sampler_snapshots = SnapshotSchedule(None)
         self.kept_seed: int | None = None  # persistent_workers=True draws one base seed for all passes
         self.epoch_step = 1  # by how much set_epoch is expected to advance
         self.shuffle_seed = 0  # of the latest `permutation`
@@ -72,9 +83,11 @@ class PassHistory:
             seen=tuple((signature, *self._seen[signature]) for signature in reversed(newest_first)),
             own_seeds=self.stored.own_seeds,
             groups=self.stored.groups,
+            shuffles=self.shuffles.saved(),
+            repeats=self.repeats,
         )
 
-    def restore(self, saved_history: SavedHistory, settings: Settings) -> None:
+    def restore(self, saved_history: SavedHistory, settings: Settings, is_loaded: bool = False) -> None:
         """Go back to a saved history. Its kept seed applies only if this loader's workers are persistent too."""
         self.count = saved_history.passes
         self._first_seed = saved_history.first_seed
@@ -82,6 +95,13 @@ class PassHistory:
         self.kept_seed = saved_history.kept_seed if settings.persistent else None
         self._seen = {signature: PassIdentity(number, epochs) for signature, number, epochs in saved_history.seen}
         self.stored.restore(saved_history.own_seeds, saved_history.groups)
+        self.shuffles.restore(saved_history.shuffles, warns=is_loaded)
+        self.repeats = saved_history.repeats
+
+    def sampler_snapshots(self, settings: Settings) -> SnapshotSchedule:
+        """Return when to take the sampler's own state. Its cost is spread over all passes."""
+        self._sampler_snapshots.every = settings.snapshot_every
+        return self._sampler_snapshots
 
     def will_draw_base_seed(self, settings: Settings) -> bool:
         """Return whether the next `begin` draws from a generator, as torch does unless its workers persist."""
@@ -109,6 +129,7 @@ class PassHistory:
         """Draw and return the order that a default ``RandomSampler`` would. No default device may be in force."""
         seed: Any = self._seed_tensor.random_().item()
         self.shuffle_seed = seed
+        self.shuffles.add(seed, "generator")
         return torch.randperm(count, generator=self._shuffle_generator.manual_seed(seed), out=out)
 
     def pass_info(self, identity: PassIdentity, ranks: tuple[int, int], by_index: bool) -> PassInfo:

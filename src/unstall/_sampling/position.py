@@ -3,10 +3,19 @@
 from typing import NamedTuple
 
 from unstall._rng.generators import States
-from unstall._transport.messages import WorkerState
+from unstall._transport.worker_state import WorkerState
 
 # A rank, and a hash of what decided the sampler's order there. See `order_digest`.
 OrderDigest = tuple[int, int]
+
+
+class SamplerSnapshot(NamedTuple):
+    """What a sampler's own ``state_dict`` methods gave in mid-pass, as text. It is part of the saved state."""
+
+    read: int  # how many batches the sampler had given
+    sampler: str | None
+    iterator: str | None
+    reader: str  # the `SamplerReader`'s progress
 
 
 class Position(NamedTuple):
@@ -26,6 +35,22 @@ class Position(NamedTuple):
     ended: bool = False  # it has raised StopIteration
     waiting: tuple[int, ...] = ()  # the numbers of the batches that were read and not delivered
     order_digest: OrderDigest | None = None
+    # Since version 3:
+    sampler_state: str | None = None  # its own, from before the pass
+    sampler_snapshot: SamplerSnapshot | None = None
+    # How many samples all ranks had had when the rest of the pass was dealt out anew. The counts above begin there.
+    dealt: int = 0
+    is_repeat: bool = False  # with uneven="repeat": the rank's own data has ended, and this pass fills the epoch
+    others_go_on: bool = False  # the ranks have yet to agree that the epoch is over
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the user has had a batch of this pass."""
+        return self.delivered > 0 or self.dealt > 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended and not self.waiting and not self.others_go_on
 
 
 class WorkerStates(NamedTuple):

@@ -46,6 +46,8 @@ class PassOrigin:
         self.shares_generator = False  # whether each pass's base seed is drawn from it too
         self.is_long = False  # if so, no pass after it is predicted
 
+        if cursor.dealt:  # the rest of a pass that was dealt out anew is not what the sampler gives
+            self._adapter = None
         if self._adapter is None:
             return
         self.indices = self._adapter.shuffled_indices()

@@ -10,12 +10,13 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._rng.seeds import mix
+from unstall._sampling import distributed
 from unstall._transport.messages import BatchSpec
 
 _REMEMBERED_BATCHES = 64  # bad samples are replaced from these
 
 # A reader's count, offset, first keys and last keys. It is a plain tuple because one is made for each batch.
-_Progress = tuple[int, int, Any, Any]
+ReaderProgress = tuple[int, int, Any, Any]
 
 
 class BatchRequest:
@@ -63,15 +64,22 @@ class SamplerReader:
     unconfirmed until `confirm`, and `recover` can tell whether indices were lost.
     """
 
-    def __init__(self, source: Iterator[Any], settings: Settings) -> None:
-        self.count = 0  # of the batches that have been read
-        self.first_keys: Any = None
-        self.last_keys: Any = None
+    def __init__(
+        self,
+        source: Iterator[Any],
+        settings: Settings,
+        start: ReaderProgress = (0, 0, None, None),
+        is_whole_order: bool = True,
+    ) -> None:
+        """`start` is where the source stands. Without `is_whole_order`, it gives what is left of a pass, unpadded."""
+        # The batches and the samples that have been read, and the keys of the first and the last batch.
+        self.count, self._offset, self.first_keys, self.last_keys = start
+        if is_whole_order and distributed.padded_samples(settings):
+            source = distributed.without_padding(source, settings, self._offset)
         self.is_lost = False  # an interruption has cost indices
         self._source = source
         self._batched = settings.batched
-        self._offset = 0
-        self._unconfirmed: _Progress | None = None  # from before a reading whose result may not have been stored
+        self._unconfirmed: ReaderProgress | None = None  # from before a reading whose result may not have been stored
         self._peeked: deque[Any] = deque()  # keys, and perhaps at the end what the sampler raised
         self._earlier: deque[list[Any]] | None = None
         if settings.on_error != "raise":
@@ -79,7 +87,7 @@ class SamplerReader:
 
     def read(self) -> BatchRequest | None:
         """Return the next batch, or None at the end. Call `confirm` once the result is stored."""
-        self._unconfirmed = self._progress()
+        self._unconfirmed = self.progress()
         try:
             keys = self._peeked.popleft() if self._peeked else self._next_keys()
             if isinstance(keys, Exception):
@@ -117,7 +125,7 @@ class SamplerReader:
         """Yield the keys of the batches that `read` will give. The sampler is read only as far as these are."""
         for position in itertools.count():
             if position == len(self._peeked):
-                self._unconfirmed = self._progress()
+                self._unconfirmed = self.progress()
                 try:
                     self._peeked.append(self._next_keys())
                 except Exception as error:  # StopIteration too. `read` raises it in its turn
@@ -127,11 +135,16 @@ class SamplerReader:
                 return
             yield self._peeked[position]
 
+    @property
+    def has_peeked(self) -> bool:
+        """Whether the sampler has given more batches than have been read."""
+        return bool(self._peeked)
+
     def as_list(self, keys: Any) -> list[Any]:
         """Return a batch's keys as a new list of indices, with or without batching."""
         return list(keys) if self._batched else [keys]
 
-    def _progress(self) -> _Progress:
+    def progress(self) -> ReaderProgress:
         return self.count, self._offset, self.first_keys, self.last_keys
 
     def _next_keys(self) -> Any:

@@ -55,6 +55,7 @@ class DrawnOrder:
 
 
 _GetOrder = Callable[[Callable[[], _Order], torch.Generator], _Order]
+_Open = Callable[[Iterable[Any]], Iterator[Any]]
 
 
 def draw_anew(draw: Callable[[], _Order], _generator: torch.Generator) -> _Order:
@@ -63,16 +64,17 @@ def draw_anew(draw: Callable[[], _Order], _generator: torch.Generator) -> _Order
 
 
 def open_sampler(
-    sampler: Iterable[Any], get_order: _GetOrder = draw_anew, is_generator_kept: bool = True
+    sampler: Iterable[Any], get_order: _GetOrder = draw_anew, is_generator_kept: bool = True, open_own: _Open = iter
 ) -> Iterator[Any]:
     """Like ``iter(sampler)``: it gives the same batches, and makes the same draws at the same moments.
 
     `get_order` may be the `record` or the `reuse` of a `DrawnOrder`. Without `is_generator_kept`, nothing will use the
-    sampler's generator after this pass, so a draw that only moves it is left out.
+    sampler's generator after this pass, so a draw that only moves it is left out. `open_own` stands for ``iter``
+    where a sampler's own iterator is read: that of `sampler`, or of the one inside torch's ``BatchSampler``.
     """
     if type(sampler) is BatchSampler:
-        return _batches_of(sampler, get_order, is_generator_kept)
-    return iter(sampler)
+        return _batches_of(sampler, get_order, is_generator_kept, open_own)
+    return open_own(sampler)
 
 
 def has_default_order(batching: Any) -> bool:
@@ -99,7 +101,7 @@ def _are_unpatched(*methods: Any) -> bool:
     return all(getattr(method, "__globals__", {}).get("__name__") in _TORCH_MODULES for method in methods)
 
 
-def _batches_of(batching: Any, get_order: _GetOrder, is_generator_kept: bool) -> Iterator[list[Any]]:
+def _batches_of(batching: Any, get_order: _GetOrder, is_generator_kept: bool, open_own: _Open) -> Iterator[list[Any]]:
     """Yield the batches of a ``BatchSampler``. Like torch's, it looks at the sampler only when it is first read."""
     sampler = batching.sampler
     kind = type(sampler)
@@ -112,7 +114,7 @@ def _batches_of(batching: Any, get_order: _GetOrder, is_generator_kept: bool) ->
     elif kind is DistributedSampler and _runs_torchs_code(sampler) and _fits_its_dataset(sampler):
         yield from _distributed_batches(batching, get_order)
     else:
-        yield from _batches_index_by_index(batching)
+        yield from _batches_index_by_index(batching, open_own)
 
 
 def _shuffled_batches(batching: Any, get_order: _GetOrder, is_generator_kept: bool) -> Iterator[list[int]]:
@@ -196,12 +198,12 @@ def _cut(order: _Order, batching: Any) -> Iterator[list[int]]:
         yield order[start : start + batch_size].tolist()
 
 
-def _batches_index_by_index(batching: Any) -> Iterator[list[Any]]:
+def _batches_index_by_index(batching: Any, open_own: _Open) -> Iterator[list[Any]]:
     """Like ``iter(batching)``, which would call ``iter()`` on the sampler's iterator again, and so may rewind it."""
     if not _are_unpatched(BatchSampler.__iter__):
         yield from batching
         return
-    indices = iter(batching.sampler)
+    indices = open_own(batching.sampler)
     batch_size = batching.batch_size
     batch = next_items(indices, batch_size)
     while len(batch) == batch_size:

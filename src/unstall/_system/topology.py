@@ -1,7 +1,7 @@
 """Where this process stands among the ranks of a distributed run."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,10 @@ class Topology(NamedTuple):
     world_size: int = 1
 
 
-def current_topology() -> Topology:
-    """The topology of the default process group, or of a single process if there is none."""
+def current_topology(group: Any = None) -> Topology:
+    """The topology of a process group. Without one, that of the default group, or else of a single process."""
+    if group is not None:
+        return Topology(group.rank(), group.size())
     if dist.is_available() and dist.is_initialized():
         return Topology(dist.get_rank(), dist.get_world_size())
     return Topology()

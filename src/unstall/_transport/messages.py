@@ -10,14 +10,18 @@ A *key* is what the sampler gives for one sample, which is usually an index. An 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from unstall._config.settings import OnError
+from unstall._config.settings import OnError, StreamOptions
 from unstall._rng.seeds import Groups, PassInfo, TieUse
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.image_cache import ImageCache
 from unstall._transport.memory import Block
+from unstall._transport.worker_state import CopyState, WorkerState
 
 # What a worker starts with
+
+# A base seed for a stream's worker that is started before its pass. It sets itself up once its first task has come.
+SEED_FROM_TASK = -1
 
 
 class UserObjects(NamedTuple):
@@ -27,41 +31,6 @@ class UserObjects(NamedTuple):
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], None] | None
     image_cache: ImageCache | None = None
-
-
-class WorkerState(NamedTuple):
-    """Where one copy of the dataset stands, so that a new copy can go on from there.
-
-    In torch's mode a worker sends one with every batch. It is part of the loader's saved state, so the values of
-    `stage` are a stored format.
-    """
-
-    # The states of the random generators, as text; or None if they are as in this worker's previous state. For an
-    # iterable dataset they are those from the start of the pass, so that a shuffle made there is made again.
-    generators: str | None = None
-    # An iterable dataset's own ``state_dict()``, as text.
-    stream: str | None = None
-    # Why an iterable dataset has no such state, in words for the user.
-    problem: str | None = None
-    # "going": the pass is under way. "spent": this copy has given its last item of the pass.
-    # "earlier": the state is from a pass that has ended. "unread": it is from before the first pass.
-    stage: Literal["going", "spent", "earlier", "unread"] = "going"
-
-    def after(self, last: "WorkerState | None") -> "WorkerState":
-        """This state, completed with the generators of the same worker's `last` one if it has none itself."""
-        if self.generators is None and last is not None:
-            return self._replace(generators=last.generators)
-        return self
-
-    def carried_over(self) -> "WorkerState":
-        """This state as the next pass is to see it, for a copy of the dataset that lives on into that pass.
-
-        A position in the middle of the old pass is dropped.
-        """
-        if self.stage == "unread":
-            return self
-        stream = None if self.stage == "going" else self.stream
-        return self._replace(stage="earlier", stream=stream, problem=None)
 
 
 class FirstDraws(NamedTuple):
@@ -88,9 +57,8 @@ class WorkerConfig(NamedTuple):
     iterable: bool
     # Whether samples are gathered into batches. If not, ``collate_fn`` gets them one at a time.
     batched: bool
-    # The loader's arguments of these names. A worker needs them to batch the items of an iterable dataset.
-    batch_size: int | None
-    drop_last: bool
+    # How an iterable dataset is read, and how often any dataset's own state is taken.
+    stream_options: StreamOptions
     # Whether each sample gets its own seed. If not, this is torch's mode.
     seeds_each_sample: bool
     # Whether a worker checks its copy of the dataset at each new `TaskHeader.attempt`, and refuses it after a change.
@@ -113,12 +81,16 @@ class WorkerConfig(NamedTuple):
     fuse: bool = True
     # The block that holds every worker's `WorkerStatus`. Without one, a worker keeps its status in private memory.
     status: Block | None = None
-    # As in torch: a worker starts with this seed plus its id.
+    # As in torch: a worker starts with this seed plus its id. It may also be `SEED_FROM_TASK`.
     base_seed: int = 0
     # The seed that all workers share if the dataset is a DataPipe.
     pipe_seed: int | None = None
-    # In torch's mode, the state that each worker is to go on from, by its id. Empty if all start afresh.
+    # In torch's mode, the state that each worker is to go on from, by its id. Empty if all start afresh. A stream's
+    # workers get theirs with their first task.
     worker_states: tuple[WorkerState | None, ...] = ()
+    # Saved states for the workers' copies of a map-style dataset, and the number of the pass that they are for.
+    copy_states: tuple[CopyState, ...] = ()
+    copy_states_pass: int = 0
     # For each generator that the dataset stores, the number that its seeds are made from, by the digest of its state.
     own_seeds: dict[int, int] | None = None
     # What is known so far of the stored generators that fill something once.
@@ -228,6 +200,9 @@ class ReadStream(NamedTuple):
     block: Block
     pass_number: int  # a new number makes the worker iterate over its copy anew
     pipe_seed: int | None  # the seed of that pass, if the dataset is a DataPipe
+    base_seed: int = 0  # of that pass
+    common_number: int = 0  # the pass's number as all ranks count it
+    resume_from: WorkerState | None = None  # only in the first task of a worker that is to go on from there
 
 
 LoadTask = LoadBatches | LoadSamples | Collate
@@ -276,6 +251,23 @@ class CopyFacts(NamedTuple):
         return self.changed is not None or self.why_in_turn is not None
 
 
+class SourceDigest(NamedTuple):
+    """A digest of the first items of a stream that `shard` deals out."""
+
+    name: str  # of the shard
+    digest: int
+    spans_ranks: bool
+
+
+class StreamNews(NamedTuple):
+    """What a stream's worker has to say, beside the batch."""
+
+    is_first: bool  # of its pass in this process, so that `changes` are from a `WorkerState` with all its defaults
+    changes: dict[str, Any]  # the fields of its state that differ from the last that it sent
+    warning: str | None = None
+    source_digest: SourceDigest | None = None
+
+
 class Done(NamedTuple):
     """A reply: the task has been carried out, though its outcomes may be failures."""
 
@@ -285,7 +277,7 @@ class Done(NamedTuple):
     cost: Cost
     # What the worker's `Profiler` saw, for the report.
     trace: Any = None
-    # In torch's mode, where the worker stands after this task.
+    # In torch's mode, where the worker stands after this task. A stream's is made from `stream_news`.
     worker_state: WorkerState | None = None
     # The samples that were skipped or replaced, each as its key and its error, by the position of their batch.
     bad: dict[int, list[tuple[Any, Failure]]] | None = None
@@ -295,6 +287,9 @@ class Done(NamedTuple):
     facts: CopyFacts | None = None
     # Set if the worker has looked into them. The outcomes, and all that it loads from here on, must then not be used.
     first_draws: FirstDraws | None = None
+    stream_news: StreamNews | None = None
+    # The state of a map-style dataset after each batch, by its position, if loading changes that.
+    copy_states: dict[int, CopyState] | None = None
 
 
 class Retry(NamedTuple):

@@ -15,32 +15,41 @@ from typing import Any
 import numpy as np
 import torch
 
+from unstall._util import plain_objects
+
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict}
+_SCALARS = {type(None), bool, int, float, str}
 _MAX_UNPACKED_WORDS = 64  # a longer tuple of 32-bit numbers, such as the state of `random`, is stored as bytes
 _WORD_BYTES = 4
 _PLAIN_DTYPE_KINDS = "biufcmMSU"  # booleans, numbers, times and strings, but no objects or records
 
 
 def write(value: Any) -> str:
-    """Return a value as JSON text. Raises TypeError for anything but built-in data, arrays and tensors."""
+    """Return a value as JSON text. Raises TypeError for all but built-in data, arrays, tensors and `plain_objects`."""
     return json.dumps(_tag(value), separators=(",", ":"))
 
 
 def read(text: str) -> Any:
-    """Return the value that `write` made this text from. A subclass of a container comes back as its base class."""
+    """Return the value that `write` made this text from. A container of an unknown subclass becomes its base."""
     return _untag(json.loads(text))
 
 
 def _tag(value: Any) -> Any:
     kind = type(value)
-    if value is None or kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return value
+    if kind is list and _SCALARS.issuperset(map(type, value)):  # such as a buffer of tokens, which may be long
+        return ["list", *value]
     if _is_long_tuple_of_ints(value):
         with contextlib.suppress(struct.error):  # a number does not fit 32 bits
             return ["words", _base64(struct.pack(f"<{len(value)}I", *value))]
     if kind is deque:
         return ["deque", value.maxlen, *map(_tag, value)]
+    taken_apart = None if kind in (list, tuple, dict) else plain_objects.take_apart(value)
+    if taken_apart is not None:
+        object_kind, parts = taken_apart
+        return ["object", object_kind, *map(_tag, parts)]
     for tag, base in _COLLECTIONS.items():
         if isinstance(value, base):
             return [tag, *map(_tag, value)]
@@ -55,7 +64,7 @@ def _tag(value: Any) -> Any:
         return _tag_tensor(value)
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in _PLAIN_DTYPE_KINDS:
         return _tag_array(value)
-    raise TypeError(f"it holds a {kind.__qualname__}, and only built-in data, arrays and tensors can be saved")
+    raise TypeError(f"it holds a {kind.__qualname__}, which is not built-in data, an array, a tensor or a dataclass")
 
 
 def _is_long_tuple_of_ints(value: Any) -> bool:
@@ -84,6 +93,10 @@ def _untag(value: Any) -> Any:
     tag, *parts = value
     if tag == "deque":
         return deque(map(_untag, parts[1:]), maxlen=parts[0])
+    if tag == "list" and list not in set(map(type, parts)):
+        return parts
+    if tag == "object":
+        return plain_objects.put_together(parts[0], list(map(_untag, parts[1:])))
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](map(_untag, parts))
     if tag in _MAPPINGS:

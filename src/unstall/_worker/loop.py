@@ -9,7 +9,7 @@ from typing import Protocol
 
 from unstall._system.causes import limit_behind
 from unstall._transport.failure import Failure
-from unstall._transport.messages import Started, UserObjects, WorkerConfig
+from unstall._transport.messages import SEED_FROM_TASK, ReadStream, Started, UserObjects, WorkerConfig
 from unstall._transport.status import WorkerStatus
 from unstall._transport.wire import decode_task, encode_reply, is_retire
 from unstall._worker.fetching.shared_handles import warning_for_threads
@@ -87,10 +87,18 @@ def serve(
 
     doing = "unpickling the dataset"
     threaded_worker = None
+    first_task = None
     try:
         handles = InheritedHandles(config, forked)
         user_objects = load_user_objects()
         gc.freeze()  # a collection would write to every object, and so copy the pages that workers share
+        if config.base_seed == SEED_FROM_TASK:
+            payload = link.receive(cell)
+            if payload is None:
+                return
+            first_task = decode_task(payload)
+            assert isinstance(first_task, ReadStream)
+            config = config._replace(base_seed=first_task.base_seed, pipe_seed=first_task.pipe_seed)
         doing = "starting, or running worker_init_fn"
         worker = WorkerContext(user_objects, config, worker_id, memfd, status.thread_statuses[0])
         runner = Runner(worker, run_urgent_tasks)
@@ -109,6 +117,8 @@ def serve(
         receive = reporting_limits(worker_id, link.send)(link.receive)  # another thread calls it
         threaded_worker.serve(receive, link.send)
         return
+    if first_task is not None:
+        link.send(encode_reply(runner.run(first_task)))
     while (payload := link.receive(cell)) is not None and not is_retire(payload):
         link.send(encode_reply(runner.run(decode_task(payload))))
 

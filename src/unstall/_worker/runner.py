@@ -179,14 +179,26 @@ class Runner:
 
         tie_uses = None
         worker_state = None
-        if seeder is None:
+        stream_news = None
+        if worker.stream_reader is not None:
+            stream_news = worker.stream_reader.take_news()
+        elif seeder is None:
             worker_state = worker.worker_state()
         else:
             tie_uses = seeder.end_task(task.id)
             if seeder.surprises != surprises_before:  # a generator was drawn from that had not been seeded
                 return Retry(task.id, "unseeded")
         cost = self._record_times(cost, context, thread_seconds)
-        return Done(task.id, outcomes, cost, worker_state=worker_state, bad=context.bad or None, tie_uses=tie_uses)
+        return Done(
+            task.id,
+            outcomes,
+            cost,
+            worker_state=worker_state,
+            bad=context.bad or None,
+            tie_uses=tie_uses,
+            stream_news=stream_news,
+            copy_states=context.copy_states,
+        )
 
     def _do_work(self, task: Task, context: TaskContext, preloaded: list[list[Any]] | None) -> tuple[Outcomes, Cost]:
         """Call the function for this kind of task. An error that it lets through becomes every outcome of the task."""

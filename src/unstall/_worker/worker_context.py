@@ -9,21 +9,25 @@ from unstall._inspect.walk import Fingerprint
 from unstall._inspect.worker_init import InitEffects
 from unstall._system.thread_counters import ThreadCounter
 from unstall._transport.memory import Mappings
-from unstall._transport.messages import UserObjects, WorkerConfig, WorkerState
+from unstall._transport.messages import UserObjects, WorkerConfig
+from unstall._transport.worker_state import WorkerState
+from unstall._util.own_state import has_state
 from unstall._worker.change_check import ChangeCheck
 from unstall._worker.collation.small_fields import FieldWriter
 from unstall._worker.collation.stacking import Stacker
+from unstall._worker.copy_state import CopyStateKeeper
 from unstall._worker.fetching.fast import fast_fetcher_for
 from unstall._worker.fetching.fetcher import Fetcher
 from unstall._worker.fetching.thread_guard import ThreadGuard
 from unstall._worker.fused.rows import RowAt, RowFiller, transforms_that_end_samples
 from unstall._worker.fused.switch import ImageSwitch
+from unstall._worker.generator_saver import GeneratorSaver
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import run_worker_init_fn, with_all_generators
 from unstall._worker.profiler import Profiler
-from unstall._worker.saved_state import GeneratorSaver
 from unstall._worker.seeding.seeder import Seeder, seed_as_torch
-from unstall._worker.streams import StreamReader
+from unstall._worker.streams.copy import StreamCopy
+from unstall._worker.streams.in_worker import StreamReader
 from unstall._worker.tasks.context import TaskContext
 
 
@@ -34,7 +38,7 @@ class WorkerContext:
     global generators, runs ``worker_init_fn``, and patches ``default_collate``, Pillow and torchvision.
 
     Outside torch's mode a worker has a `seeder`, which seeds each sample, and a `change_check`. In that mode it is
-    seeded once, as torch's workers are, and has a `stream_reader` instead.
+    seeded once, as torch's workers are, and has a `stream_reader` if the dataset is iterable.
     """
 
     def __init__(
@@ -93,7 +97,12 @@ class WorkerContext:
             self._set_up_seeding(init_effects)
         else:
             self.fingerprint = scan_contents([self.dataset, self.collate_fn])
-            self._set_up_saved_state(user_objects)
+            self._set_up_saved_state()
+
+        self.copy_state: CopyStateKeeper | None = None
+        is_saved = config.stream_options.resume != "never" and not config.iterable and config.threads == 1
+        if is_saved and has_state(self.dataset):
+            self.copy_state = CopyStateKeeper(self.dataset, config, worker_id)
 
         self.copy_check: CopyCheck | None = None
         if not self.has_default_collation:
@@ -126,12 +135,9 @@ class WorkerContext:
         )
 
     def worker_state(self) -> WorkerState:
-        """Return the state from which a new worker could go on. Only a worker without a `seeder` has one."""
-        if self.config.iterable:
-            assert self.stream_reader is not None
-            return self.stream_reader.worker_state()
+        """Return the state from which a new worker could go on, for a map-style dataset in torch's mode."""
         assert self._generator_saver is not None
-        return WorkerState(self._generator_saver.generators())
+        return WorkerState(self._generator_saver.save())
 
     def _seed_and_shard(self) -> None:
         """Do what torch's worker does before it calls ``worker_init_fn``."""
@@ -162,13 +168,22 @@ class WorkerContext:
             has_dataset_changed=self.change_check.has_changed,
         )
 
-    def _set_up_saved_state(self, user_objects: UserObjects) -> None:
-        """Make the stream reader, and go on from the state that the config holds for this worker, if there is one."""
+    def _set_up_saved_state(self) -> None:
+        """Make the stream reader, or else go on from the state that the config holds for this worker, if any."""
         config = self.config
-        self._generator_saver = GeneratorSaver(self.fingerprint.generators, in_worker=True)
-        resumed = None
-        if config.worker_states:
-            resumed = config.worker_states[self.id]
+        generators = self.fingerprint.generators
+        if config.iterable:
+            copy = StreamCopy(
+                self.dataset,
+                self.collate_fn,
+                config.stream_options,
+                generators,
+                in_worker=True,
+                lives_on=config.keeps_state,
+            )
+            self.stream_reader = StreamReader(copy, config, self.profiler, self.thread_status)
+            return
+        self._generator_saver = GeneratorSaver(generators, with_globals=True)
+        resumed = config.worker_states[self.id] if config.worker_states else None
         if resumed is not None:
-            self._generator_saver.restore_generators(resumed)
-        self.stream_reader = StreamReader(user_objects, config, self._generator_saver, resumed, self.profiler)
+            self._generator_saver.restore(resumed.generators)

@@ -83,6 +83,7 @@ def _copy_attributes(loader: Any, delegate: DataLoader[Any]) -> None:
     names = [name for name in _torch.loader_attributes() if name != "prefetch_factor" and hasattr(loader, name)]
     vars(delegate).update({name: getattr(loader, name) for name in names})
     vars(delegate)["prefetch_factor"] = given_prefetch_factor(loader)
+    vars(delegate)["_has_state"] = False  # torch's loader has no state_dict, so no state is taken
     # torch's default, False, cannot be told from a choice, and is read as no choice.
     vars(delegate)["persistent_workers"] = loader.persistent_workers or None
 

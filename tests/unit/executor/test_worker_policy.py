@@ -50,7 +50,11 @@ CASES = {
     "torch's mode, persistent": ({"torch_mode": True, "persistent": True}, {}, AS_TORCH | {"keeps_state": True}),
     "torch's mode, not persistent": ({"torch_mode": True, "persistent": False}, {}, AS_TORCH | NOT_PERSISTENT),
     "torch's mode needs no other reason": ({"torch_mode": True}, FIXED_NOISE, AS_TORCH | ANEW),
-    "stream": ({"iterable": True}, {}, AS_TORCH | ANEW),
+    "stream": (
+        {"iterable": True},
+        {},
+        AS_TORCH | ANEW | {"why_not_keep": "each pass over an IterableDataset has new workers"},
+    ),
     "shuffled, with a generator": ({}, {"stores_generator": True}, {}),
     "unshuffled, without a generator": ({}, {"is_unshuffled": True}, {}),
     "fixed noise": ({}, FIXED_NOISE, AS_TORCH | ANEW | {"keeps_noise_fixed": True}),

@@ -14,7 +14,7 @@ from unstall._iterator.compatibility import (
 from unstall._iterator.state_format import LoaderShape
 from unstall._sampling.position import Position, WorkerStates
 from unstall._system.topology import Topology
-from unstall._transport.messages import WorkerState
+from unstall._transport.worker_state import WorkerState
 
 from unit.iterator.builders import settings_of, state_of
 

@@ -1,5 +1,6 @@
 """A worker's config and a task's header, with defaults for all that a test does not care about."""
 
+from unstall._config.settings import StreamOptions
 from unstall._inspect.shallow import FORKED_LIMITS
 from unstall._rng.seeds import PassInfo
 from unstall._transport.messages import TaskHeader, WorkerConfig
@@ -13,8 +14,7 @@ def make_config(**changes):
         on_error="raise",
         iterable=False,
         batched=True,
-        batch_size=2,
-        drop_last=False,
+        stream_options=StreamOptions(batch_size=2),
         seeds_each_sample=True,
         checks_for_changes=True,
         keeps_state=False,

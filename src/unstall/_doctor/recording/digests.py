@@ -1,7 +1,10 @@
-"""A digest of a sample's contents. Equal digests show that two workers give the same samples of a stream."""
+"""A digest of a sample's contents. Equal digests show that two workers, or two runs, give the same samples.
+
+Saved states hold loose digests, so how those are made is a stored format.
+"""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,7 @@ from unstall._inspect import kinds
 
 _MAX_PARTS = 512  # of one sample; what lies beyond is left out
 _MAX_ELEMENTS = 1 << 16  # of one array, taken at even strides
+_MAX_LISTED_NUMBERS = 256  # of one list, likewise
 
 
 def digest_of(sample: Any) -> int | None:
@@ -19,21 +23,56 @@ def digest_of(sample: Any) -> int | None:
 
     Returns None if part of the sample cannot be read, since the rest alone could make two samples seem the same.
     """
-    hasher = xxhash.xxh3_64()
-    pending = [sample]
     try:
-        for _ in range(_MAX_PARTS):
-            if not pending:
-                break
-            part = pending.pop()
-            contents = _bytes_of(part)
-            if contents is None:
-                pending.extend(_members_of(part))
-                contents = b"("
-            hasher.update(contents)
+        return _digest(sample, _bytes_of, _members_of)
     except Exception:
         return None
+
+
+def loose_digest_of(sample: Any) -> int:
+    """Hashes as much of a sample as can be read. Different digests show that two samples differ."""
+    try:
+        return _digest(sample, _loose_bytes_of, _loose_members_of)
+    except Exception:
+        return 0
+
+
+def _digest(sample: Any, bytes_of: Callable[[Any], bytes | None], members_of: Callable[[Any], Any]) -> int:
+    hasher = xxhash.xxh3_64()
+    pending = [sample]
+    for _ in range(_MAX_PARTS):
+        if not pending:
+            break
+        part = pending.pop()
+        contents = bytes_of(part)
+        if contents is None:
+            pending.extend(members_of(part))
+            contents = b"("
+        hasher.update(contents)
     return hasher.intdigest()
+
+
+def _loose_bytes_of(value: Any) -> bytes | None:
+    """An image counts by its size, since it may or may not have been decoded yet. A list of numbers is one part."""
+    if isinstance(value, _image_class()):
+        return repr(value.size).encode()
+    if type(value) is list and value and set(map(type, value[:_MAX_ELEMENTS])) <= {int, float}:
+        return repr(value[:: len(value) // _MAX_LISTED_NUMBERS + 1]).encode()
+    if isinstance(value, np.generic):  # whose repr depends on NumPy's version
+        return value.tobytes()
+    return _bytes_of(value)
+
+
+def _loose_members_of(value: Any) -> Any:
+    try:
+        return _members_of(value)
+    except TypeError:
+        attributes = {} if callable(value) else getattr(value, "__dict__", {})
+        return [member for member in attributes.values() if member is not value]
+
+
+def _image_class() -> Any:
+    return getattr(sys.modules.get("PIL.Image"), "Image", ())  # nothing is an image until PIL is imported
 
 
 def _bytes_of(value: Any) -> bytes | None:
@@ -47,8 +86,7 @@ def _bytes_of(value: Any) -> bytes | None:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         stride = (value.size // _MAX_ELEMENTS) | 1  # odd, and so never zero
         return bytes(value.flat[::stride].tobytes())
-    image_class = getattr(sys.modules.get("PIL.Image"), "Image", ())  # nothing is an image until PIL is imported
-    if isinstance(value, image_class) and not kinds.is_undecoded_image(value):
+    if isinstance(value, _image_class()) and not kinds.is_undecoded_image(value):
         return bytes(value.tobytes())
     return None
 

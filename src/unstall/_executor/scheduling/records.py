@@ -8,6 +8,7 @@ from unstall._sampling.reader import BatchRequest
 from unstall._transport.encoding import EncodedBatch
 from unstall._transport.failure import Failure
 from unstall._transport.messages import FirstDraws, LoadTask
+from unstall._transport.worker_state import CopyState
 
 
 class Part:
@@ -48,6 +49,7 @@ class Batch:
     __slots__ = (
         "bad",
         "collation_start",
+        "copy_state",
         "dropped",
         "first_draws",
         "missing_parts",
@@ -68,6 +70,7 @@ class Batch:
         self.bad: Sequence[tuple[Any, Failure]] = ()  # the key and the error of each sample that was left out
         self.tie_uses = _NO_TIE_USES  # what its samples drew from generators that start alike
         self.first_draws: FirstDraws | None = None  # if set, it must be loaded again by workers that know these
+        self.copy_state: CopyState | None = None  # of the worker that loaded it, just afterwards
         self.slot: Any = None
         self.sent = False  # it has had its turn to be sent to the workers, even if it needed no task
         self.dropped = False

@@ -323,6 +323,9 @@ class Scheduler:
         if done.bad:
             for position, bad in done.bad.items():
                 pending.batches[position].bad = bad
+        if done.copy_states:
+            for position, copy_state in done.copy_states.items():
+                pending.batches[position].copy_state = copy_state
         if done.tie_uses:
             for position, tie_uses in done.tie_uses.items():
                 pending.batches[position].tie_uses |= tie_uses

@@ -3,14 +3,12 @@
 The functions that load by index, and `collate`, raise the user's exception wrapped in a `UserCodeError`.
 """
 
-from collections.abc import Callable, Iterator
-from time import perf_counter
+from collections.abc import Callable
 from typing import Any
 
 from unstall._errors import UserCodeError, name_index, name_indices
 from unstall._inspect.batching import takes_batches
 from unstall._transport.status import POSITION
-from unstall._util.iteration import next_items
 from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching.mismatch import explain_collation_error
 
@@ -91,61 +89,3 @@ def in_main_process(call: Callable[..., Any], *args: Any) -> Any:
         raise error  # outside the handler, so that its context is the user's own
     finally:
         del error  # its traceback refers to this frame, which would make a cycle
-
-
-class StreamBatches:
-    """The batches of one pass over an iterable dataset. Whoever reads the pass owns it, in a worker or not.
-
-    It raises the user's exceptions unwrapped. It is not a generator, since it must go on after one.
-    """
-
-    @calls_user_code("loading")
-    def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
-        self._items: Iterator[Any] = iter(dataset)
-        self._collate_fn = collate_fn
-        self._batch_size = batch_size
-        self._drop_last = drop_last
-        self.begun = False  # a batch has been asked for
-        self.exhausted = False  # the dataset has given its last item
-        self.in_mid_batch = False  # items may have been read that no batch has delivered; it stays so after Ctrl-C
-        self.collating_seconds = 0.0  # of the latest batch
-
-    def __next__(self) -> Any:
-        size = self._batch_size or 1
-        self.begun = True
-        self.in_mid_batch = True
-        try:
-            batch = self._next(size)
-        except Exception:
-            self.in_mid_batch = False
-            raise
-        self.in_mid_batch = False
-        return batch
-
-    @calls_user_code("loading")
-    def _next(self, size: int) -> Any:
-        items = next_items(self._items, size)
-        if len(items) < size:
-            self._items = iter(())  # an iterator that rewinds by itself must not be asked again
-            self.exhausted = True
-            if not items or self._drop_last:
-                raise StopIteration
-        start = perf_counter()
-        batch = self._collate(items)
-        self.collating_seconds = perf_counter() - start
-        return batch
-
-    @calls_user_code("collating")
-    def _collate(self, items: list[Any]) -> Any:
-        try:
-            return self._collate_fn(items if self._batch_size else items[0])
-        except Exception as error:
-            explained = explain_collation_error(error, items, lambda: _name_items(len(items)))
-            if explained is error and not isinstance(error, StopIteration):
-                raise
-            # `UserCodeError` turns a StopIteration, which would pass for the end of the stream, into a RuntimeError.
-            raise UserCodeError(explained, "collating").error from error
-
-
-def _name_items(count: int) -> list[str]:
-    return [f"item {position} of the batch" for position in range(count)]

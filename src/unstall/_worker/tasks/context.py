@@ -8,6 +8,7 @@ from typing import Any
 from unstall._system.thread_counters import ThreadCounter
 from unstall._transport.failure import Failure
 from unstall._transport.messages import TaskHeader
+from unstall._transport.worker_state import CopyState
 from unstall._worker.fetching.fetcher import PoisonedPositions, Purpose
 from unstall._worker.seeding.seeder import Seeder
 from unstall._worker.tasks.first_sample import FirstSample
@@ -35,6 +36,7 @@ class TaskContext:
         "bad",
         "before_later_sample",
         "collating_seconds",
+        "copy_states",
         "first_sample",
         "header",
         "loading_seconds",
@@ -61,6 +63,7 @@ class TaskContext:
         self.outcome = task_id, 0
         # For the position of a batch in the task, the keys that were left out of it, each with its error.
         self.bad: dict[int, list[tuple[Any, Failure]]] = {}
+        self.copy_states: dict[int, CopyState] | None = None  # by the position of a batch in the task
         self.started = perf_counter()
         self.loading_seconds = 0.0
         self.collating_seconds = 0.0

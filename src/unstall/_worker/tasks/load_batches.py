@@ -22,10 +22,17 @@ def load_batches(
     outcomes: Outcomes = []
     largest_bytes = 0
     sample_count = 0
+    header = task.header
+    keeper = worker.copy_state if header is None or header.in_turn else None
     for batch, spec in enumerate(task.batches):
         context.outcome = task.id, batch
         samples = preloaded[batch] if preloaded else None
+        if keeper is not None:
+            keeper.before_batch(None if header is None else header.pass_info.number)
         outcomes.append(maker.make(spec, batch, samples))
+        copy_state = None if keeper is None else keeper.after_batch()
+        if copy_state is not None:
+            context.copy_states = (context.copy_states or {}) | {batch: copy_state}
         largest_bytes = max(largest_bytes, maker.writer.encoded_bytes)
         if worker.config.batched:
             sample_count += len(spec.keys)

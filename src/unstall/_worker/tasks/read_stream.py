@@ -25,5 +25,8 @@ def read_stream(worker: WorkerContext, context: TaskContext, task: ReadStream) -
         outcomes.append(failure_of(caught, worker.id))
     except Exception as error:
         outcomes.append(Failure.capture(error, "reading the iterable dataset", worker.id))
+    bad_items = worker.stream_reader.take_bad_items()
+    if bad_items:
+        context.bad[0] = [(position, failure_of(caught, worker.id)) for position, caught in bad_items]
     context.loading_seconds = perf_counter() - start
     return outcomes, Cost(largest=writer.encoded_bytes)

@@ -97,8 +97,10 @@ class _KeepsLoader:
 
     def begin(self) -> None:
         super().begin()  # type: ignore[misc]
-        if self.base_dataloader.steps_per_epoch is not None:
-            self.remainder = -1  # or gather_for_metrics would cut the last batch, as if the dataset ended there
+        loader = self.base_dataloader
+        is_unpadded = loader.uneven == "allow" and not getattr(loader.batch_sampler, "even_batches", True)
+        if loader.steps_per_epoch is not None or is_unpadded:
+            self.remainder = -1  # or gather_for_metrics would cut the last batch, as if it ended in padding
 
     def end(self) -> None:
         self._ahead_of = None
@@ -124,6 +126,11 @@ class _PreparedShard(_KeepsLoader, data_loader.DataLoaderShard):  # type: ignore
 
 class _PreparedDispatcher(_KeepsLoader, data_loader.DataLoaderDispatcher):  # type: ignore[misc]
     """The wrapper with which the first process loads the batches of all."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.base_dataloader.uneven in ("stop", "repeat"):  # it ends all ranks together, and the others never ask
+            self.base_dataloader.uneven = None
 
     def _fetch_batches(self, iterator: Any) -> Any:
         state_before = self._capture_state()  # Accelerate would keep the state from before the last process's batch
@@ -158,6 +165,8 @@ def enable(loader_class: type[Any]) -> None:
             return original_prepare(dataloader, *args, **kwargs)
         with_carrier = copy.copy(dataloader)
         vars(with_carrier)["timeout"] = _carrier_of(dataloader, prepared=False)
+        if dataloader.uneven == "allow":
+            kwargs["even_batches"] = False
         wrapper = original_prepare(with_carrier, *args, **kwargs)
         if dataloader._iterators().checkpointer.loaded is not None:  # a copy does not have the loaded state
             wrapper.load_state_dict(dataloader.state_dict())

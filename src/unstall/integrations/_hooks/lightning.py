@@ -6,15 +6,20 @@ Every use of a private name of Lightning is in this module, which does not impor
 
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch.utils import data
 
+from unstall._config.arguments import read_settings
+from unstall._errors import warn_user
 from unstall._iterator.checkpointing import LazyState
 from unstall._iterator.compatibility import without_position
-from unstall._iterator.state_format import SavedState, decode_state, encode_state
+from unstall._iterator.state_format import SavedState, decode_state, encode_state, rank_keys_in
+from unstall._ranks.exchange import gather_on_first_rank
+from unstall._sampling.distributed import batches_in_rest
 from unstall._startup.imports import when_imported
 from unstall._util.lengths import length_of
 
@@ -24,6 +29,8 @@ _FIT_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loop
 # Where a CombinedLoader keeps its `_TrainingLoaders`. In a global table, a dataset that refers to its trainer would
 # never be freed.
 _LOADERS_ATTRIBUTE = "_unstall_loaders"
+# How long a checkpoint waits for the other ranks' states. After an exception on one rank, they may never come.
+_GATHER_SECONDS = 60.0
 
 # The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
 # No hook brackets the fetch alone: validation, logging and checkpoints also lie between two batches.
@@ -131,6 +138,20 @@ class _TrainingLoaders:
         if len(states) == len(stateful):
             self._adjust_states(loop, states)
         load_states(loop)
+        if self._trained_in_epoch and len(loop._combined_loader.flattened) == 1:
+            self._count_from_end_of_epoch(loop._combined_loader.flattened[0])
+
+    def _count_from_end_of_epoch(self, loader: Any) -> None:
+        """If the rest of the epoch has been dealt out anew, make Lightning's count leave just so many batches."""
+        loaded = loader._iterators().checkpointer.loaded
+        if loaded is None or loaded.position is None or not loaded.position.dealt or loader.steps_per_epoch is not None:
+            return
+        settings = read_settings(loader, loader._index_sampler)
+        left = batches_in_rest(settings, loaded.position.dealt) - loaded.position.delivered
+        in_epoch = self._progress.current
+        shift = len(loader) - left - in_epoch.processed
+        for count in ("ready", "started", "processed", "completed"):
+            setattr(in_epoch, count, getattr(in_epoch, count) + shift)
 
     def _adjust_states(self, loop: Any, states: list[Any]) -> None:
         """Change a checkpoint's states in place, to stand where Lightning will go on."""
@@ -141,8 +162,9 @@ class _TrainingLoaders:
         resumes_mid_epoch = loop.restarting and not epoch_is_done
         self._trained_in_epoch = in_epoch.processed if resumes_mid_epoch else 0
         for index, loader in self._loaders.items():
+            settings = read_settings(loader, loader._index_sampler)
             try:
-                saved = decode_state(states[index])
+                saved = decode_state(states[index], settings.topology.rank)
             except ValueError:  # it is another loader's, and is ignored or refused as it would be without this hook
                 continue
             if not resumes_mid_epoch:
@@ -205,7 +227,20 @@ class _TrainingLoaders:
         for index in range(len(states)):
             if index in earlier_states:
                 states[index] = earlier_states[index]()
+        self._add_states_of_other_ranks(states)
         return states
+
+    def _add_states_of_other_ranks(self, states: list[Any]) -> None:
+        """Lightning saves on every rank, but writes only rank 0's states. So give that rank the others' too."""
+        own = {index: {key: states[index][key] for key in rank_keys_in(states[index])} for index in self._loaders}
+        if not any(own.values()):
+            return
+        others, error = gather_on_first_rank(json.dumps(own), _GATHER_SECONDS, "give its DataLoader's state")
+        for text in others:
+            for index, keys in json.loads(text).items():
+                states[int(index)] = keys | states[int(index)]
+        if error is not None:
+            warn_user(f"This checkpoint lacks the DataLoader's state of some ranks. {error}")
 
 
 def _at_start_of_epoch(saved: SavedState, loader: Any) -> SavedState:

@@ -1,0 +1,29 @@
+"""The part of a process group's store that is unstall's."""
+
+import os
+from typing import Any
+
+import torch.distributed as dist
+
+from unstall import _torch
+
+
+def group_or_default(group: Any) -> Any:
+    return dist.group.WORLD if group is None else group
+
+
+def store_of(group: Any) -> Any:
+    """Return the store of a group, or of the default group for None."""
+    return under("unstall", _torch.store_of_group(group_or_default(group)))
+
+
+def under(prefix: str, store: Any) -> Any:
+    """Return the part of a store whose keys begin with a prefix."""
+    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+
+
+def first_posted(group: Any, key: str, value: str) -> str:
+    """Post a value unless another rank has one under this key, and return the one that stands. It never waits."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store when it restarts the ranks
+    posted: bytes = store_of(group).compare_set(f"first/{attempt}/{key}", "", value)
+    return posted.decode()

@@ -1,0 +1,51 @@
+"""Notices when a resumed run shuffles as an earlier epoch did, and so trains on the same order twice."""
+
+from typing import Literal
+
+from unstall._errors import warn_user
+
+Cause = Literal["generator", "epoch"]
+
+_KEPT_AT_EACH_END = 16  # a script that starts again repeats the first passes, and a wrong epoch the latest
+_CURES: dict[Cause, str] = {
+    "generator": (
+        "The global generators are as they were then, as happens when a script seeds them at its start. "
+        "Save and restore their states with the checkpoint, or give the loader a generator=."
+    ),
+    "epoch": (
+        "It has been given the same epoch by set_epoch. A state from an epoch's last batch goes on with a whole new "
+        "pass, so save the number of the next epoch with it."
+    ),
+}
+
+
+class ShuffleLog:
+    """The signatures of a loader's shuffles: hashes of whatever decided each. A `PassHistory` has one for its life."""
+
+    def __init__(self) -> None:
+        self._signatures: list[int] = []
+        self._repeated: set[int] = set()  # those that the user has had twice, so that once more is no news
+        self._loaded: set[int] = set()
+
+    def saved(self) -> tuple[int, ...]:
+        return tuple(signature for signature in self._signatures if signature not in self._repeated)
+
+    def restore(self, signatures: tuple[int, ...], warns: bool) -> None:
+        """With `warns`, they are those of a loaded state."""
+        self._signatures = list(signatures)
+        self._repeated = set()
+        if warns:
+            self._loaded = set(signatures)
+
+    def add(self, signature: int, cause: Cause) -> None:
+        """Note the shuffle of a pass that gives its first batch. Warn, once, if the loaded state has had it before."""
+        signatures = self._signatures
+        if signature not in signatures:
+            signatures.append(signature)
+            if len(signatures) > 2 * _KEPT_AT_EACH_END:
+                del signatures[_KEPT_AT_EACH_END]
+            return
+        self._repeated.add(signature)
+        if signature in self._loaded:
+            self._loaded = set()
+            warn_user(f"This epoch has the same shuffle as one from before the state was saved. {_CURES[cause]}")

@@ -1,0 +1,71 @@
+"""Every use of a private name of Hugging Face ``datasets``, which this module does not import."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+_PREPARE_METHOD = "_prepare_ex_iterable_for_iteration"
+_MAX_WRAPPERS = 3
+
+
+@contextlib.contextmanager
+def resuming(dataset: Any) -> Iterator[None]:
+    """Make Hugging Face's streams resume correctly. Use it around the first ``next()`` after ``load_state_dict``.
+
+    It acts on a dataset that is one of their ``IterableDataset``, or wraps some, and on no other.
+    """
+    streams = _streams_in(dataset)
+    for stream in streams:
+        if hasattr(stream, _PREPARE_METHOD) and hasattr(stream, "_starting_state_dict"):
+            setattr(stream, _PREPARE_METHOD, functools.partial(_prepare_without_state, stream))
+    try:
+        yield
+    finally:
+        for stream in streams:
+            vars(stream).pop(_PREPARE_METHOD, None)
+            stream.load_state_dict(None)  # or each later pass would begin at the same position
+
+
+def what_state_loses(dataset: Any) -> str | None:
+    """Name what the state of such a dataset is known to leave out, if anything."""
+    steps: list[Any] = [getattr(stream, "_ex_iterable", None) for stream in _streams_in(dataset)]
+    for step in steps:  # which grows as it is read
+        if type(step).__name__ == "BufferShuffledExamplesIterable" and step.buffer_size > 1:
+            return f"the up to {step.buffer_size} samples in the shuffle buffer of a datasets.IterableDataset"
+        steps += getattr(step, "ex_iterables", ())
+        if hasattr(step, "ex_iterable"):
+            steps.append(step.ex_iterable)
+    return None
+
+
+def _streams_in(dataset: Any) -> list[Any]:
+    stream_type: Any = getattr(sys.modules.get("datasets"), "IterableDataset", None)
+    if stream_type is None:
+        return []
+    return [stream for stream in _datasets_in(dataset, _MAX_WRAPPERS) if isinstance(stream, stream_type)]
+
+
+def _datasets_in(dataset: Any, depth: int) -> Iterator[Any]:
+    yield dataset
+    for value in getattr(dataset, "__dict__", {}).values() if depth else ():
+        if hasattr(type(value), "__iter__") and hasattr(value, "__dict__"):
+            yield from _datasets_in(value, depth - 1)
+
+
+def _prepare_without_state(stream: Any, *args: Any, **options: Any) -> Any:
+    """Call the stream's own method with its state hidden.
+
+    In a worker, a stream loads its state before it takes its shards, and again after. The first load fails for a
+    shuffled stream.
+    """
+    state = stream._starting_state_dict
+    if get_worker_info() is not None:
+        stream._starting_state_dict = None
+    try:
+        return getattr(type(stream), _PREPARE_METHOD)(stream, *args, **options)
+    finally:
+        stream._starting_state_dict = state

@@ -1,0 +1,182 @@
+"""One reader's share of a stream that does not split itself. Each reads all of it, and keeps every so many items."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from unstall import _torch
+from unstall._doctor.recording.digests import loose_digest_of
+from unstall._errors import UserCodeError, is_fatal
+from unstall._rng.generators import comparable_state, controls_of, get_state, global_generators, set_state
+from unstall._rng.seeds import mix
+from unstall._transport.messages import SourceDigest
+from unstall._util import typed_json
+from unstall._util.own_state import NoStateError, has_state, state_or_none
+from unstall._util.user_calls import calls_user_code
+from unstall._worker.streams.context import ReadingContext
+
+_DIGESTED_ITEMS = 4
+
+
+class ReaderShare(NamedTuple):
+    """Which items one reader keeps."""
+
+    first: int
+    step: int  # the number of readers
+    seed: int  # the same for all of them
+    name: str  # tells this stream from others, in the same way for all of them
+    spans_ranks: bool
+
+
+class _CommonDraws:
+    """Gives a stream the same draws from the global generators in every reader, and leaves them as they were.
+
+    Changing generators costs more than most items, so it goes on only for those that the first items drew from.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._generators = global_generators()
+        readers_states = self._states()
+        for generator in self._generators:
+            controls_of(generator).seed(seed)
+        self._marks = list(map(comparable_state, self._generators))
+        self._other_states = self._states()
+        self._set(readers_states)
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._generators)
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *exception: object) -> None:
+        self._swap()
+
+    def keep_only_those_used(self) -> None:
+        with self:
+            pairs = zip(self._generators, self._marks, strict=True)
+            used = [comparable_state(generator) != mark for generator, mark in pairs]
+        self._generators = [generator for generator, is_used in zip(self._generators, used, strict=True) if is_used]
+        self._other_states = [state for state, is_used in zip(self._other_states, used, strict=True) if is_used]
+
+    def _swap(self) -> None:
+        states = self._states()
+        self._set(self._other_states)
+        self._other_states = states
+
+    def _states(self) -> list[Any]:
+        return list(map(get_state, self._generators))
+
+    def _set(self, states: list[Any]) -> None:
+        for generator, state in zip(self._generators, states, strict=True):
+            set_state(generator, state)
+
+
+class ShardIterator(Iterator[Any]):
+    """One pass. It is not a generator, since it must go on after the transform has raised."""
+
+    def __init__(
+        self, stream: Any, transform: Callable[[Any], Any] | None, share: ReaderShare, context: ReadingContext | None
+    ) -> None:
+        self._stream = stream
+        self._transform = transform
+        self._share = share
+        self._context = context
+        self._position = 0  # how many items the stream has given
+        self._has_ended = False
+        self._first_digests: list[int] | None = [] if share.step > 1 else None  # None once they are not needed
+        self._draws = _CommonDraws(share.seed) if share.step > 1 else None
+        self._has_read = False
+        self._items: Iterator[Any] = self._call(iter, stream)
+
+    def __next__(self) -> Any:
+        skipped = 0
+        while True:
+            item = self._next_of_share()
+            if self._transform is None:
+                return item
+            try:
+                return self._apply(self._transform, item)
+            except UserCodeError as caught:
+                context = self._context
+                max_skipped = None if context is None else context.max_skipped
+                if context is None or max_skipped is None or skipped > max_skipped or is_fatal(caught.error):
+                    error = caught.annotated()
+                    break
+                context.bad.append((self._position - 1, caught))
+                skipped += 1
+        raise error
+
+    @calls_user_code("loading")
+    def _apply(self, transform: Callable[[Any], Any], item: Any) -> Any:
+        try:
+            return transform(item)
+        except Exception as error:
+            raise UserCodeError(error, f"transforming item {self._position - 1} of the stream") from None
+
+    def _next_of_share(self) -> Any:
+        if self._has_ended:
+            raise StopIteration
+        try:
+            item = self._call(self._read_to_own_item)
+        except StopIteration:
+            self._has_ended = True
+            self._report_digest()
+            raise
+        if not self._has_read:
+            self._has_read = True
+            if self._draws is not None:
+                self._draws.keep_only_those_used()
+                if not self._draws.are_needed:
+                    self._draws = None
+        return item
+
+    @calls_user_code("loading")
+    def _read_to_own_item(self) -> Any:
+        first, step, *_ = self._share
+        while True:
+            item = next(self._items)
+            self._position += 1
+            if self._first_digests is not None:
+                self._first_digests.append(loose_digest_of(item))
+                if len(self._first_digests) == _DIGESTED_ITEMS:
+                    self._report_digest()
+            if (self._position - 1) % step == first:
+                return item
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the stream as if there were no other reader. One that splits itself among workers then gives all."""
+        worker_info = _torch.swap_worker_info(None)
+        try:
+            if self._draws is None:
+                return function(*arguments)
+            with self._draws:
+                return function(*arguments)
+        finally:
+            _torch.swap_worker_info(worker_info)
+
+    def _report_digest(self) -> None:
+        if self._first_digests is not None and self._context is not None:
+            share = self._share
+            self._context.source_digest = SourceDigest(share.name, mix(self._first_digests), share.spans_ranks)
+        self._first_digests = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, and the state of the stream's iterator. The stream's own state is that of the `Shard`."""
+        iterator_has_state = has_state(self._items)
+        # The common draws can be had again only from the start.
+        if self._draws is not None or not (iterator_has_state or has_state(self._stream)):
+            raise NoStateError
+        items: Any = self._items
+        return {"position": self._position, "iterator": items.state_dict() if iterator_has_state else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position = state["position"]
+        self._first_digests = None
+        self._draws = None
+        items: Any = self._items
+        if state["iterator"] is None:
+            return
+        is_loaded = items is self._stream and state_or_none(items) == typed_json.write(state["iterator"])
+        if not is_loaded:
+            items.load_state_dict(state["iterator"])

@@ -26,6 +26,7 @@ from unstall._transport.worker_state import CopyState, WorkerState
 # One count for all executors, since persistent workers may still answer the tasks of an abandoned pass.
 _task_ids = itertools.count(1)
 _EXTRA_SLOTS = 4  # beyond the buffer's own, for batches that the user holds for a while
+_DEPTH_FOR_AGREEING = 8  # ranks that end together then need to hear from each other only every few steps
 
 
 class _PendingBatch:
@@ -103,6 +104,9 @@ class RoundRobinExecutor:
         self._renewed_workers = 0  # whose streams have ended, and which clean ones follow
         self._audit = ShardAudit(settings, cursor.common_number)
         self._has_warned = False  # of a replay
+        # What persistent workers read ahead and never deliver may be lost, so they read no further than torch's.
+        may_deepen = settings.iterable and settings.prefetch_factor is None and not settings.persistent
+        self._is_buffer_for_ranks = may_deepen and settings.ends_with_other_ranks
 
     def _get_workers(self) -> Supervisor:
         return self._worker_manager.supervisor(self._factory, self._cursor, self._base_seed, self._first_states)
@@ -295,6 +299,8 @@ class RoundRobinExecutor:
         settings = self._settings
         batch_bytes = self._worker_manager.cost_model.batch_bytes
         depth = settings.read_ahead
+        if self._is_buffer_for_ranks:
+            depth = max(depth, _DEPTH_FOR_AGREEING)
         if self._cursor.steps_left is not None:
             depth = min(depth, self._cursor.steps_left)
         has_user_limit = settings.max_buffer_bytes is not None

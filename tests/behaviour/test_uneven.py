@@ -51,6 +51,17 @@ def test_ranks_end_together(uneven):
         assert results == [[whole, [0, 1], [], whole]] * len(cases)
 
 
+@pytest.mark.parametrize("uneven", ["stop", "repeat"])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_a_stream_that_keeps_its_position_begins_each_epoch_at_its_start(uneven, options):
+    def body(rank):
+        loader = unstall.DataLoader(streams.Stateful((17, 12)[rank]), uneven=uneven, **options)
+        return steps(loader), steps(loader)
+
+    for first, second in on_ranks(2, body):
+        assert first == second
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_rank_without_data_is_named(workers):
     def body(rank):

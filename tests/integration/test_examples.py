@@ -52,3 +52,12 @@ def test_fashion_mnist_has_torchs_steps_and_accuracy(example, tmp_path):
     assert exact == torchs
     assert float(torchs[0]) > 0.7
     assert float(shared[0]) == pytest.approx(float(torchs[0]), abs=0.02)
+
+
+def test_the_language_model_is_stopped_by_sigterm_and_resumes_to_the_same_weights(example):
+    output = example("language_model.py")
+    (steps, loss), (stopped_at, _), resumed = re.findall(r"step (\d+), loss (\S+)", output)
+    assert 25 <= int(stopped_at) < int(steps) == 120
+    assert resumed == (steps, loss)
+    assert float(loss) < 3.2
+    assert output.endswith("same weights: True\n")

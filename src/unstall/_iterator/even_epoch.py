@@ -1,5 +1,6 @@
 """``uneven="stop"`` and ``"repeat"``: an epoch that has the same number of batches on every rank."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from unstall._rng.seeds import as_base_seed, mix
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import Position, WorkerStates
 from unstall._transport.device.transfer import Transfer
+
+_MIN_BATCHES_TO_SKIP = 1000
 
 
 class EvenProgress(NamedTuple):
@@ -102,6 +105,10 @@ class EvenEpoch:
 
     def _end(self, agreement: Agreement, left: BatchesLeft) -> Any:
         """Raise StopIteration. But if the epoch was resumed at its very end, begin the next, and return its batch."""
+        if left.batches:
+            # The bound is for a stream without end. Data that is being repeated has one.
+            max_batches = max(_MIN_BATCHES_TO_SKIP, self._source.progress.delivered)
+            self._source.skip_rest_of_stream(max_batches if self._own_batches is None else sys.maxsize)
         self._source.finish(is_empty=not left.batches)
         if not self._steps and agreement.is_any_resumed:
             self._source = Pass(self._state, self._settings, self._transfer)

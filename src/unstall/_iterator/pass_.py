@@ -21,6 +21,8 @@ from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import Position, WorkerStates
 from unstall._sampling.predictor import PassOrigin
 from unstall._transport.device.transfer import Transfer
+from unstall._util.own_state import has_state
+from unstall._worker.streams import huggingface
 
 
 class Pass:
@@ -137,6 +139,22 @@ class Pass:
                 self.take()
         self.release_workers()
         self._executor = None
+
+    def skip_rest_of_stream(self, max_batches: int) -> None:
+        """Read on to the end, if the next pass may otherwise begin where this one is left.
+
+        That is the habit of streams with a state, in copies that live on. Those of ``datasets`` are known not to.
+        """
+        settings = self._settings
+        lives_on = settings.persistent or not settings.workers
+        may_go_on = has_state(settings.dataset) and not huggingface.is_stream(settings.dataset)
+        if not (settings.iterable and lives_on and may_go_on):
+            return
+        bad_samples = list(self.cursor.bad)
+        with contextlib.suppress(Exception):  # the end, or an error in batches that nobody is to get
+            for _ in range(max_batches):
+                self.take()
+        self.cursor.bad[:] = bad_samples
 
     def undo_point(self) -> int:
         """The number of batches delivered so far."""

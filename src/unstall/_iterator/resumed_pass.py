@@ -65,6 +65,9 @@ class ResumedPass:
     def finish(self, is_empty: bool) -> None:
         self._pass.finish(is_empty)
 
+    def skip_rest_of_stream(self, max_batches: int) -> None:
+        self._pass.skip_rest_of_stream(max_batches)
+
     def undo_point(self) -> _ResumedUndoPoint:
         return _ResumedUndoPoint(self._pass, self._pass.undo_point(), self._may_be_exhausted)
 

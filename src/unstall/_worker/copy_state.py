@@ -18,7 +18,8 @@ class CopyStateKeeper:
         self._worker_id = worker_id
         self._schedule = SnapshotSchedule(config.stream_options.snapshot_every)
         self._to_load = next((saved for saved in config.copy_states if saved.worker == worker_id), None)
-        self._pass_to_load_in = config.copy_states_pass
+        # A worker that is started for a later pass is a clean one, unless workers keep their state.
+        self._pass_to_load_in = None if config.keeps_state else config.copy_states_pass
         self._first_state: str | None = None
         self._has_changed = False
         self._batches = 0
@@ -29,7 +30,8 @@ class CopyStateKeeper:
             return
         self._first_state = state_or_none(self._dataset)
         saved = self._to_load
-        if saved is not None and saved.state is not None and pass_number in (None, self._pass_to_load_in):
+        is_later_pass = None not in (pass_number, self._pass_to_load_in) and pass_number != self._pass_to_load_in
+        if saved is not None and saved.state is not None and not is_later_pass:
             try:
                 load_state(self._dataset, saved.state)
             except Exception as error:

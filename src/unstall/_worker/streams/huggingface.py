@@ -30,6 +30,11 @@ def resuming(dataset: Any) -> Iterator[None]:
             stream.load_state_dict(None)  # or each later pass would begin at the same position
 
 
+def is_stream(dataset: Any) -> bool:
+    """Whether a dataset is one of their ``IterableDataset``."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+
+
 def what_state_loses(dataset: Any) -> str | None:
     """Name what the state of such a dataset is known to leave out, if anything."""
     steps: list[Any] = [getattr(stream, "_ex_iterable", None) for stream in _streams_in(dataset)]
@@ -43,10 +48,9 @@ def what_state_loses(dataset: Any) -> str | None:
 
 
 def _streams_in(dataset: Any) -> list[Any]:
-    stream_type: Any = getattr(sys.modules.get("datasets"), "IterableDataset", None)
-    if stream_type is None:
+    if "datasets" not in sys.modules:
         return []
-    return [stream for stream in _datasets_in(dataset, _MAX_WRAPPERS) if isinstance(stream, stream_type)]
+    return list(filter(is_stream, _datasets_in(dataset, _MAX_WRAPPERS)))
 
 
 def _datasets_in(dataset: Any, depth: int) -> Iterator[Any]:

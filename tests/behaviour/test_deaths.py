@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import unstall
-from unstall._pool import supervisor
+from unstall._pool import waits
 
 from toys import Apply, Diary, decisions, draws, epoch, kill_descendant, pid, slowly, values
 
@@ -200,7 +200,7 @@ def test_without_a_timeout_a_long_wait_is_logged_once_and_goes_on(monkeypatch, c
             time.sleep(1.2)
             (tmp_path / "open").touch()
 
-    monkeypatch.setattr(supervisor, "LONG_WAIT_SECONDS", 1.0)
+    monkeypatch.setattr(waits, "LONG_WAIT_SECONDS", 1.0)
     monkeypatch.setattr(logging.getLogger("unstall"), "handlers", [Opener()])
     dataset = Apply(8, lambda index: wait_for_storage(tmp_path / "open") or 5 if index == 5 else index)
     assert values(unstall.DataLoader(dataset, 4, num_workers=2)) == list(range(8))

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import warnings
 
 import pytest
 import torch
@@ -89,9 +90,31 @@ class Unseeded(data.IterableDataset):
         return iter(random.Random(os.getpid()).sample(range(1000), 1000))
 
 
-def test_a_stream_whose_order_differs_between_workers_warns():
-    with pytest.warns(UserWarning, match="does not begin alike"):
-        list(unstall.DataLoader(unstall.shard(Unseeded()), 100, num_workers=2))
+class ShufflesLate(data.IterableDataset):
+    def __iter__(self):
+        yield from range(100)
+        yield from random.sample(range(100, 1000), 900)
+
+
+@pytest.mark.parametrize("kind", [Unseeded, ShufflesLate])
+def test_a_stream_whose_order_differs_between_workers_warns(kind):
+    with pytest.warns(UserWarning, match="is not alike"):
+        list(unstall.DataLoader(unstall.shard(kind()), 100, num_workers=2))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_peek_on_one_rank_that_moves_its_shuffle_on_is_warned_of(workers):
+    def body(rank):
+        loader = unstall.DataLoader(unstall.shard(streams.Shuffled(), int), num_workers=workers)
+        if rank == 0:
+            next(iter(loader))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            for _ in loader:
+                distributed.barrier()
+        return any("Another rank has begun more passes" in str(one.message) for one in caught)
+
+    assert on_ranks(2, body) == [False, True]
 
 
 def test_a_stream_whose_order_differs_between_ranks_warns_on_the_later():
@@ -101,7 +124,7 @@ def test_a_stream_whose_order_differs_between_ranks_warns_on_the_later():
             list(loader)
         distributed.barrier()
         if rank == 1:
-            with pytest.warns(UserWarning, match="does not begin alike"):
+            with pytest.warns(UserWarning, match="is not alike"):
                 list(loader)
 
     on_ranks(2, body)
@@ -134,7 +157,7 @@ def test_ranks_that_are_seeded_differently_share_a_shuffled_stream(kind):
 def test_a_rank_that_repeats_its_data_keeps_sharing_the_shuffle():
     def body(_):
         loader = unstall.DataLoader(unstall.shard(streams.Shuffled(25), int), uneven="repeat")
-        return [values(loader) for _ in range(3)]
+        return [[distributed.barrier() or batch.item() for batch in loader] for _ in range(3)]
 
     for first, second in zip(*on_ranks(2, body), strict=True):
         assert (len(first), len(second), set(first + second)) == (13, 13, set(range(25)))

@@ -14,6 +14,7 @@ import unstall
 from unstall import _torch
 from unstall._transport.pickling import dumps
 
+from ranks import on_ranks
 from toys import Apply
 
 
@@ -142,3 +143,17 @@ def test_the_doctors_hooks_into_torchs_iterators(run):
         PYTHONWARNINGS="ignore",
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_workers_info_can_be_swapped():
+    assert _torch.swap_worker_info("info") is None
+    assert data.get_worker_info() == _torch.swap_worker_info(None) == "info"
+
+
+def test_a_groups_store_is_shared_by_its_ranks():
+    def body(rank):
+        store = _torch.store_of_group(torch.distributed.group.WORLD)
+        store.set(f"from {rank}", str(rank))
+        return store.get(f"from {1 - rank}"), store.timeout.total_seconds()
+
+    assert on_ranks(2, body, timeout=33) == [(b"1", 33), (b"0", 33)]

@@ -46,13 +46,14 @@ class Shard(IterableDataset[Any], SkipsBadItems):
         worker_id, workers = (0, 1) if worker is None else (worker.id, worker.num_workers)
 
         # Only what all readers share may go into the seed. Ranks may have been seeded differently.
-        common: list[Any] = [samplers.epochs_of(self.stream)]
+        epochs = samplers.epochs_of(self.stream)
+        common: list[Any] = [epochs]
         if context is not None:
             common.append(context.pass_number)
         if worker is not None and world_size == 1 and self.splits_ranks:
             common.append(worker.seed - worker.id)
         share = ReaderShare(
-            worker_id * world_size + rank, workers * world_size, mix(common), self._name, world_size > 1
+            worker_id * world_size + rank, workers * world_size, mix(common), f"{self._name}{epochs}", world_size > 1
         )
         return ShardIterator(self.stream, self.transform, share, context)
 

@@ -19,7 +19,7 @@ from unstall._executor.scheduling.cost_model import CostModel
 from unstall._executor.scheduling.records import Batch
 from unstall._executor.scheduling.scheduler import Scheduler
 from unstall._executor.worker_factory import WorkerFactory
-from unstall._pool.supervisor import Wait
+from unstall._pool.waits import Wait
 from unstall._sampling import paired_loaders
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import PassOrigin

@@ -94,7 +94,7 @@ class InProcessStreamExecutor:
         self._cursor = cursor
         self._events = events
         self._transfer = transfer
-        self._audit = ShardAudit(settings, cursor.common_number)
+        self._audit = ShardAudit(settings, cursor)
         self._read_ahead: _ReadBatch | None = None
         topology = settings.topology
         _torch.seed_pipe(settings.dataset, cursor.pipe_seed)
@@ -130,6 +130,8 @@ class InProcessStreamExecutor:
             raise StopIteration
         self._delivered_state.record(cursor.delivered + 1, stream_pass.state)
         cursor.deliver(None)
+        if self._audit.shuffled_shard is not None:
+            self._audit.on_delivery(cursor.delivered)
         if error is not None:
             try:
                 raise error
@@ -154,16 +156,16 @@ class InProcessStreamExecutor:
         collating = stream_pass.collating_seconds
         cost = Cost(loading=seconds - collating, total=seconds, collating=collating, cpu=thread_time() - cpu_start)
         self._events.worked(cost, None)
-        if stream_pass.warning is not None or stream_pass.context.source_digest is not None:
+        if stream_pass.warning is not None or stream_pass.context.source_digests:
             self._pass_on_news()
         return _ReadBatch(batch, None)
 
     def _pass_on_news(self) -> None:
         warning = self._pass.warning
-        source_digest = self._pass.context.source_digest
+        source_digests = self._pass.context.source_digests
         self._pass.warning = None
-        self._pass.context.source_digest = None
-        if source_digest is not None:
+        self._pass.context.source_digests = []
+        for source_digest in source_digests:
             self._audit.add(source_digest)
         if warning is not None:
             warn_user(warning)

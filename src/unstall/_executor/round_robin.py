@@ -13,7 +13,8 @@ from unstall._executor.delivery import Delivery
 from unstall._executor.shard_audit import ShardAudit
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_manager import WorkerManager, carry_over
-from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
+from unstall._pool.supervisor import Supervisor
+from unstall._pool.waits import Awaited, TimedOutError, Wait
 from unstall._rng.seeds import as_base_seed, mix
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.position import WorkerStates
@@ -102,7 +103,7 @@ class RoundRobinExecutor:
         self._turns: deque[int] = deque()  # the workers whose streams have not ended, next one first
         self._bad_at_end: list[tuple[Any, Failure]] = []  # items that were left out after a worker's last batch
         self._renewed_workers = 0  # whose streams have ended, and which clean ones follow
-        self._audit = ShardAudit(settings, cursor.common_number)
+        self._audit = ShardAudit(settings, cursor)
         self._has_warned = False  # of a replay
         # What persistent workers read ahead and never deliver may be lost, so they read no further than torch's.
         may_deepen = settings.iterable and settings.prefetch_factor is None and not settings.persistent
@@ -166,6 +167,8 @@ class RoundRobinExecutor:
             raise StopIteration
 
         self._cursor.bad += [(key, failure.rebuild()) for key, failure in batch.bad]
+        if self._audit.shuffled_shard is not None:
+            self._audit.on_delivery(self._cursor.delivered)
         opened = self._delivery.open(batch.outcome, batch.slot)
         if self._delivery.has_transfer:
             self._delivery.start_transfers(self._pending)
@@ -245,8 +248,8 @@ class RoundRobinExecutor:
             self._on_news(done.stream_news)
 
     def _on_news(self, news: StreamNews) -> None:
-        if news.source_digest is not None:
-            self._audit.add(news.source_digest)
+        for source_digest in news.source_digests:
+            self._audit.add(source_digest)
         if news.warning is not None and not self._has_warned:
             self._has_warned = True
             warn_user(news.warning)

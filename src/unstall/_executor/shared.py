@@ -13,7 +13,7 @@ from unstall._executor.dispatcher import Dispatcher
 from unstall._executor.scheduling.records import Batch
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_manager import WorkerManager
-from unstall._pool.supervisor import Awaited, TimedOutError, Wait
+from unstall._pool.waits import Awaited, TimedOutError, Wait
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.predictor import PassOrigin
 

@@ -5,54 +5,25 @@ import math
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable
-from time import monotonic
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from unstall._doctor.recording.events import Events
 from unstall._errors import name_exit, warn_user
+from unstall._pool import waits
 from unstall._pool.base import Pool, startup_hint
 from unstall._pool.crashes import CrashTracker, describe_position
 from unstall._pool.replay_watch import REPLAY_POLL_SECONDS, ReplayWatch
 from unstall._pool.stream_tracker import StreamTracker
+from unstall._pool.waits import TimedOutError, Wait
 from unstall._system.causes import suspected_limits
 from unstall._transport.messages import Done, Exited, ReadStream, Retire, Retry, Started, Task, WorkerConfig
 from unstall._transport.status import Activity, TaskPosition
 
 _LOG = logging.getLogger("unstall")
-LONG_WAIT_SECONDS = 60.0  # with no timeout, a wait this long is logged
 _MAX_FAILED_STARTS = 3  # of one worker, in a row
 _MAX_LISTED = 3  # a message shows the stacks of this many workers, and the positions of this many threads in each
 _KILLED = -getattr(signal, "SIGKILL", 0)  # as an exit code
-
-
-class TimedOutError(Exception):
-    """The loader's ``timeout`` has passed. Executors give the user torch's RuntimeError, with the same text."""
-
-
-class Awaited(NamedTuple):
-    """What the main process is waiting for."""
-
-    description: str  # completes "waiting for ..."
-    task_ids: Collection[int]  # the tasks that it depends on
-
-
-class Wait:
-    """The wait for one batch, which may span several calls of `Supervisor.collect`.
-
-    An executor makes one when it finds that the batch is not ready. A `timeout` of 0 means none. `awaited` is called
-    only to word a message.
-    """
-
-    def __init__(self, timeout: float, awaited: Callable[[], Awaited], clock: Callable[[], float] = monotonic) -> None:
-        self.timeout = timeout
-        self.awaited = awaited
-        self.clock = clock
-        self.restart()
-
-    def restart(self) -> None:
-        """Count the timeout from now."""
-        self.deadline = self.clock() + (self.timeout or LONG_WAIT_SECONDS)
 
 
 class _Renewal(NamedTuple):
@@ -386,7 +357,7 @@ class Supervisor:
         wait.deadline = math.inf
         _LOG.warning(
             "DataLoader has waited %g seconds for %s, and goes on waiting.%s",
-            LONG_WAIT_SECONDS,
+            waits.LONG_WAIT_SECONDS,
             awaited.description,
             stacks,
         )

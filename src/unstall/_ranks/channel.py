@@ -117,21 +117,22 @@ class Channel:
         return values
 
     def post_long(self, topic: str, value: bytes) -> None:
-        """Put up a value of any length, for one rank to take."""
+        """Put up a value of any length, for others to take."""
         starts = range(0, len(value), _MAX_VALUE_BYTES)
         with self._store_errors():
             for piece, start in enumerate(starts):
                 self._store.set(f"{topic}/{self.rank}/{piece}", value[start : start + _MAX_VALUE_BYTES])
         self.post(topic, str(len(starts)))
 
-    def take_long(self, topic: str, rank: int) -> bytes:
-        """Return and delete what a rank is known to have put up with `post_long`."""
+    def take_long(self, topic: str, rank: int, takers: int = 1) -> bytes:
+        """Return what a rank is known to have put up with `post_long`. The last of the `takers` deletes it."""
         with self._store_errors():
             (count,) = self.read(topic, [rank])
             keys = [f"{topic}/{rank}/{piece}" for piece in range(int(count))]
             value = b"".join(map(self._store.get, keys))
-            for key in keys:
-                self._store.delete_key(key)
+            if self._store.add(f"{topic}/{rank}/taken", 1) == takers:
+                for key in keys:
+                    self._store.delete_key(key)
         return value
 
     def wait(self, find_silent: Callable[[], list[int]], timeout: float, purpose: str) -> None:

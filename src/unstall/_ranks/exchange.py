@@ -5,15 +5,17 @@ from typing import Any
 from unstall._ranks.channel import SilentRankError, channel_of
 
 
-def value_of_first_rank(group: Any, value: int, purpose: str) -> int:
-    """Return the value that the group's rank 0 gives."""
+def text_of_first_rank(group: Any, text: str, timeout: float | None, purpose: str) -> str:
+    """Return the text that the group's rank 0 gives. A `timeout` of None is the group's."""
     channel = channel_of(group)
+    timeout = timeout or channel.default_timeout
     topic = channel.new_topic("first")
-    channel.connect(channel.default_timeout, purpose)
+    channel.connect(timeout, purpose)
     if channel.rank == 0:
-        channel.post(topic, str(value))
-    channel.wait(lambda: [] if channel.have_posted(topic, [0]) else [0], channel.default_timeout, purpose)
-    return int(channel.read(topic, [0])[0])
+        channel.post_long(topic, text.encode())
+        return text
+    channel.wait(lambda: [] if channel.have_posted(topic, [0]) else [0], timeout, purpose)
+    return channel.take_long(topic, 0, takers=channel.size - 1).decode()
 
 
 def gather_on_first_rank(value: str, timeout: float, purpose: str) -> tuple[list[str], SilentRankError | None]:

@@ -24,6 +24,15 @@ def under(prefix: str, store: Any) -> Any:
 
 def first_posted(group: Any, key: str, value: str) -> str:
     """Post a value unless another rank has one under this key, and return the one that stands. It never waits."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store when it restarts the ranks
-    posted: bytes = store_of(group).compare_set(f"first/{attempt}/{key}", "", value)
+    posted: bytes = store_of(group).compare_set(_in_this_attempt(key), "", value)
     return posted.decode()
+
+
+def is_posted(group: Any, key: str) -> bool:
+    """Return whether any rank has called `first_posted` with this key."""
+    return bool(store_of(group).check([_in_this_attempt(key)]))
+
+
+def _in_this_attempt(key: str) -> str:
+    """torchrun keeps its store when it restarts the ranks."""
+    return f"first/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{key}"

@@ -6,7 +6,7 @@ Samplers draw from generators that the user shares, so reading sooner or later w
 import copy
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -15,18 +15,18 @@ from torch.utils.data import BatchSampler
 
 from unstall import _torch
 from unstall._config.settings import Settings
-from unstall._ranks.exchange import value_of_first_rank
-from unstall._rng.generators import States, get_states, set_states, untouched
+from unstall._ranks.exchange import text_of_first_rank
+from unstall._rng.generators import States, get_states, untouched
 from unstall._sampling import distributed, sampler_state, samplers
 from unstall._sampling.adapters import adapter_for
 from unstall._sampling.history import PassHistory, PassIdentity
-from unstall._sampling.order_digest import digest_order, does_order_differ, rank_in_digests, warn_if_order_differs
-from unstall._sampling.position import Position, SamplerSnapshot, WorkerStates
+from unstall._sampling.order_digest import digest_order
+from unstall._sampling.position import Position, WorkerStates
 from unstall._sampling.reader import BatchRequest, SamplerReader
+from unstall._sampling.saved_pass import replay_sampler
 from unstall._sampling.shuffle import DrawnOrder, open_sampler
 from unstall._sampling.shuffle_signature import noting_draws, signature_of_sampler, signature_of_stream
 from unstall._transport.messages import BatchSpec
-from unstall._util import typed_json
 
 _WIDE_REPLACEMENTS = 1024  # keys from before the batch, and as many from after it
 
@@ -134,7 +134,7 @@ class SamplerCursor:
         seed = _torch.draw_pipe_seed(settings.dataset, settings.generator)
         if seed is None or settings.topology.world_size == 1:
             return seed
-        return value_of_first_rank(settings.process_group, seed, "give the DataPipe's seed")
+        return int(text_of_first_rank(settings.process_group, str(seed), None, "give the DataPipe's seed"))
 
     def _open_sampler(self) -> Iterator[Any]:
         settings = self.settings
@@ -146,13 +146,10 @@ class SamplerCursor:
             return open_sampler(sampler, self.drawn_order.record)
         self._sampler_state = sampler_state.state_between_passes(settings)
         self._first_draws = []
+        schedule = self._history.sampler_snapshots(settings)
+        self._recorder = sampler_state.SamplerRecorder(settings, schedule, retries_if_empty=self._has_loaded_sampler)
         with noting_draws(self._first_draws):
-            return open_sampler(sampler, open_own=self._new_recorder(self._has_loaded_sampler).open)
-
-    def _new_recorder(self, retries_if_empty: bool) -> sampler_state.SamplerRecorder:
-        schedule = self._history.sampler_snapshots(self.settings)
-        self._recorder = sampler_state.SamplerRecorder(self.settings, schedule, retries_if_empty)
-        return self._recorder
+            return open_sampler(sampler, open_own=self._recorder.open)
 
     def start(self) -> None:
         """Open or replay the sampler, and read as many batches ahead as torch would before its first delivery."""
@@ -361,63 +358,13 @@ class SamplerCursor:
         )
 
     def _replay(self, saved: Position) -> None:
-        """Read the sampler as far as it had been read, from the same random state, and leave no trace of that."""
-        settings = self.settings
         self._states_at_iter = saved.states_at_iter
         self.states_at_first_read = saved.states_at_first_read
         self.shuffle_seed = saved.shuffle_seed
         self._sampler_state = saved.sampler_state
-        # A sampler's state may not hold its position, so the start of the pass is tried too. If neither gives the saved
-        # order, the state is the more likely to leave out only what has been delivered.
-        snapshot = saved.sampler_snapshot
-        can_check = saved.order_digest is not None and saved.order_digest[0] == rank_in_digests(settings)
-        has_snapshot = snapshot is not None and can_check and settings.resume == "state"
-        for start in (snapshot, None, snapshot) if has_snapshot else (None,):
-            self._replay_from(saved, start)
-            if not does_order_differ(saved.order_digest, digest_order(settings, self.reader)):
-                break
-        warn_if_order_differs(saved, digest_order(settings, self.reader))
-
-    def _replay_from(self, saved: Position, snapshot: SamplerSnapshot | None) -> None:
-        settings = self.settings
-        self.window.clear()
-        self.ended = False
-        samplers.restore_epochs(settings.index_sampler, saved.epochs)
-        if snapshot is None:
-            sampler_state.restore_between_passes(settings, saved.sampler_state)
-        with untouched(self._generators):
-            set_states(self._generators, saved.states_at_iter or {})
-            self.drawn_order = DrawnOrder()
-            self.reader = self._open_saved(saved, snapshot)
-            set_states(self._generators, saved.states_at_first_read or {})
-            self._read_up_to(saved)
-        self.reader.confirm()
-
-    def _open_saved(self, saved: Position, snapshot: SamplerSnapshot | None) -> SamplerReader:
-        settings = self.settings
-        if saved.dealt:  # the offset keeps the seeds apart from those of the samples that have been dealt
-            rest = iter(distributed.rest_of_pass(settings, saved.dealt))
-            return SamplerReader(rest, settings, start=(0, saved.dealt, None, None), is_whole_order=False)
-        sampler: Iterable[Any] = settings.index_sampler
-        if saved.shuffle_seed is not None:
-            sampler = samplers.copy_sampler(settings, torch.Generator().manual_seed(saved.shuffle_seed))
-        if self._is_known:
-            return SamplerReader(open_sampler(sampler, self.drawn_order.record), settings)
-        recorder = self._new_recorder(retries_if_empty=snapshot is None and saved.sampler_state is not None)
-        if snapshot is None:
-            return SamplerReader(open_sampler(sampler, open_own=recorder.open), settings)
-        recorder.go_on_from(snapshot)
-        return SamplerReader(open_sampler(sampler, open_own=recorder.open), settings, typed_json.read(snapshot.reader))
-
-    def _read_up_to(self, saved: Position) -> None:
-        """Read as often as the saved pass had, and keep in the window the batches that it had not delivered."""
-        waiting = set(saved.waiting)
-        reads = saved.read
-        if saved.ended:  # one more found the end
-            reads += 1
-        while not self.ended and self.reader.count < reads:
-            request = self.reader.read()
-            if request is None:
-                self.ended = True
-            elif request.number in waiting or request.number >= saved.read:
-                self.window.append(request)
+        replay = replay_sampler(self.settings, saved, self._history.sampler_snapshots(self.settings))
+        self.reader = replay.reader
+        self.drawn_order = replay.drawn_order
+        self.window.extend(replay.undelivered)
+        self.ended = replay.ended
+        self._recorder = replay.recorder

@@ -252,11 +252,13 @@ class CopyFacts(NamedTuple):
 
 
 class SourceDigest(NamedTuple):
-    """A digest of the first items of a stream that `shard` deals out."""
+    """A digest of one item of a stream that `shard` deals out. Every reader sees that item, and digests it."""
 
     name: str  # of the shard
+    position: int  # of the item
     digest: int
     spans_ranks: bool
+    has_drawn: bool  # the stream has, from the global generators
 
 
 class StreamNews(NamedTuple):
@@ -265,7 +267,7 @@ class StreamNews(NamedTuple):
     is_first: bool  # of its pass in this process, so that `changes` are from a `WorkerState` with all its defaults
     changes: dict[str, Any]  # the fields of its state that differ from the last that it sent
     warning: str | None = None
-    source_digest: SourceDigest | None = None
+    source_digests: Sequence[SourceDigest] = ()
 
 
 class Done(NamedTuple):

@@ -5,7 +5,8 @@ import types
 import pytest
 
 from unstall._pool import supervisor as supervisor_module
-from unstall._pool.supervisor import Awaited, Supervisor, TimedOutError, Wait
+from unstall._pool.supervisor import Supervisor
+from unstall._pool.waits import Awaited, TimedOutError, Wait
 from unstall._rng.seeds import PassInfo
 from unstall._transport.failure import Failure
 from unstall._transport.messages import BatchSpec, Exited, LoadBatches, Retry, Started, TaskHeader

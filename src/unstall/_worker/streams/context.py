@@ -27,7 +27,7 @@ class ReadingContext:
         self.pass_number = pass_number  # as all ranks count it
         # The owner of the pass takes these after each batch:
         self.bad: list[tuple[Any, UserCodeError]] = []  # the position and the error of each item that was skipped
-        self.source_digest: SourceDigest | None = None
+        self.source_digests: list[SourceDigest] = []
         self._outer: ReadingContext | None = None
 
     def __enter__(self) -> None:

@@ -58,9 +58,9 @@ class StreamReader:
         self._sent_state = state
         if stream_pass is None:
             return StreamNews(is_first, changes)
-        news = StreamNews(is_first, changes, stream_pass.warning, stream_pass.context.source_digest)
+        news = StreamNews(is_first, changes, stream_pass.warning, stream_pass.context.source_digests)
         stream_pass.warning = None
-        stream_pass.context.source_digest = None
+        stream_pass.context.source_digests = []
         return news
 
     def _begin_pass(self, task: ReadStream) -> None:

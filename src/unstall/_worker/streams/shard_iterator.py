@@ -1,5 +1,6 @@
 """One reader's share of a stream that does not split itself. Each reads all of it, and keeps every so many items."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,14 +8,13 @@ from unstall import _torch
 from unstall._doctor.recording.digests import loose_digest_of
 from unstall._errors import UserCodeError, is_fatal
 from unstall._rng.generators import comparable_state, controls_of, get_state, global_generators, set_state
-from unstall._rng.seeds import mix
 from unstall._transport.messages import SourceDigest
 from unstall._util import typed_json
 from unstall._util.own_state import NoStateError, has_state, state_or_none
 from unstall._util.user_calls import calls_user_code
 from unstall._worker.streams.context import ReadingContext
 
-_DIGESTED_ITEMS = 4
+_ITEMS_TO_SEE_DRAWS = 32  # a stream that has drawn nothing for so many is no longer given common draws
 
 
 class ReaderShare(NamedTuple):
@@ -42,22 +42,25 @@ class _CommonDraws:
         self._other_states = self._states()
         self._set(readers_states)
 
-    @property
-    def are_needed(self) -> bool:
-        return bool(self._generators)
-
     def __enter__(self) -> None:
         self._swap()
 
     def __exit__(self, *exception: object) -> None:
         self._swap()
 
+    def are_used(self) -> bool:
+        return any(self._used())
+
     def keep_only_those_used(self) -> None:
+        used = self._used()
+        self._generators = list(itertools.compress(self._generators, used))
+        self._marks = list(itertools.compress(self._marks, used))
+        self._other_states = list(itertools.compress(self._other_states, used))
+
+    def _used(self) -> list[bool]:
         with self:
             pairs = zip(self._generators, self._marks, strict=True)
-            used = [comparable_state(generator) != mark for generator, mark in pairs]
-        self._generators = [generator for generator, is_used in zip(self._generators, used, strict=True) if is_used]
-        self._other_states = [state for state, is_used in zip(self._other_states, used, strict=True) if is_used]
+            return [comparable_state(generator) != mark for generator, mark in pairs]
 
     def _swap(self) -> None:
         states = self._states()
@@ -84,9 +87,9 @@ class ShardIterator(Iterator[Any]):
         self._context = context
         self._position = 0  # how many items the stream has given
         self._has_ended = False
-        self._first_digests: list[int] | None = [] if share.step > 1 else None  # None once they are not needed
+        self._digests: list[tuple[int, int]] = []  # the position and the digest of each item, until it is reported
         self._draws = _CommonDraws(share.seed) if share.step > 1 else None
-        self._has_read = False
+        self._has_seen_draws = False
         self._items: Iterator[Any] = self._call(iter, stream)
 
     def __next__(self) -> Any:
@@ -121,27 +124,29 @@ class ShardIterator(Iterator[Any]):
             item = self._call(self._read_to_own_item)
         except StopIteration:
             self._has_ended = True
-            self._report_digest()
             raise
-        if not self._has_read:
-            self._has_read = True
-            if self._draws is not None:
-                self._draws.keep_only_those_used()
-                if not self._draws.are_needed:
-                    self._draws = None
+        finally:
+            if self._digests:
+                self._report_digests()
+        if self._draws is not None and not self._has_seen_draws and self._position >= _ITEMS_TO_SEE_DRAWS:
+            self._has_seen_draws = True
+            self._draws.keep_only_those_used()
+            if not self._draws.are_used():
+                self._draws = None
         return item
 
     @calls_user_code("loading")
     def _read_to_own_item(self) -> Any:
-        first, step, *_ = self._share
+        first = self._share.first
+        step = self._share.step
         while True:
             item = next(self._items)
+            position = self._position
             self._position += 1
-            if self._first_digests is not None:
-                self._first_digests.append(loose_digest_of(item))
-                if len(self._first_digests) == _DIGESTED_ITEMS:
-                    self._report_digest()
-            if (self._position - 1) % step == first:
+            is_power_of_two_or_zero = not position & (position - 1)
+            if is_power_of_two_or_zero and step > 1:
+                self._digests.append((position, loose_digest_of(item)))
+            if position % step == first:
                 return item
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -155,25 +160,32 @@ class ShardIterator(Iterator[Any]):
         finally:
             _torch.swap_worker_info(worker_info)
 
-    def _report_digest(self) -> None:
-        if self._first_digests is not None and self._context is not None:
+    def _has_drawn(self) -> bool:
+        return self._draws is not None and self._draws.are_used()
+
+    def _report_digests(self) -> None:
+        if self._context is not None:
             share = self._share
-            self._context.source_digest = SourceDigest(share.name, mix(self._first_digests), share.spans_ranks)
-        self._first_digests = None
+            has_drawn = self._has_drawn()
+            self._context.source_digests += [
+                SourceDigest(share.name, position, digest, share.spans_ranks, has_drawn)
+                for position, digest in self._digests
+            ]
+        self._digests = []
 
     def state_dict(self) -> dict[str, Any]:
         """The position, and the state of the stream's iterator. The stream's own state is that of the `Shard`."""
         iterator_has_state = has_state(self._items)
         # The common draws can be had again only from the start.
-        if self._draws is not None or not (iterator_has_state or has_state(self._stream)):
+        if self._has_drawn() or not (iterator_has_state or has_state(self._stream)):
             raise NoStateError
         items: Any = self._items
         return {"position": self._position, "iterator": items.state_dict() if iterator_has_state else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._position = state["position"]
-        self._first_digests = None
-        self._draws = None
+        if self._position >= _ITEMS_TO_SEE_DRAWS:
+            self._draws = None
         items: Any = self._items
         if state["iterator"] is None:
             return

@@ -9,6 +9,8 @@ holds the names of these classes and of their attributes.
 
 import copy
 import functools
+import inspect
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +18,8 @@ import torch
 from accelerate import accelerator, data_loader
 
 from unstall._iterator.checkpointing import LazyState
+from unstall._iterator.state_format import rank_keys_in
+from unstall.integrations._hooks.rank_states import RankStates
 
 _ITERATION_KEY = "accelerate_iteration"  # in a wrapper's state dict
 
@@ -148,6 +152,21 @@ def _copy_with_sampling_of(loader: Any, torch_loader: Any) -> Any:
     return result
 
 
+def _with_all_ranks_states(wrappers: list[Any], rank_states: RankStates) -> list[Any]:
+    """In ``save_state`` all ranks write a loader's state to one file. So each gets the states of all."""
+    states = {
+        number: wrapper.state_dict()
+        for number, wrapper in enumerate(wrappers)
+        if issubclass(type(wrapper), _KeepsLoader) and wrapper.use_stateful_dataloader
+    }
+    wrappers = list(wrappers)
+    for number, state in rank_states.merge(states, on_all_ranks=True).items():
+        if rank_keys_in(state):
+            get_state: LazyState = functools.partial(dict, state)
+            wrappers[number] = types.SimpleNamespace(dataset=None, use_stateful_dataloader=True, state_dict=get_state)
+    return wrappers
+
+
 @functools.cache
 def enable(loader_class: type[Any]) -> None:
     """Patch Accelerate, so that it wraps loaders of this class in the wrappers above. Later calls do nothing."""
@@ -172,5 +191,15 @@ def enable(loader_class: type[Any]) -> None:
             wrapper.load_state_dict(dataloader.state_dict())
         return wrapper
 
+    original_save = accelerator.save_accelerator_state
+    rank_states = RankStates()
+
+    @functools.wraps(original_save)
+    def save_accelerator_state(*args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(original_save).bind(*args, **kwargs)
+        arguments.arguments["dataloaders"] = _with_all_ranks_states(arguments.arguments["dataloaders"], rank_states)
+        return original_save(*arguments.args, **arguments.kwargs)
+
+    accelerator.save_accelerator_state = save_accelerator_state
     data_loader.DataLoaderAdapter.__new__ = staticmethod(new_wrapper)
     accelerator.prepare_data_loader = prepare_data_loader

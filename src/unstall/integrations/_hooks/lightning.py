@@ -6,7 +6,6 @@ Every use of a private name of Lightning is in this module, which does not impor
 
 import functools
 import inspect
-import json
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,14 +13,13 @@ from typing import Any, TypeVar
 from torch.utils import data
 
 from unstall._config.arguments import read_settings
-from unstall._errors import warn_user
 from unstall._iterator.checkpointing import LazyState
 from unstall._iterator.compatibility import without_position
-from unstall._iterator.state_format import SavedState, decode_state, encode_state, rank_keys_in
-from unstall._ranks.exchange import gather_on_first_rank
+from unstall._iterator.state_format import SavedState, decode_state, encode_state
 from unstall._sampling.distributed import batches_in_rest
 from unstall._startup.imports import when_imported
 from unstall._util.lengths import length_of
+from unstall.integrations._hooks.rank_states import RankStates
 
 _Class = TypeVar("_Class", bound=type[Any])
 
@@ -29,8 +27,6 @@ _FIT_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loop
 # Where a CombinedLoader keeps its `_TrainingLoaders`. In a global table, a dataset that refers to its trainer would
 # never be freed.
 _LOADERS_ATTRIBUTE = "_unstall_loaders"
-# How long a checkpoint waits for the other ranks' states. After an exception on one rank, they may never come.
-_GATHER_SECONDS = 60.0
 
 # The names under which Lightning tells its profiler of an epoch's loop, and of each ``next()`` in it.
 # No hook brackets the fetch alone: validation, logging and checkpoints also lie between two batches.
@@ -129,6 +125,7 @@ class _TrainingLoaders:
         self._counts_batches = "dataloader_iter" not in step_parameters
         # For each batch that is fetched and not yet trained on: the loaders' states from before it.
         self._states_before: dict[int, dict[int, LazyState]] = {}
+        self._rank_states = RankStates()
         self._resumed_at = self._progress.total.processed
         self._next_batch = self._resumed_at
         # These two describe the checkpoint, until training has moved on from it.
@@ -227,20 +224,9 @@ class _TrainingLoaders:
         for index in range(len(states)):
             if index in earlier_states:
                 states[index] = earlier_states[index]()
-        self._add_states_of_other_ranks(states)
-        return states
-
-    def _add_states_of_other_ranks(self, states: list[Any]) -> None:
-        """Lightning saves on every rank, but writes only rank 0's states. So give that rank the others' too."""
-        own = {index: {key: states[index][key] for key in rank_keys_in(states[index])} for index in self._loaders}
-        if not any(own.values()):
-            return
-        others, error = gather_on_first_rank(json.dumps(own), _GATHER_SECONDS, "give its DataLoader's state")
-        for text in others:
-            for index, keys in json.loads(text).items():
-                states[int(index)] = keys | states[int(index)]
-        if error is not None:
-            warn_user(f"This checkpoint lacks the DataLoader's state of some ranks. {error}")
+        # Lightning saves on every rank, but writes only rank 0's states.
+        merged = self._rank_states.merge({index: states[index] for index in self._loaders}, on_all_ranks=False)
+        return [merged.get(index, state) for index, state in enumerate(states)]
 
 
 def _at_start_of_epoch(saved: SavedState, loader: Any) -> SavedState:

@@ -26,7 +26,7 @@ def shard(stream: Iterable[Any], transform: Callable[[Any], Any] | None = None) 
 
     Args:
         stream: Anything that gives the same items in the same order in every process. Its ``state_dict``,
-            ``load_state_dict`` and ``set_epoch`` are passed on.
+            ``load_state_dict`` and ``set_epoch`` are used, where it has them.
         transform: Is called with each item of a worker's share, and returns the sample.
     """
     if not isinstance(stream, Iterable):

@@ -77,6 +77,7 @@ SAMPLING = {
     "only its epoch": lambda: {"sampler": SavesOnlyItsEpoch(), "batch_size": 3},
     "draws": lambda: {"sampler": DrawsEachIndex(), "batch_size": 3},
     "state kept aside": lambda: {"sampler": streams.KeepsStateAside(), "batch_size": 5},
+    "resumed flag": lambda: {"sampler": streams.HasResumedFlag(), "batch_size": 5},
     "state on its iterator": lambda: {"sampler": streams.StateOnIterator(), "batch_size": 5},
     "its own iterator": lambda: {"sampler": streams.OwnIterator(), "batch_size": 5},
 }

@@ -18,6 +18,7 @@ from torch.utils import data
 import unstall
 from unstall._util import typed_json as _text
 
+import streams
 from paths import SAVED
 from toys import Apply, Diary, draws, plain, slowly
 
@@ -495,6 +496,12 @@ def sample_loaders():
         "tensor": lambda: unstall.DataLoader(torch.arange(24), 4, True),
         "stream": lambda: unstall.DataLoader(Lines(), 2, num_workers=2),
         "stored": lambda: unstall.DataLoader(Jitter(24), 4, True, num_workers=2),
+        "replay": lambda: unstall.DataLoader(streams.Shuffled(), 4, num_workers=2),
+        "snapshot": lambda: unstall.DataLoader(streams.ShufflesAndAugments(), 4, num_workers=1),
+        "carried": lambda: unstall.DataLoader(streams.CarriesPlainAttributes(), 4),
+        "shard": lambda: unstall.DataLoader(unstall.shard(streams.Shuffled()), 4, num_workers=2),
+        "sampler": lambda: unstall.DataLoader(range(26), 4, sampler=streams.HasResumedFlag()),
+        "other ranks": lambda: unstall.DataLoader(range(48), 2, sampler=data.DistributedSampler(range(48), 3, 1)),
     }
 
 
@@ -502,7 +509,7 @@ def rest_after(name, state):
     return [batch.tolist() for batch in loaded(sample_loaders()[name](), state)]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_saved_states_still_resume(version):
     for name, sample in json.loads((SAVED / f"state-{version}.json").read_text()).items():
         assert sample["state"]["version"] == version

@@ -173,3 +173,34 @@ def test_the_process_group_decides_the_shares():
     first, first_peer, second, second_peer = on_ranks(4, body)
     assert (first, second) == (first_peer, second_peer)
     assert sorted(map(int, first + second)) == list(range(8))
+
+
+def test_a_new_loader_for_each_epoch_needs_set_epoch_on_several_ranks():
+    def body(rank):
+        if rank == 0:
+            unstall.shard(range(3))
+        stream = unstall.shard(streams.Shuffled(), int)
+        epochs = [stream.set_epoch(number) or values(unstall.DataLoader(stream)) for number in range(2)]
+        with pytest.warns(UserWarning, match="same shuffle as an earlier loader's"):
+            assert values(unstall.DataLoader(stream)) == epochs[1]
+        return epochs
+
+    first, second = on_ranks(2, body)
+    assert first[0] != first[1]
+    assert [sorted(ours + theirs) for ours, theirs in zip(first, second, strict=True)] == [list(range(26))] * 2
+
+
+def test_a_rank_that_restarts_its_pass_shares_the_later_shuffles():
+    def body(_):
+        loader = unstall.DataLoader(unstall.shard(streams.Shuffled(), int))
+        next(iter(loader))
+        distributed.broadcast_object_list(states := [loader.state_dict()])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The IterableDataset restarts")
+            loader.load_state_dict(states[0])
+        list(loader)
+        distributed.barrier()
+        return values(loader)
+
+    first, second = on_ranks(2, body)
+    assert sorted(first + second) == list(range(26))

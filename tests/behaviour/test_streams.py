@@ -59,7 +59,9 @@ def after(loader, count):
     return save(loader), batches
 
 
-@pytest.mark.parametrize("kind", [Stateful, streams.KeepsStateAside, streams.CountsEpochs, streams.OwnIterator])
+@pytest.mark.parametrize(
+    "kind", [Stateful, streams.KeepsStateAside, streams.CountsEpochs, streams.OwnIterator, streams.HasResumedFlag]
+)
 def test_the_pass_after_an_unfinished_one_is_that_of_the_unbroken_run(kind):
     loader = unstall.DataLoader(kind(), 4)
     after(loader, 3)
@@ -96,13 +98,90 @@ COLLATORS = {
 
 
 @pytest.mark.parametrize("collator", COLLATORS)
-@pytest.mark.parametrize("resume", ["state", "replay"])
-def test_the_draws_of_collation_go_on(collator, resume):
-    def build():
-        options = {"num_workers": 1, "collate_fn": COLLATORS[collator](), "resume": resume}
-        return unstall.DataLoader(streams.PicksFromBuffer(), 2, **options)
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"num_workers": 1, **more} for more in ({}, {"resume": "replay"}, {"persistent_workers": True})),
+        {"num_workers": 1, "snapshot_every_n_steps": 1},
+        {},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", [streams.PicksFromBuffer, Stateful])
+def test_the_draws_of_collation_go_on(kind, collator, options):
+    assert_resumes(lambda: unstall.DataLoader(kind(), 4, collate_fn=COLLATORS[collator](), **options), [3, 4], more=4)
 
-    assert_resumes(build, [5, 4], more=4)
+
+class ShufflesEachBlock(Counted):
+    def __iter__(self):
+        for start in range(0, 240, 40):
+            yield from (start + torch.randperm(40)).tolist()
+
+
+@pytest.mark.parametrize("taken", [21, 23, 30])
+def test_rare_shuffles_are_replayed_though_the_training_loop_draws_from_their_generator(taken):
+    loader = unstall.DataLoader(ShufflesEachBlock(), 4)
+    batches = iter(loader)
+    seen = [row for batch in itertools.islice(batches, taken) for row in torch.rand(()).bool() * batch]
+    rest = values(load(unstall.DataLoader(ShufflesEachBlock(), 4), save(loader)))
+    assert sorted(list(map(int, seen)) + rest) == list(range(240))
+
+
+class SharesAnUnseededShuffle(Counted):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random()
+
+    def __iter__(self):
+        return iter(streams.share_of(self.generator.sample(range(26), 26)))
+
+
+def test_a_worker_that_has_given_no_batch_keeps_the_stored_generator():
+    checkpoint, rest = after(unstall.DataLoader(SharesAnUnseededShuffle(), 4, num_workers=2), 1)
+    assert epoch(load(unstall.DataLoader(SharesAnUnseededShuffle(), 4, num_workers=2), checkpoint)) == epoch(rest)
+
+
+class HidesItsEpoch(Counted):
+    def set_epoch(self, number):
+        self.seeds = [number]
+
+    def __iter__(self):
+        return iter(streams.share_of(random.Random(self.seeds[0]).sample(range(26), 26)))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fixed_steps_tell_a_resumed_pass_its_number_again(workers):
+    assert_resumes(lambda: unstall.DataLoader(HidesItsEpoch(), 4, num_workers=workers, steps_per_epoch=5), [10, 8])
+
+
+def test_a_stream_that_is_back_at_its_first_pass_is_warned_of():
+    def run(loader, numbers):
+        for number in numbers:
+            loader.dataset.set_epoch(number)
+            list(loader)
+        return loader
+
+    checkpoint = save(run(unstall.DataLoader(HidesItsEpoch(), 4), [0, 1]))
+    with pytest.warns(UserWarning, match="begins with the same items"):
+        run(load(unstall.DataLoader(HidesItsEpoch(), 4), checkpoint), [0])
+
+
+class LargeState(Stateful):
+    def state_dict(self):
+        return {"at": self.at, "buffer": [bytes(1 << 20)] * 9}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_large_state_is_taken_only_once_the_loader_has_been_saved(workers):
+    def build():
+        return unstall.DataLoader(LargeState(10**6), num_workers=workers)
+
+    loader = build()
+    first, batches = after(loader, 3)
+    assert len(first[0]) < 1 << 20
+    with pytest.warns(UserWarning, match=r"replayed from the start.*over 8 MB"):
+        assert next(iter(load(build(), first))).tolist() == [3]
+    wait_until(lambda: next(batches) is not None and len(loader.state_dict()["content"]) > 9 << 20)
 
 
 class Logged(Stateful):
@@ -329,6 +408,21 @@ def test_waiting_workers_are_not_used_after_a_change(change):
     ((pid, offset, *_),) = loader
     assert pid not in waiting
     assert offset == (change == "attribute")
+
+
+class ReadsOpenFile(data.IterableDataset):
+    def __init__(self, file):
+        self.file = file
+
+    def __iter__(self):
+        yield self.file.read(1)
+
+
+def test_a_seek_in_the_main_process_reaches_the_next_workers(tmp_path):
+    (tmp_path / "text").write_text("abc")
+    with open(tmp_path / "text", "rb", buffering=0) as file:
+        loader = unstall.DataLoader(ReadsOpenFile(file), None, num_workers=1)
+        assert [(file.seek(position), list(loader))[1] for position in (0, 2, 1)] == [[b"a"], [b"c"], [b"b"]]
 
 
 @pytest.mark.parametrize("options", [{"mode": "torch"}, {"persistent_workers": False}])

@@ -58,6 +58,20 @@ def test_a_shuffle_buffer_is_named_and_a_replay_loses_nothing(options):
     assert batches_of(endless(load(build(resume="replay"), checkpoint), first_epoch=1), 25) == batches_of(run, 25)
 
 
+def test_a_shuffle_without_a_seed_is_named():
+    loader = unstall.DataLoader(table_stream().shuffle(buffer_size=4), 5)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="shuffled with another seed"):
+        load(unstall.DataLoader(table_stream().shuffle(buffer_size=4), 5, resume="replay"), save(loader))
+
+
+def test_a_shuffled_streams_first_epoch_is_not_run_again_in_silence():
+    loader, resumed = (unstall.DataLoader(table_stream().shuffle(seed=1, buffer_size=4), 5) for _ in range(2))
+    list(loader)
+    with pytest.warns(UserWarning, match="save the number of the next epoch"):
+        list(load(resumed, save(loader)))
+
+
 def test_a_dead_worker_with_a_shuffle_buffer_changes_no_batch(tmp_path):
     calls = itertools.count()
 

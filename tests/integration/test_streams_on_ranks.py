@@ -56,13 +56,15 @@ LIGHTNING = """
             if self.global_step in self.save_at: self.trainer.save_checkpoint(f"{self.name}-{self.global_step}.ckpt")
         def on_train_end(self): note(self.name, self.seen)
 
-    def fit(name, make, checkpoint=None, save_at=(), epochs=2):
+    def fit(name, make, checkpoint=None, save_at=(), epochs=2, **more):
         lightning.seed_everything(0)
         options = {"accelerator": "cpu", "devices": int(os.environ["WORLD_SIZE"]), "strategy": "ddp"}
-        trainer = lightning.Trainer(max_epochs=epochs, barebones=True, **options)
+        trainer = lightning.Trainer(max_epochs=epochs, barebones=True, **options, **more)
         trainer.fit(Model(name, make, save_at), ckpt_path=checkpoint)
 
     def by_index(_): return unstall.DataLoader(range(36), 2, shuffle=True, num_workers=1)
+
+    def dropping(_): return unstall.DataLoader(range(100), 12, shuffle=True, drop_last=True)
 
     if sys.argv[1] == "two":
         for uneven in "stop", "repeat":
@@ -71,8 +73,13 @@ LIGHTNING = """
             fit(uneven, make, save_at=(4, 7))
             for step in 4, 7:
                 fit(f"{uneven} from {step}", make, f"{uneven}-{step}.ckpt")
-        fit("by index", by_index, save_at=(3,), epochs=1)
+        fit("by index", by_index, save_at=(3, 9), epochs=1)
+        fit("dropping", dropping, save_at=(3,), epochs=1)
+    elif sys.argv[1] == "one":
+        fit("after the last batch", by_index, "by index-9.ckpt")
     else:
+        fit("nothing left", dropping, "dropping-3.ckpt")
+        fit("limited", by_index, "by index-3.ckpt", epochs=1, limit_train_batches=5)
         fit("by index", by_index, "by index-3.ckpt")
 """
 
@@ -93,10 +100,38 @@ def test_lightning_ends_ranks_together_resumes_each_and_goes_on_with_more(under_
     assert results["validation"] == [[0, 2, 4, 6], [1, 3, 5]]
 
     launch(under_lightning, COMMON + LIGHTNING, "three", launcher=torchrun(3))
-    before, after = results["by index"], noted(under_lightning, "three", 3)["by index"]
+    later = noted(under_lightning, "three", 3)
+    assert [len(later[name][0]) for name in ("nothing left", "limited")] == [2 * 12, 2 * 2]
+    before, after = results["by index"], later["by index"]
     first_epoch = [of_rank[:6] for of_rank in before] + [of_rank[:8] for of_rank in after]
     for epoch in first_epoch, [of_rank[8:] for of_rank in after]:
         assert sorted(row for of_rank in epoch for row in of_rank) == list(range(36))
+
+
+def test_lightning_begins_a_whole_epoch_on_fewer_ranks_after_the_last_batch(under_lightning):
+    launch(under_lightning, COMMON + LIGHTNING, "one", launcher=torchrun(1))
+    (found,) = noted(under_lightning, "one", 1)["after the last batch"]
+    assert sorted(found) == list(range(36))
+
+
+def test_the_rank_that_holds_the_store_may_end_first(tmp_path):
+    program = """
+        import socket, time, torch, unstall
+        from torch import distributed
+
+        def main(rank, port):
+            distributed.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+            for _ in unstall.DataLoader(unstall.shard(range(5)), uneven="repeat"):
+                distributed.barrier()
+                time.sleep(rank)
+            distributed.destroy_process_group()
+
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        torch.multiprocessing.start_processes(main, (port,), 2, start_method="fork")
+        print("ended")
+    """
+    assert launch(tmp_path, program) == "ended\n"
 
 
 PLAIN = """
@@ -136,19 +171,26 @@ PLAIN = """
             note(f"shard {dispatch} {kind.__module__}", prepared(loader, dispatch_batches=dispatch)[1])
     note("allow", prepared(unstall.DataLoader(range(7), 2, uneven="allow"))[1])
 
-    def with_state():
-        loader = unstall.DataLoader(Stream(rank), num_workers=1, uneven="stop")
-        return prepared(loader, dispatch_batches=False, use_stateful_dataloader=True)
+    class Shuffled(torch.utils.data.IterableDataset):
+        def __iter__(self): return iter(random.sample(range(16), 16))
 
-    accelerator, loader = with_state()
-    batches = iter(loader)
-    next(batches)
-    accelerator.save_state("accelerate")
-    distributed.barrier()
-    note("accelerate unbroken", batches)
-    accelerator, loader = with_state()
-    accelerator.load_state("accelerate")
-    note("accelerate resumed", loader)
+    random.seed(rank)
+    note("shard shuffled", prepared(unstall.DataLoader(unstall.shard(Shuffled()), 2), dispatch_batches=False)[1])
+
+    for name, dataset, dispatch in [("own", Stream(rank), False), ("dealt", Stream(1), True), ("rows", range(8), True)]:
+        def with_state():
+            loader = unstall.DataLoader(dataset, num_workers=1, uneven="stop")
+            return prepared(loader, dispatch_batches=dispatch, use_stateful_dataloader=True)
+
+        accelerator, loader = with_state()
+        batches = iter(loader)
+        next(batches)
+        accelerator.save_state(name)
+        distributed.barrier()
+        note(f"{name} unbroken", batches)
+        accelerator, loader = with_state()
+        accelerator.load_state(name)
+        note(f"{name} resumed", loader)
     distributed.barrier()
     distributed.destroy_process_group()
 """
@@ -163,7 +205,8 @@ def test_distributed_checkpoints_and_accelerate(tmp_path):
     assert rows(results["without ranks"])[0] == list(range(9))
 
     shards = [first + second for name, (first, second) in results.items() if name.startswith("shard")]
-    assert list(map(sorted, shards)) == [list(range(16))] * 4
+    assert list(map(sorted, shards)) == [list(range(16))] * 5
     assert results["allow"] == [[0, 1, 4, 5], [2, 3, 6]]
-    assert rows(results["accelerate unbroken"]) == [[2, 4], [103, 105]]
-    assert results["accelerate resumed"] == results["accelerate unbroken"]
+    assert rows(results["own unbroken"]) == [[2, 4], [103, 105]]
+    for name in "own", "dealt", "rows":
+        assert results[f"{name} resumed"] == results[f"{name} unbroken"]

@@ -65,6 +65,23 @@ class StoresGenerator(Counted):
         yield from self.generator.permutation(share_of(range(self.count))).tolist()
 
 
+class CarriesPlainAttributes(Counted):
+    """Its passes depend on a count, on a generator that it makes at first use, and on a list that it shuffles."""
+
+    passes = 0
+    generator = None
+
+    def __init__(self):
+        super().__init__()
+        self.rows = list(range(self.count))
+
+    def __iter__(self):
+        self.passes += 1
+        self.generator = self.generator or random.Random(1)
+        self.generator.shuffle(self.rows)
+        return (100 * self.passes + row for row in share_of(self.rows))
+
+
 class Position:
     at = 0
 
@@ -139,6 +156,26 @@ class KeepsStateAside(Counted):
         self.start = state["at"]
 
 
+class HasResumedFlag(Counted):
+    at = passes = 0
+    is_resumed = False
+
+    def __iter__(self):
+        if not self.is_resumed:
+            self.at, self.passes = 0, self.passes + 1
+        self.is_resumed = False
+        rows = share_of(random.Random(self.passes).sample(range(self.count), self.count))
+        while self.at < len(rows):
+            self.at += 1
+            yield rows[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state, is_resumed=True)
+
+
 class Cursor(Position):
     def __init__(self, count=26):
         self.rows, self.at = share_of(range(count)), 0
@@ -197,6 +234,7 @@ class OpensItsFileLater(OpensItsFile):
 KINDS = [
     *(Counted, Shuffled, ShuffledAtOnce, CountsEpochs, StoresGenerator, Stateful, ShufflesAndAugments),
     *(PicksFromBuffer, KeepsStateAside, StateOnIterator, OwnIterator, OpensItsFile, OpensItsFileLater),
+    *(CarriesPlainAttributes, HasResumedFlag),
 ]
 
 

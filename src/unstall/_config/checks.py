@@ -15,6 +15,8 @@ _MAX_WRAPPERS = 3  # that are looked through for a shard
 class SkipsBadItems:
     """Marks the iterable dataset that can go on after a bad item: the one that ``unstall.shard`` returns."""
 
+    stream: Any
+
 
 def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
     """Make the checks that torch's constructor does not make.

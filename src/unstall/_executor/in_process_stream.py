@@ -38,12 +38,14 @@ class MainProcessStream:
         if options.resume != "never":
             generators = scan_contents([settings.dataset, settings.collate_fn]).generators
         copy = StreamCopy(settings.dataset, settings.collate_fn, options, generators, in_worker=False, lives_on=True)
-        copy.has_had_pass = last is not None and is_same_dataset and last.has_had_pass
+        if last is not None and is_same_dataset:
+            copy.passes = last.passes
+            copy.attributes = last.attributes
         self._copy = copy
         return copy
 
     def states_between_passes(self, settings: Settings) -> WorkerStates:
-        return _as_worker_states(settings, state_after_pass(self.copy_for(settings)).carried_over())
+        return _as_worker_states(settings, _whole_state_after_pass(self.copy_for(settings)).carried_over())
 
 
 class _DeliveredState:
@@ -61,9 +63,14 @@ class _DeliveredState:
     def worker_states(self, delivered: int) -> WorkerStates:
         (_, earlier), (latest_count, latest) = self._states
         state = latest if latest_count <= delivered else earlier
-        if state.stage == "spent" and self._copy.has_had_pass:  # the user may have changed the dataset since
-            state = state_after_pass(self._copy)
+        if state.stage == "spent" and self._copy.passes:  # it is taken only now, since it may never be needed
+            state = _whole_state_after_pass(self._copy)
         return _as_worker_states(self._settings, state)
+
+
+def _whole_state_after_pass(copy: StreamCopy) -> WorkerState:
+    copy.snapshots.is_saved = True
+    return state_after_pass(copy)
 
 
 def _as_worker_states(settings: Settings, state: WorkerState) -> WorkerStates:
@@ -94,6 +101,8 @@ class InProcessStreamExecutor:
         self._cursor = cursor
         self._events = events
         self._transfer = transfer
+        self._snapshots = copy.snapshots
+        self._snapshots.is_saved = cursor.is_saved
         self._audit = ShardAudit(settings, cursor)
         self._read_ahead: _ReadBatch | None = None
         topology = settings.topology
@@ -143,6 +152,7 @@ class InProcessStreamExecutor:
 
     def _read(self) -> _ReadBatch:
         stream_pass = self._pass
+        self._snapshots.is_saved = self._cursor.is_saved
         start = perf_counter()
         cpu_start = thread_time()
         try:

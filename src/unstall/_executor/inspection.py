@@ -1,6 +1,7 @@
 """Looks at the dataset and the loader's arguments as an epoch begins, to tell whether earlier workers can serve it."""
 
 import enum
+import io
 import math
 import multiprocessing
 from typing import Any
@@ -100,7 +101,8 @@ class Inspection:
     def _choose_why_not_keep(self) -> str | None:
         reason = self.fingerprint.unverifiable_reason
         if self.forks_stream_ahead:
-            return reason
+            has_open_file = any(isinstance(value, io.IOBase) for value in self.fingerprint.pinned)
+            return "the dataset holds an open file, whose position may move" if has_open_file else reason
         return choose_worker_policy(self.settings, self._facts._replace(why_changes_may_be_missed=reason)).why_not_keep
 
     def _take_fingerprint(self, allows_draft: bool) -> Fingerprint:

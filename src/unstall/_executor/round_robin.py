@@ -335,7 +335,13 @@ class RoundRobinExecutor:
         task: Task
         if batch.request is None:
             task = ReadStream(
-                task_id, batch.slot.block, cursor.number, cursor.pipe_seed, supervisor.base_seed, cursor.common_number
+                task_id,
+                batch.slot.block,
+                cursor.number,
+                cursor.pipe_seed,
+                supervisor.base_seed,
+                cursor.common_number,
+                cursor.is_saved,
             )
         else:
             task = LoadBatches(task_id, batch.slot.block, None, [cursor.batch_spec(batch.request)])

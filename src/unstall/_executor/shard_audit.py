@@ -12,10 +12,12 @@ from unstall._transport.messages import SourceDigest
 
 # By this batch every rank has begun the pass, if they train in step. Trainers read one batch ahead.
 _BATCHES_UNTIL_IN_STEP = 3
+_POSITION_TO_REMEMBER = 4
 
 _numbers = itertools.count()
 # Each loader has one `StoredSeeds`, which stands for it here.
 _loader_numbers: "weakref.WeakKeyDictionary[StoredSeeds, int]" = weakref.WeakKeyDictionary()
+_first_base_seeds: dict[tuple[str, int], int] = {}  # by the name of a shard and the digest of an early item
 
 
 class ShardAudit:
@@ -25,6 +27,8 @@ class ShardAudit:
         self.shuffled_shard: str | None = None  # the name of one whose order follows from the number of the pass
         self._settings = settings
         self._pass_number = cursor.common_number
+        self._is_first_pass = cursor.number == 0 and cursor.resumed is None
+        self._base_seed = cursor.base_seed
         self._loader = cursor.stored_seeds
         self._expected: dict[tuple[str, int], int] = {}  # by the name of the shard and the position
         self._has_warned = False
@@ -45,6 +49,16 @@ class ShardAudit:
             )
         if source.spans_ranks and source.has_drawn:
             self.shuffled_shard = source.name
+            if source.position == _POSITION_TO_REMEMBER and self._is_first_pass:
+                self._check_against_earlier_loaders(source)
+
+    def _check_against_earlier_loaders(self, source: SourceDigest) -> None:
+        """Ranks share no seed, so a new loader's first shuffle is that of every other, which users do not expect."""
+        if _first_base_seeds.setdefault((source.name, source.digest), self._base_seed) != self._base_seed:
+            self._warn(
+                "This loader's unstall.shard has the same shuffle as an earlier loader's. On several ranks it follows "
+                "from the epoch, not from the seeds. Keep one loader for all epochs, or call set_epoch on the shard."
+            )
 
     def on_delivery(self, delivered: int) -> None:
         """See whether another rank is a whole pass ahead. Call it after each batch, if there is a `shuffled_shard`."""

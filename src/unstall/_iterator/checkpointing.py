@@ -6,6 +6,7 @@ from typing import Any
 
 from unstall._config.settings import Settings
 from unstall._executor.in_process import InProcessState
+from unstall._inspect import huggingface
 from unstall._iterator.batch_source import BatchSource, PassProgress
 from unstall._iterator.compatibility import (
     applicable_state,
@@ -25,7 +26,6 @@ from unstall._rng.generators import get_states, set_states
 from unstall._sampling import sampler_state, samplers
 from unstall._sampling.position import Position, WorkerStates
 from unstall._util.own_state import has_state
-from unstall._worker.streams.epoch_counters import restore_counters
 
 # A function that builds a state dict, of the loader as it was when the function was made.
 LazyState = Callable[[], dict[str, Any]]
@@ -70,6 +70,7 @@ class Checkpointer:
             dataset = stateful_dataset(settings)
             return functools.partial(
                 _build_state_dict,
+                self._state,
                 settings,
                 _state_getter(layer, "sampler", is_lazy=is_mid_pass),
                 _state_getter(dataset, "dataset", is_lazy=settings.workers > 0),
@@ -107,14 +108,25 @@ class Checkpointer:
         with loading_dataset_state(saved, settings):
             saved = applicable_state(saved, settings)
             warn_if_from_another_rank(saved, settings)
-            warn_of_missing_states(saved)
+            warn_of_missing_states(saved, settings)
         with self._state.lock:
-            _restore_epoch_counters(saved, settings)
+            self._state.history.note_saving()
+            self._restore_main_stream(saved, settings)
             samplers.restore_epochs(settings.set_epoch_target, saved.epochs)
             self._state.refresh(_REFRESH_REASON)
             self._restore_random_state(saved, settings)
             self.loaded = saved
             self.progress = None
+
+    def _restore_main_stream(self, saved: SavedState, settings: Settings) -> None:
+        """Give the main process's own stream what it needs now, so that a later ``set_epoch`` has the last word."""
+        if not settings.iterable:
+            return
+        copy = self._state.main_process_stream.copy_for(settings)
+        copy.generators.restore(saved.main_generators)
+        if not settings.workers and saved.worker_states is not None:
+            (state,) = saved.worker_states.states
+            copy.attributes.restore(None if state is None else state.attributes)
 
     def prepare_resume(self, settings: Settings, follows_set_epoch: bool) -> SavedState:
         """Return the part of the loaded state that the epoch which ``iter()`` is opening should begin from.
@@ -157,14 +169,6 @@ def rank_with_own_state(settings: Settings) -> int | None:
     return rank if settings.iterable or settings.uneven is not None or has_own_state else None
 
 
-def _restore_epoch_counters(saved: SavedState, settings: Settings) -> None:
-    """Give the main process's own stream its counts of epochs now, so that a later ``set_epoch`` has the last word."""
-    if settings.iterable and not settings.workers and saved.worker_states is not None:
-        (state,) = saved.worker_states.states
-        if state is not None:
-            restore_counters(settings.dataset, state.counters)
-
-
 def _state_getter(owner: Any | None, name: str, is_lazy: bool) -> _StateGetter:
     get_state = functools.partial(take_state, owner, name)
     if is_lazy or owner is None:
@@ -173,9 +177,14 @@ def _state_getter(owner: Any | None, name: str, is_lazy: bool) -> _StateGetter:
 
 
 def _build_state_dict(
-    settings: Settings, get_sampler_state: _StateGetter, get_dataset_state: _StateGetter, **fields: Any
+    state: LoaderState,
+    settings: Settings,
+    get_sampler_state: _StateGetter,
+    get_dataset_state: _StateGetter,
+    **fields: Any,
 ) -> dict[str, Any]:
     """The expensive part of saving. `fields` are the other fields of `SavedState`."""
+    state.history.note_saving()
     state_of_sampler, sampler_problems = get_sampler_state()
     state_of_dataset, dataset_problems = get_dataset_state()
     saved = SavedState(
@@ -188,6 +197,11 @@ def _build_state_dict(
     )
     if saved.position is not None and saved.position.is_over:
         saved = without_position(saved)
+    if settings.iterable:
+        saved = saved._replace(shuffle_seeds=huggingface.digest_of_shuffle_seeds(settings.dataset))
+    if settings.iterable and settings.workers:  # for those that have yet to give a batch
+        generators = state.main_process_stream.copy_for(settings).generators
+        saved = saved._replace(main_generators=generators.save(without=generators.global_names))
     if saved.copy_states:
         saved = saved._replace(copies_of=(settings.topology.rank, settings.workers))
     return encode_state(saved, rank_with_own_state(settings))

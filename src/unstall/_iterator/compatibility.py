@@ -4,6 +4,7 @@ import warnings
 
 from unstall._config.settings import Settings
 from unstall._errors import warn_user
+from unstall._inspect import huggingface
 from unstall._iterator import redealing
 from unstall._iterator.dataset_state import applicable_copy_states
 from unstall._iterator.state_format import LoaderShape, SavedState
@@ -75,7 +76,8 @@ def applicable_state(saved: SavedState, settings: Settings) -> SavedState:
         if problem is not None:
             if position.delivered:
                 warn_user(f"The IterableDataset restarts its pass from the beginning, since {problem}.")
-            return without_position(saved)
+            # Other ranks may go on with the saved pass, so this one counts as the same.
+            return without_position(saved)._replace(history=saved.history._replace(repeats=saved.history.repeats + 1))
     if settings.resume == "replay" and saved.worker_states is not None:
         states = tuple(map(_for_replay, saved.worker_states.states))
         return saved._replace(worker_states=saved.worker_states._replace(states=states))
@@ -110,12 +112,17 @@ def _for_replay(state: WorkerState | None) -> WorkerState | None:
     return state.without_snapshot()
 
 
-def warn_of_missing_states(saved: SavedState) -> None:
+def warn_of_missing_states(saved: SavedState, settings: Settings) -> None:
     """Warn if the state of the sampler, the dataset or the stream could not be saved, or is known to lose samples."""
     for problem in saved.problems:
         warn_user(problem)
     states = () if saved.worker_states is None or saved.position is None else saved.worker_states.states
     going = [state for state in states if state is not None and state.stage == "going"]
+    if going and saved.shuffle_seeds not in (None, huggingface.digest_of_shuffle_seeds(settings.dataset)):
+        warn_user(
+            "The datasets.IterableDataset is shuffled with another seed than when this state was saved, so the rest of "
+            "this epoch repeats and misses many samples. Give .shuffle() the same seed= in every run."
+        )
     losses = [state.loss for state in going if state.loss is not None and state.snapshot is not None]
     if losses:
         warn_user(

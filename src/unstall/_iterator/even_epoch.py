@@ -105,6 +105,7 @@ class EvenEpoch:
 
     def _end(self, agreement: Agreement, left: BatchesLeft) -> Any:
         """Raise StopIteration. But if the epoch was resumed at its very end, begin the next, and return its batch."""
+        agreement.close()
         if left.batches:
             # The bound is for a stream without end. Data that is being repeated has one.
             max_batches = max(_MIN_BATCHES_TO_SKIP, self._source.progress.delivered)

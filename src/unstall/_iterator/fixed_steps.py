@@ -61,6 +61,7 @@ class RepeatedPasses:
         if saved.position is None:
             self._begin_pass(steps_left, saved.worker_states)
         else:
+            samplers.set_epoch(settings.set_epoch_target, self.pass_number)  # it may keep that under any name
             samplers.restore_epochs(settings.set_epoch_target, saved.epochs)
             resumed_pass = Pass(
                 self._state,

@@ -15,6 +15,7 @@ from unstall._executor.shared import SharedExecutor
 from unstall._executor.threaded import ThreadedExecutor
 from unstall._executor.worker_factory import WorkerFactory
 from unstall._executor.worker_policy import Assignment
+from unstall._inspect import huggingface
 from unstall._iterator.loader_state import LoaderState
 from unstall._pool.base import ForkServerLostError
 from unstall._sampling.cursor import SamplerCursor
@@ -22,7 +23,6 @@ from unstall._sampling.position import Position, WorkerStates
 from unstall._sampling.predictor import PassOrigin
 from unstall._transport.device.transfer import Transfer
 from unstall._util.own_state import has_state
-from unstall._worker.streams import huggingface
 
 
 class Pass:

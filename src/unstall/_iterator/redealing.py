@@ -20,6 +20,8 @@ def why_not_redealt(saved: SavedState, shape: LoaderShape, settings: Settings) -
     """Return None if the rest of the saved pass can be dealt out anew. Otherwise return a sentence to add, or ""."""
     position = saved.position
     assert position is not None
+    if saved.shape.sampler == _SAMPLER != shape.sampler and shape.world_size == 1:
+        return " To go on in one process, keep a DistributedSampler of one replica, as Lightning's 'ddp' strategy does."
     if shape.iterable or saved.shape.dataset_length != shape.dataset_length or saved.shape.sampler != shape.sampler:
         return ""
     if shape.sampler != _SAMPLER:

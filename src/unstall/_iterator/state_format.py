@@ -61,6 +61,8 @@ class SavedState(NamedTuple):
     copies_of: tuple[int, int] = (0, 0)  # the rank that had those workers, and their number
     problems: tuple[str, ...] = ()  # why a state is missing, in sentences for the user
     replicas: int | None = None  # of a ``DistributedSampler``
+    main_generators: str | None = None  # those that the main process's stream stores, from which workers start
+    shuffle_seeds: int | None = None  # a digest of those of a ``datasets`` stream, which cannot be restored
 
 
 # For each record: the key that each field is saved under. A field may be renamed, but its key must stay. The order of
@@ -82,6 +84,8 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "copies_of": "copies_of",
         "problems": "problems",
         "replicas": "replicas",
+        "main_generators": "main_generators",
+        "shuffle_seeds": "shuffle_seeds",
     },
     LoaderShape: {
         "iterable": "iterable",
@@ -130,7 +134,7 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "stage": "stage",
         "batches": "batches",
         "errors": "errors",
-        "counters": "counters",
+        "attributes": "attributes",
         "snapshot": "snapshot",
         "checks": "checks",
         "collates": "collates",
@@ -144,7 +148,13 @@ _KEYS: dict[type[Any], dict[str, str]] = {
         "generators": "generators",
         "next_digest": "next_digest",
     },
-    ReplayCheck: {"batch": "batch", "digest": "digest", "before": "before", "after": "after", "counters": "counters"},
+    ReplayCheck: {
+        "batch": "batch",
+        "digest": "digest",
+        "before": "before",
+        "after": "after",
+        "attributes": "attributes",
+    },
     SamplerSnapshot: {"read": "read", "sampler": "sampler", "iterator": "iterator", "reader": "reader"},
     CopyState: {"worker": "worker", "state": "state", "is_stale": "is_stale"},
 }
@@ -165,9 +175,15 @@ def encode_state(saved: SavedState, rank: int | None = None) -> dict[str, Any]:
     """Build the dict that ``state_dict()`` returns. With a `rank`, it has that rank's key too."""
     text = typed_json.write(_to_keys(saved))
     state: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "content": f"{_checksum(text)} {text}"}
-    if rank is not None:
-        state[f"rank_{rank}"] = state["content"]
-    return state
+    return state if rank is None else with_rank_key(state, rank)
+
+
+def with_rank_key(state: dict[str, Any], rank: int) -> dict[str, Any]:
+    return state | {rank_key(rank): state["content"]}
+
+
+def rank_key(rank: int) -> str:
+    return f"rank_{rank}"
 
 
 def rank_keys_in(state: Mapping[Any, Any]) -> list[str]:
@@ -206,7 +222,7 @@ def _describe(foreign_state: Any) -> str:
 
 def _verified_text(state: Mapping[str, Any], rank: int) -> str:
     """Return a state's JSON text if it matches its checksum. The caller supplies the message for any error."""
-    content = state.get(f"rank_{rank}", state["content"])
+    content = state.get(rank_key(rank), state["content"])
     if type(content) is not str:
         raise TypeError
     if _equals(state["version"], _VERSION) or _equals(state["version"], 2):

@@ -4,11 +4,13 @@ Each rank posts how many batches it is sure to have, counting those in its buffe
 the others' counts only when those that it last read do not settle the question. With full buffers it never waits.
 """
 
+import contextlib
 from typing import Literal, NamedTuple
 
-from unstall._ranks.channel import Channel
+from unstall._ranks.channel import Channel, SilentRankError
 
 _PURPOSE = "say whether it has another batch"
+_CLOSING_SECONDS = 50.0
 
 
 class BatchCount(NamedTuple):
@@ -81,6 +83,22 @@ class Agreement:
         counts = {rank: count for rank, count in self._counts.items() if count is not None}
         empty = [rank for rank, count in counts.items() if not count.batches]
         return self._channel.name_of(empty) if 0 < len(empty) < len(counts) else None
+
+    def close(self) -> None:
+        """Note that this rank has seen the end. Rank 0 may hold the store and be about to exit, so it waits for all."""
+        channel = self._channel
+        topic = f"{self._topic}/closed"
+        others = set(range(channel.size)) - {channel.rank}
+
+        def find_silent() -> list[int]:
+            others.difference_update(channel.have_posted(topic, sorted(others)))
+            return sorted(others)
+
+        with contextlib.suppress(SilentRankError):  # this rank's epoch is complete all the same
+            if channel.may_hold_store:
+                channel.wait(find_silent, min(self._timeout, _CLOSING_SECONDS), "end its epoch")
+            else:
+                channel.post(topic, "")
 
     def _post(self, count: BatchCount) -> None:
         if count != self._posted:

@@ -45,6 +45,7 @@ class Channel:
         self.size: int = group.size()
         self.owner_pid = os.getpid()
         self._global_ranks = dist.get_process_group_ranks(group)
+        self.may_hold_store = self._global_ranks[self.rank] == 0
         self._group_store = store_of(group)
         self._store: Any = None  # under the common name, once that is known
         self._greeting = uuid.uuid4().hex

@@ -27,6 +27,7 @@ from unstall._sampling.saved_pass import replay_sampler
 from unstall._sampling.shuffle import DrawnOrder, open_sampler
 from unstall._sampling.shuffle_signature import noting_draws, signature_of_sampler, signature_of_stream
 from unstall._transport.messages import BatchSpec
+from unstall._util.own_state import state_or_none
 
 _WIDE_REPLACEMENTS = 1024  # keys from before the batch, and as many from after it
 
@@ -144,9 +145,9 @@ class SamplerCursor:
         self.drawn_order = DrawnOrder()
         if self._is_known:
             return open_sampler(sampler, self.drawn_order.record)
-        self._sampler_state = sampler_state.state_between_passes(settings)
-        self._first_draws = []
         schedule = self._history.sampler_snapshots(settings)
+        self._sampler_state = state_or_none(sampler_state.stateful_layer(settings), schedule.max_bytes)
+        self._first_draws = []
         self._recorder = sampler_state.SamplerRecorder(settings, schedule, retries_if_empty=self._has_loaded_sampler)
         with noting_draws(self._first_draws):
             return open_sampler(sampler, open_own=self._recorder.open)
@@ -216,6 +217,11 @@ class SamplerCursor:
         return self.ended and not self.window
 
     @property
+    def is_saved(self) -> bool:
+        """Whether the user has ever saved or loaded the loader's state."""
+        return self._history.is_saved
+
+    @property
     def has_begun(self) -> bool:
         """Whether the user has had a batch of this pass, perhaps on other ranks."""
         return self.delivered > 0 or self.dealt > 0
@@ -235,7 +241,7 @@ class SamplerCursor:
             return
         if settings.iterable:
             assert self.worker_states is not None
-            signature = signature_of_stream(self.worker_states(self.delivered), samplers.epochs_of(settings.dataset))
+            signature = signature_of_stream(settings.dataset, self.worker_states(self.delivered))
         else:
             signature = signature_of_sampler(
                 settings, self.states_at_first_read, self._first_draws, self.epochs, self.reader.first_keys

@@ -53,11 +53,12 @@ class PassHistory:
 
     def __init__(self) -> None:
         self.count = 0  # of the passes that have begun
-        self.repeats = 0  # how many of those only filled an epoch, for uneven="repeat"
+        self.repeats = 0  # how many of those this rank may have begun alone, as for uneven="repeat"
         self.stored = StoredSeeds()
         self.shuffles = ShuffleLog()
         self.copy_states = CopyStateLog()
         self.has_loaded_sampler = False  # it has been given a state from between passes, and no pass has begun since
+        self.is_saved = False  # the user has saved or loaded the state
         self._sampler_snapshots = SnapshotSchedule(None)
         self.kept_seed: int | None = None  # persistent_workers=True draws one base seed for all passes
         self.epoch_step = 1  # by how much set_epoch is expected to advance
@@ -97,6 +98,11 @@ class PassHistory:
         self.stored.restore(saved_history.own_seeds, saved_history.groups)
         self.shuffles.restore(saved_history.shuffles, warns=is_loaded)
         self.repeats = saved_history.repeats
+
+    def note_saving(self) -> None:
+        """Have even large states taken from now on."""
+        self.is_saved = True
+        self._sampler_snapshots.is_saved = True
 
     def sampler_snapshots(self, settings: Settings) -> SnapshotSchedule:
         """Return when to take the sampler's own state. Its cost is spread over all passes."""

@@ -23,10 +23,6 @@ def stateful_layer(settings: Settings) -> Any | None:
     return next(filter(has_state, samplers.layers(settings.index_sampler)), None)
 
 
-def state_between_passes(settings: Settings) -> str | None:
-    return state_or_none(stateful_layer(settings))
-
-
 def restore_between_passes(settings: Settings, state: str | None) -> None:
     """Put the sampler back as it was before a pass. Its epoch, and all generators, stay as they are now."""
     layer = stateful_layer(settings)
@@ -97,18 +93,19 @@ class SamplerRecorder:
         if reader.has_peeked or not self._schedule.is_due(reader.count):
             return
         start = perf_counter()
+        max_bytes = self._schedule.max_bytes
         try:
             iterator_has_state = self._iterator is not self._sampler and has_state(self._iterator)
             snapshot = SamplerSnapshot(
                 read=reader.count,
-                sampler=save_state(self._sampler) if has_state(self._sampler) else None,
-                iterator=save_state(self._iterator) if iterator_has_state else None,
+                sampler=save_state(self._sampler, max_bytes) if has_state(self._sampler) else None,
+                iterator=save_state(self._iterator, max_bytes) if iterator_has_state else None,
                 reader=typed_json.write(reader.progress()),
             )
         except Exception:  # the pass can still be replayed from its start, and that is checked
-            self.has_state = False
             return
-        self._schedule.budget.charge(perf_counter() - start)
+        finally:
+            self._schedule.budget.charge(perf_counter() - start)
         self._snapshots.append(snapshot)
         while len(self._snapshots) > 1 and self._snapshots[1].read < first_undelivered - 1:
             self._snapshots.popleft()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from unstall._errors import warn_user
 
-Cause = Literal["generator", "epoch"]
+Cause = Literal["generator", "epoch", "items"]
 
 _KEPT_AT_EACH_END = 16  # a script that starts again repeats the first passes, and a wrong epoch the latest
 _CURES: dict[Cause, str] = {
@@ -16,6 +16,10 @@ _CURES: dict[Cause, str] = {
         "It has been given the same epoch by set_epoch. A state from an epoch's last batch goes on with a whole new "
         "pass, so save the number of the next epoch with it."
     ),
+    "items": (
+        "The IterableDataset begins with the same items. Call its set_epoch as the saved run did. If it counts its "
+        "passes itself, give it state_dict and load_state_dict."
+    ),
 }
 
 
@@ -26,6 +30,7 @@ class ShuffleLog:
         self._signatures: list[int] = []
         self._repeated: set[int] = set()  # those that the user has had twice, so that once more is no news
         self._loaded: set[int] = set()
+        self._is_just_loaded = False
 
     def saved(self) -> tuple[int, ...]:
         return tuple(signature for signature in self._signatures if signature not in self._repeated)
@@ -36,16 +41,21 @@ class ShuffleLog:
         self._repeated = set()
         if warns:
             self._loaded = set(signatures)
+            self._is_just_loaded = True
 
     def add(self, signature: int, cause: Cause) -> None:
         """Note the shuffle of a pass that gives its first batch. Warn, once, if the loaded state has had it before."""
         signatures = self._signatures
+        is_first_since_load = self._is_just_loaded
+        self._is_just_loaded = False
         if signature not in signatures:
             signatures.append(signature)
             if len(signatures) > 2 * _KEPT_AT_EACH_END:
                 del signatures[_KEPT_AT_EACH_END]
             return
         self._repeated.add(signature)
-        if signature in self._loaded:
+        # Passes may well begin with the same items. It is news if a stream whose passes differ is back at its first.
+        has_begun_again = is_first_since_load and len(self._loaded) > 1 and signature == signatures[0]
+        if signature in self._loaded and (cause != "items" or has_begun_again):
             self._loaded = set()
             warn_user(f"This epoch has the same shuffle as one from before the state was saved. {_CURES[cause]}")

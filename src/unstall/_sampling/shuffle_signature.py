@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from unstall import _torch
+from unstall._config.checks import SkipsBadItems
 from unstall._config.settings import Settings
+from unstall._inspect import huggingface
 from unstall._rng.generators import States, comparable_state, global_generators
 from unstall._rng.seeds import mix
 from unstall._sampling import adapters, samplers
@@ -50,11 +52,23 @@ def signature_of_sampler(
     return None
 
 
-def signature_of_stream(worker_states: WorkerStates, epochs: tuple[int, ...]) -> Signature | None:
+def signature_of_stream(dataset: Any, worker_states: WorkerStates) -> Signature | None:
     """`worker_states` are from after the first batch."""
-    for state in worker_states.states:
-        if state is not None and state.checks and state.checks[0].before is not None:
-            drawn = typed_json.read(state.checks[0].before)
-            if any(name.startswith(_GLOBAL_POSITIONS) for name in drawn):
-                return mix(state.checks[0].before), "generator"
-    return (mix(epochs), "epoch") if any(epochs) else None
+    checks = [state.checks[0] for state in worker_states.states if state is not None and state.batches and state.checks]
+    if not checks:
+        return None
+    drawn_from = typed_json.read(checks[0].before) if checks[0].before is not None else {}
+    if any(name.startswith(_GLOBAL_POSITIONS) for name in drawn_from):
+        return mix(checks[0].before), "generator"
+    if _shuffles_by_epoch(dataset):
+        return mix(samplers.epochs_of(dataset), checks[0].digest), "epoch"
+    return mix(checks[0].digest), "items"
+
+
+def _shuffles_by_epoch(dataset: Any) -> bool:
+    """A shard and a stream of ``datasets`` have an epoch even if they never shuffle."""
+    if isinstance(dataset, SkipsBadItems):
+        return _shuffles_by_epoch(dataset.stream)
+    if huggingface.is_stream(dataset):
+        return huggingface.digest_of_shuffle_seeds(dataset) is not None
+    return hasattr(dataset, "set_epoch") and bool(samplers.epochs_of(dataset))

@@ -202,6 +202,7 @@ class ReadStream(NamedTuple):
     pipe_seed: int | None  # the seed of that pass, if the dataset is a DataPipe
     base_seed: int = 0  # of that pass
     common_number: int = 0  # the pass's number as all ranks count it
+    is_saved: bool = False  # the user has saved or loaded the loader's state
     resume_from: WorkerState | None = None  # only in the first task of a worker that is to go on from there
 
 

@@ -5,9 +5,6 @@ Every state of a dataset, an iterator or some random generators is held as the t
 
 from typing import Literal, NamedTuple
 
-# The integer attributes in which a stream counts its epochs, each by its path from the dataset.
-EpochCounters = tuple[tuple[str, int], ...]
-
 
 class StreamSnapshot(NamedTuple):
     """What a stream's own ``state_dict`` methods gave, in the middle of a pass."""
@@ -27,7 +24,7 @@ class ReplayCheck(NamedTuple):
     digest: int | None  # of its first item and its last
     before: str | None  # the generators that reading it drew from, as they were beforehand
     after: str | None  # those that had been drawn from in this pass, once it was collated
-    counters: EpochCounters = ()  # likewise
+    attributes: str | None = None  # see `WorkerState`; likewise
 
 
 class WorkerState(NamedTuple):
@@ -48,9 +45,9 @@ class WorkerState(NamedTuple):
     # Since version 3, and only for a stream:
     batches: int | None = None  # that this copy has read in the pass
     errors: int = 0  # how many of those raised as they were read
-    counters: EpochCounters = ()  # from the same moment as `stream`
+    attributes: str | None = None  # plain ones that earlier passes have changed, from the same moment as `stream`
     snapshot: StreamSnapshot | None = None  # the latest
-    checks: tuple[ReplayCheck, ...] = ()  # of the first batch, of the one after the snapshot, and a recent one
+    checks: tuple[ReplayCheck, ...] = ()  # of the first batch, of the one after the snapshot, and recent ones
     # What a replay must collate. "never": ``collate_fn`` draws nothing. "late": it draws, so the batches after the
     # last check. "always": it draws from a generator that the stream draws from too.
     collates: Literal["never", "late", "always"] = "never"
@@ -74,15 +71,15 @@ class WorkerState(NamedTuple):
         if self.stage in ("unread", "earlier"):
             return self
         if self.stage == "spent":
-            return WorkerState(self.generators, self.stream, stage="earlier", counters=self.counters)
+            return WorkerState(self.generators, self.stream, stage="earlier", attributes=self.attributes)
         if self.batches is None:
             return WorkerState(self.generators, stage="earlier")
         if self.snapshot is not None or self.batches <= 1:
             return self._replace(stage="earlier", problem=None)
         if not self.checks:
-            return WorkerState(self.generators, stage="earlier", counters=self.counters)
+            return WorkerState(self.generators, stage="earlier", attributes=self.attributes)
         latest = self.checks[-1]
-        return WorkerState(latest.after or self.generators, stage="earlier", counters=latest.counters)
+        return WorkerState(latest.after or self.generators, stage="earlier", attributes=latest.attributes)
 
 
 class CopyState(NamedTuple):

@@ -6,6 +6,8 @@ from time import perf_counter
 _SNAPSHOT_SHARE = 0.02
 # So much may be spent at once. It is less than starting a worker costs, and lets a short run take every cheap state.
 _MAX_CREDIT_SECONDS = 0.005
+# Writing a state takes several times its size in memory. A larger one is not worth that unless the loader is saved.
+_MAX_UNASKED_STATE_BYTES = 8 << 20
 
 
 class TimeBudget:
@@ -32,6 +34,12 @@ class SnapshotSchedule:
         """`every` is a number of batches. With None, states take 2% of the time."""
         self.every = every
         self.budget = TimeBudget(_SNAPSHOT_SHARE)
+        self.is_saved = False  # the user has saved or loaded the loader's state
+
+    @property
+    def max_bytes(self) -> int | None:
+        """The size of the largest state to take."""
+        return None if self.is_saved or self.every is not None else _MAX_UNASKED_STATE_BYTES
 
     def is_due(self, batches: int) -> bool:
         """Whether to take one after so many batches of a pass."""

@@ -6,6 +6,8 @@ A scalar is written as it is. Anything else becomes a list that begins with a ta
 
 import base64
 import contextlib
+import dataclasses
+import itertools
 import json
 import struct
 from collections import OrderedDict, deque
@@ -22,6 +24,9 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict}
 _SCALARS = {type(None), bool, int, float, str}
 _MAX_UNPACKED_WORDS = 64  # a longer tuple of 32-bit numbers, such as the state of `random`, is stored as bytes
 _WORD_BYTES = 4
+_SCALAR_BYTES = 8
+_MAX_FIELDS = 64  # a longer container is taken to have items that are alike
+_SAMPLED_ITEMS = 4
 _PLAIN_DTYPE_KINDS = "biufcmMSU"  # booleans, numbers, times and strings, but no objects or records
 
 
@@ -33,6 +38,24 @@ def write(value: Any) -> str:
 def read(text: str) -> Any:
     """Return the value that `write` made this text from. A container of an unknown subclass becomes its base."""
     return _untag(json.loads(text))
+
+
+def estimate_bytes(value: Any) -> float:
+    """Estimate the size of the data in a value, from a few items of each container."""
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, str | bytes):
+        return len(value)
+    if dataclasses.is_dataclass(type(value)):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        value = value.values()
+    elif not isinstance(value, tuple(_COLLECTIONS.values())):
+        return _SCALAR_BYTES
+    items = list(itertools.islice(value, _MAX_FIELDS if len(value) <= _MAX_FIELDS else _SAMPLED_ITEMS))
+    return sum(map(estimate_bytes, items)) * len(value) / max(1, len(items))
 
 
 def _tag(value: Any) -> Any:

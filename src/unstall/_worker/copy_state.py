@@ -17,6 +17,7 @@ class CopyStateKeeper:
         self._dataset = dataset
         self._worker_id = worker_id
         self._schedule = SnapshotSchedule(config.stream_options.snapshot_every)
+        self._schedule.is_saved = bool(config.copy_states)
         self._to_load = next((saved for saved in config.copy_states if saved.worker == worker_id), None)
         # A worker that is started for a later pass is a clean one, unless workers keep their state.
         self._pass_to_load_in = None if config.keeps_state else config.copy_states_pass
@@ -28,7 +29,7 @@ class CopyStateKeeper:
         """Note the first state, and load the saved one. In torch's mode there is no number, and only one pass."""
         if self._batches:
             return
-        self._first_state = state_or_none(self._dataset)
+        self._first_state = state_or_none(self._dataset, self._schedule.max_bytes)
         saved = self._to_load
         is_later_pass = None not in (pass_number, self._pass_to_load_in) and pass_number != self._pass_to_load_in
         if saved is not None and saved.state is not None and not is_later_pass:
@@ -43,7 +44,7 @@ class CopyStateKeeper:
         if self._batches > 1 and not self._schedule.is_due(self._batches):
             return CopyState(self._worker_id, None, is_stale=True) if self._has_changed else None
         start = perf_counter()
-        state = state_or_none(self._dataset)
+        state = state_or_none(self._dataset, self._schedule.max_bytes)
         self._schedule.budget.charge(perf_counter() - start)
         self._has_changed = self._has_changed or state != self._first_state
         return CopyState(self._worker_id, state, is_stale=state is None) if self._has_changed else None

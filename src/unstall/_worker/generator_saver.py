@@ -15,6 +15,7 @@ from unstall._rng.generators import (
 from unstall._util import typed_json
 
 Marks = dict[str, object]  # for each generator, a value that stays equal until the generator is used
+_LATE = "late"
 
 
 class GeneratorSaver:
@@ -25,34 +26,54 @@ class GeneratorSaver:
         generators = [*global_generators(), *stored] if with_globals else stored
         self._generators = {name_of(position, generator): generator for position, generator in enumerate(generators)}
         self.global_names = {name for name, generator in self._generators.items() if is_global_generator(generator)}
+        self._late_states: States = {}  # restored ones, for generators that have not been made yet
+
+    @property
+    def all(self) -> list[Any]:
+        return list(self._generators.values())
+
+    @property
+    def awaits_late_ones(self) -> bool:
+        return bool(self._late_states)
 
     def add_late(self, generators: list[Any]) -> None:
         """Take in those of these generators that were made after the others."""
         known = set(map(id, self._generators.values()))
         late = [generator for generator in generators if id(generator) not in known]
         for position, generator in enumerate(late):
-            self._generators[name_of(f"late {position}", generator)] = generator
+            self._generators[name_of(f"{_LATE} {position}", generator)] = generator
+        set_states(self._generators, self._late_states)
+        self._late_states = {}
 
-    def states(self) -> States:
-        return get_states(self._generators)
+    def states(self, names: Collection[str] | None = None) -> States:
+        return get_states(self._named(names))
 
     def save(self, without: Collection[str] = ()) -> str:
         """Return the present states, but for those of the generators with these names."""
-        return typed_json.write({name: state for name, state in self.states().items() if name not in without})
+        states = self.states() | self._late_states
+        return typed_json.write({name: state for name, state in states.items() if name not in without})
 
     def restore(self, text: str | None, without: Collection[str] = ()) -> None:
         """Put the generators in the states that `text` holds, but for those with these names."""
         if text is not None:
             states = typed_json.read(text)
             set_states(self._generators, {name: state for name, state in states.items() if name not in without})
+            for name in states.keys() - self._generators.keys():
+                if name.startswith(_LATE):
+                    self._late_states[name] = states[name]
 
-    def marks(self) -> Marks:
-        return {name: comparable_state(generator) for name, generator in self._generators.items()}
+    def marks(self, names: Collection[str] | None = None) -> Marks:
+        """Return a mark for each generator, or for those with these names."""
+        return {name: comparable_state(generator) for name, generator in self._named(names).items()}
+
+    def _named(self, names: Collection[str] | None) -> dict[str, Any]:
+        return self._generators if names is None else {name: self._generators[name] for name in names}
 
     def save_used(self, earlier: Marks, now: Marks) -> str | None:
         """Return the present states of the generators that were used between two marks, or None if none was."""
         used = {name: self._generators[name] for name in used_between(earlier, now)}
-        return typed_json.write(get_states(used)) if used else None
+        states = get_states(used) | self._late_states
+        return typed_json.write(states) if states else None
 
 
 def used_between(earlier: Marks, later: Marks) -> list[str]:

@@ -12,9 +12,9 @@ from unstall._util import typed_json
 
 # No field has its default, so one that was not saved would show.
 STREAM = WorkerState(
-    *("g", "s", "p", "spent", 3, 1, ((".epoch", 2),)),
+    *("g", "s", "p", "spent", 3, 1, "t"),
     snapshot=StreamSnapshot(2, "d", "i", "g", 17),
-    checks=(ReplayCheck(0, 18, "b", "a", ((".epoch", 3),)),),
+    checks=(ReplayCheck(0, 18, "b", "a", "t"),),
     collates="late",
     has_own_state=True,
     loss="l",
@@ -38,6 +38,8 @@ FULL = SavedState(
     copies_of=(1, 2),
     problems=("p",),
     replicas=2,
+    main_generators="m",
+    shuffle_seeds=21,
 )
 
 
@@ -67,7 +69,7 @@ def test_the_keys_are_those_of_released_versions():
     saved = typed_json.read(text)
     assert " ".join(saved) == (
         "shape past generators epochs position bookmarks wrap steps saver "
-        "sampler_state dataset_state copy_states copies_of problems replicas"
+        "sampler_state dataset_state copy_states copies_of problems replicas main_generators shuffle_seeds"
     )
     assert " ".join(saved["shape"]) == "iterable dataset_length batches batch_size world_size sampler generators"
     assert " ".join(saved["past"]) == "laps first_seed kept_seed seen own_seeds groups shuffles repeats"
@@ -80,10 +82,10 @@ def test_the_keys_are_those_of_released_versions():
     assert " ".join(saved["bookmarks"]) == "rank workers base_seed turn marks"
     mark = saved["bookmarks"]["marks"][0]
     assert " ".join(mark) == (
-        "generators stream trouble stage batches errors counters snapshot checks collates has_own_state loss"
+        "generators stream trouble stage batches errors attributes snapshot checks collates has_own_state loss"
     )
     assert " ".join(mark["snapshot"]) == "batches dataset iterator generators next_digest"
-    assert " ".join(mark["checks"][0]) == "batch digest before after counters"
+    assert " ".join(mark["checks"][0]) == "batch digest before after attributes"
 
 
 def test_each_rank_reads_its_own_key_of_a_merged_state():

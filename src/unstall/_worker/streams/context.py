@@ -1,6 +1,7 @@
 """What a loader tells the `shard` that it reads, however deep in the dataset that lies, and what it hears back."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +26,10 @@ class ReadingContext:
         self.max_skipped = options.max_skipped
         self.topology = topology
         self.pass_number = pass_number  # as all ranks count it
+        # Readers open the same shards in the same order, and so give them the same numbers. Those that go on from
+        # snapshots may be at different ones, and compare nothing.
+        self.shard_numbers = itertools.count()
+        self.compares_sources = True
         # The owner of the pass takes these after each batch:
         self.bad: list[tuple[Any, UserCodeError]] = []  # the position and the error of each item that was skipped
         self.source_digests: list[SourceDigest] = []

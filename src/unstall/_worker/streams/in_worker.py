@@ -35,6 +35,7 @@ class StreamReader:
 
     def next_batch(self, task: ReadStream) -> Any:
         """Return the next batch of the task's pass. It raises StopIteration at the end of the pass."""
+        self._copy.snapshots.is_saved = task.is_saved
         if task.pass_number != self._pass_number:
             self._begin_pass(task)
         if self._pass is None:  # beginning this pass raised an error

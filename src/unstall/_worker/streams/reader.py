@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
+from unstall._inspect import huggingface
 from unstall._rng.generators import global_generators, restored_if_moved
 from unstall._sampling import samplers
 from unstall._transport.worker_state import StreamSnapshot, WorkerState
-from unstall._worker.streams import huggingface
 from unstall._worker.streams.batches import StreamBatches, open_stream
 from unstall._worker.streams.context import ReadingContext
 from unstall._worker.streams.copy import StreamCopy
@@ -76,8 +76,10 @@ class StreamPass:
         except Exception:
             recorder.on_error()
             raise
-        if check_maker is not None:
-            check_maker.on_read(items)
+        if self._copy.generators.awaits_late_ones:
+            self._copy.prepare_collation(batches, items)
+        if check_maker is not None and not check_maker.on_read(items):
+            check_maker = None
         start = perf_counter()
         try:
             return batches.collate(collate_fn, items)
@@ -89,7 +91,7 @@ class StreamPass:
         copy = self._copy
         state = state_before_pass(copy)
         marks = {} if copy.options.resume == "never" else copy.generators.marks()
-        copy.has_had_pass = True
+        copy.passes += 1
         batches = StreamBatches(open_stream(copy.dataset), copy.options.batch_size, copy.options.drop_last)
         if copy.may_stand_at_end:
             copy.may_stand_at_end = False
@@ -107,7 +109,7 @@ class StreamPass:
                 self._state_without_recorder = state_after_pass(copy)
         else:
             # An unread copy needs no state from before the first pass, which may show that the user peeked.
-            if resumed.stage == "earlier" or copy.has_had_pass:
+            if resumed.stage == "earlier" or copy.passes:
                 self._restore_after_pass(resumed)
             self._begin()
 
@@ -130,12 +132,13 @@ class StreamPass:
                 self._replay(earlier)
         if not copy.in_worker:  # set_epoch may have been called since the state was loaded
             samplers.restore_epochs(copy.dataset, epochs)
-        copy.has_had_pass = True
+        copy.passes = copy.passes or 1
         copy.may_stand_at_end = earlier.stream is not None
 
     def _replay(self, target: WorkerState) -> Replay:
         replay = Replay(self._copy, target, self._on_replay)
-        self._copy.has_had_pass = True
+        self.context.compares_sources = target.snapshot is None and target.stage == "going"
+        self._copy.passes += 1
         try:
             with self._keeping_global_generators(), self.context.replaying():
                 replay.run()

@@ -8,17 +8,18 @@ once, unless `replay` needs that batch to put the random generators right.
 """
 
 from time import perf_counter
-from typing import Any
 
+from unstall._inspect import huggingface
 from unstall._transport.worker_state import ReplayCheck, StreamSnapshot, WorkerState
 from unstall._util import typed_json
 from unstall._util.own_state import NoStateError, state_or_none
-from unstall._worker.generator_saver import Marks, used_between
-from unstall._worker.streams import huggingface
+from unstall._worker.generator_saver import Marks
 from unstall._worker.streams.batches import StreamBatches
+from unstall._worker.streams.check_maker import CheckMaker
 from unstall._worker.streams.copy import StreamCopy
-from unstall._worker.streams.epoch_counters import read_counters
-from unstall._worker.streams.snapshots import digest_items, digest_snapshot, has_any_state, take_snapshot
+from unstall._worker.streams.snapshots import digest_snapshot, has_any_state, take_snapshot
+
+_DRAWING_CHECKS_OF_A_HABIT = 8
 
 
 def state_before_pass(copy: StreamCopy) -> WorkerState:
@@ -27,11 +28,9 @@ def state_before_pass(copy: StreamCopy) -> WorkerState:
     if options.resume == "never":
         return WorkerState(batches=0)
     state = WorkerState(copy.generators.save(), batches=0)
-    if copy.in_worker and not copy.has_had_pass:  # a new worker will have just such a copy
+    if copy.in_worker and not copy.passes:  # a new worker will have just such a copy
         return state
-    if options.resume == "state" or copy.has_had_pass:
-        state = state._replace(stream=state_or_none(copy.dataset))
-    return state._replace(counters=read_counters(copy.dataset))
+    return state._replace(stream=_state_between_passes(copy), attributes=copy.attributes.save(copy.passes))
 
 
 def state_after_pass(copy: StreamCopy) -> WorkerState:
@@ -41,50 +40,21 @@ def state_after_pass(copy: StreamCopy) -> WorkerState:
     users_own = () if copy.in_worker else copy.generators.global_names
     return WorkerState(
         copy.generators.save(without=users_own),
-        state_or_none(copy.dataset) if copy.has_had_pass or copy.options.resume == "state" else None,
+        _state_between_passes(copy),
         stage="spent",
-        counters=read_counters(copy.dataset),
+        attributes=copy.attributes.save(copy.passes),
     )
+
+
+def _state_between_passes(copy: StreamCopy) -> str | None:
+    if copy.options.resume == "replay" and not copy.passes:
+        return None
+    return state_or_none(copy.dataset, copy.snapshots.max_bytes)
 
 
 def draws_at_start(state: WorkerState) -> bool:
     """Whether the stream drew random numbers for its first batch, where it may have shuffled."""
     return bool(state.checks) and state.checks[0].before is not None
-
-
-class CheckMaker:
-    """Watches one batch being read and collated."""
-
-    def __init__(self, copy: StreamCopy) -> None:
-        start = perf_counter()
-        self._copy = copy
-        self._states_before = copy.generators.states()
-        self._marks_before = copy.generators.marks()
-        self._seconds = perf_counter() - start
-
-    def on_read(self, items: list[Any]) -> None:
-        start = perf_counter()
-        self._marks_between = self._copy.generators.marks()
-        self._digest = digest_items(items)
-        self._seconds += perf_counter() - start
-
-    def finish(self, state: WorkerState, marks_at_start: Marks) -> tuple[ReplayCheck, WorkerState]:
-        """Return the check, and the `state` from before the batch with what has been learnt of ``collate_fn``."""
-        start = perf_counter()
-        copy = self._copy
-        copy.add_late_generators()
-        marks = copy.generators.marks()
-        used_to_read = used_between(self._marks_before, self._marks_between)
-        used_to_collate = used_between(self._marks_between, marks)
-        if not set(used_to_read).isdisjoint(used_to_collate):
-            state = state._replace(collates="always")
-        elif used_to_collate and state.collates == "never":
-            state = state._replace(collates="late")
-        before = typed_json.write({name: self._states_before[name] for name in used_to_read}) if used_to_read else None
-        after = copy.generators.save_used(marks_at_start, marks)
-        counters = read_counters(copy.dataset) if copy.lives_on else ()
-        copy.check_budget.charge(self._seconds + perf_counter() - start)
-        return ReplayCheck(state.batches or 0, self._digest, before, after, counters), state
 
 
 class StreamRecorder:
@@ -99,6 +69,13 @@ class StreamRecorder:
         self._makes_checks = copy.options.resume != "never"
         self._takes_snapshots = copy.options.resume == "state" and has_any_state(copy.dataset, batches.iterator)
         self._waiting: StreamSnapshot | None = None  # for the batch after it
+        # The training loop may draw from the main process's global generators too. So a replay needs their states from
+        # before a rare draw, such as a shuffle of each file. Draws for every batch would be too many to keep.
+        self._shared_generators: set[str] = set()
+        self._drawing_checks_in_a_row = 0
+        if draws_at_start(state) and not copy.in_worker:
+            drawn_from = typed_json.read(state.checks[0].before or "")
+            self._shared_generators = copy.generators.global_names & drawn_from.keys()
         if self._takes_snapshots:
             self.state = state._replace(has_own_state=True, loss=huggingface.what_state_loses(copy.dataset))
 
@@ -107,7 +84,11 @@ class StreamRecorder:
         if not self._makes_checks:
             return None
         is_needed = self._waiting is not None or not self.state.checks
-        return CheckMaker(self._copy) if is_needed or self._copy.check_budget.allows() else None
+        if is_needed or self._copy.check_budget.allows():
+            return CheckMaker(self._copy)
+        if self._shared_generators and self._drawing_checks_in_a_row < _DRAWING_CHECKS_OF_A_HABIT:
+            return CheckMaker(self._copy, only_if_drawn_from=self._shared_generators)
+        return None
 
     def on_error(self) -> None:
         """Count a batch that raised as it was read."""
@@ -116,20 +97,27 @@ class StreamRecorder:
 
     def on_end(self) -> None:
         if self.state.stage != "spent":
-            self.state = state_after_pass(self._copy)
+            self.state = state_after_pass(self._copy) if self._copy.in_worker else WorkerState(stage="spent")
 
     def on_batch(self, check_maker: CheckMaker | None) -> None:
         """Count a batch that has been read and collated."""
         state = self.state
         count = (state.batches or 0) + 1
         if check_maker is not None:
-            check, state = check_maker.finish(state, self._marks_at_start)
-            state = state._replace(checks=(*state.checks, check))
+            state = check_maker.finish(state, self._marks_at_start)
+            self._note_draws(check_maker.used_to_read)
+        elif self._drawing_checks_in_a_row < _DRAWING_CHECKS_OF_A_HABIT:
+            self._drawing_checks_in_a_row = 0
         if self._takes_snapshots and not self._batches.exhausted:
             state = self._with_snapshot(state, count)
         if check_maker is not None:
             state = state._replace(checks=_checks_to_keep(state))
         self.state = state._replace(batches=count)
+
+    def _note_draws(self, names: list[str]) -> None:
+        self._drawing_checks_in_a_row = self._drawing_checks_in_a_row + 1 if names else 0
+        if not self._copy.in_worker:
+            self._shared_generators |= self._copy.generators.global_names.intersection(names)
 
     def _with_snapshot(self, state: WorkerState, count: int) -> WorkerState:
         schedule = self._copy.snapshots
@@ -142,7 +130,7 @@ class StreamRecorder:
 
         start = perf_counter()
         try:
-            snapshot = take_snapshot(self._copy.dataset, self._batches.iterator, count)
+            snapshot = take_snapshot(self._copy.dataset, self._batches.iterator, count, schedule.max_bytes)
         except NoStateError:
             self._takes_snapshots = False
             return state._replace(has_own_state=False)
@@ -163,8 +151,9 @@ class StreamRecorder:
 
 
 def _checks_to_keep(state: WorkerState) -> tuple[ReplayCheck, ...]:
-    """Return the first check, the latest, and that of the batch after the snapshot."""
+    """Return the first check, that of the batch after the snapshot, the latest, and the latest that drew."""
     needed = {state.checks[0].batch, state.checks[-1].batch}
+    needed.add(max((check.batch for check in state.checks if check.before is not None), default=0))
     if state.snapshot is not None:
         needed.add(state.snapshot.batches)
     return tuple(check for check in state.checks if check.batch in needed)

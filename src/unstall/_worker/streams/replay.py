@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from unstall._inspect import huggingface
 from unstall._transport.worker_state import ReplayCheck, StreamSnapshot, WorkerState
 from unstall._util.own_state import load_between_passes
 from unstall._worker.generator_saver import Marks, used_between
-from unstall._worker.streams import huggingface
 from unstall._worker.streams.batches import StreamBatches, open_stream
 from unstall._worker.streams.copy import StreamCopy
-from unstall._worker.streams.epoch_counters import restore_counters
 from unstall._worker.streams.recorder import draws_at_start
 from unstall._worker.streams.snapshots import digest_items, digest_snapshot, open_at, take_snapshot
 
@@ -27,10 +26,10 @@ _DIFFERS_FROM_SNAPSHOT = (
 
 
 def restore_between_passes(copy: StreamCopy, state: WorkerState) -> None:
-    """Give a copy the dataset's state and its counts of epochs, which are from between two passes."""
+    """Give a copy the dataset's state and its carried attributes, which are from between two passes."""
     dataset = copy.dataset
     if copy.in_worker:  # in the main process they were restored with the state, and set_epoch may have come since
-        restore_counters(dataset, state.counters)
+        copy.attributes.restore(state.attributes)
     if state.stream is None:
         return
     with huggingface.resuming(dataset):
@@ -97,7 +96,7 @@ class Replay:
     def _open_at(self, snapshot: StreamSnapshot, as_at_start: bool) -> None:
         copy = self._copy
         if copy.in_worker:
-            restore_counters(copy.dataset, self._target.counters)
+            copy.attributes.restore(self._target.attributes)
         self._rewind_generators()
         try:
             self._use(open_at(copy.dataset, snapshot))
@@ -123,7 +122,7 @@ class Replay:
         except Exception:
             return False
         if is_same:
-            self._finish_batch(items, check, collates=self._target.collates != "never")
+            self._finish_batch(items, check, collates=self._target.collates == "always")
         return is_same
 
     def _rewind_generators(self) -> None:
@@ -155,13 +154,13 @@ class Replay:
                 continue
             if check is not None and digest_items(items) != check.digest:
                 self._has_differed = True
-            # The first call may make a generator, which the checks then put right.
-            is_late = batch == first or batch > latest_check
+            is_late = batch > latest_check
             self._finish_batch(items, check, target.collates == "always" or (target.collates == "late" and is_late))
 
     def _finish_batch(self, items: list[Any], check: ReplayCheck | None, collates: bool) -> None:
         copy = self._copy
         if collates:
+            copy.prepare_collation(self.batches, items)
             with contextlib.suppress(Exception):  # the user has had that error
                 self.batches.collate(copy.collate_fn, items)
             copy.add_late_generators()

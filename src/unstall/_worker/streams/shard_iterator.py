@@ -24,7 +24,11 @@ class ReaderShare(NamedTuple):
     step: int  # the number of readers
     seed: int  # the same for all of them
     name: str  # tells this stream from others, in the same way for all of them
-    spans_ranks: bool
+    spans_ranks: bool  # other ranks read it too, even if a trainer does the splitting between those
+
+    @property
+    def has_other_readers(self) -> bool:
+        return self.step > 1 or self.spans_ranks
 
 
 class _CommonDraws:
@@ -88,7 +92,7 @@ class ShardIterator(Iterator[Any]):
         self._position = 0  # how many items the stream has given
         self._has_ended = False
         self._digests: list[tuple[int, int]] = []  # the position and the digest of each item, until it is reported
-        self._draws = _CommonDraws(share.seed) if share.step > 1 else None
+        self._draws = _CommonDraws(share.seed) if share.has_other_readers else None
         self._has_seen_draws = False
         self._items: Iterator[Any] = self._call(iter, stream)
 
@@ -144,7 +148,7 @@ class ShardIterator(Iterator[Any]):
             position = self._position
             self._position += 1
             is_power_of_two_or_zero = not position & (position - 1)
-            if is_power_of_two_or_zero and step > 1:
+            if is_power_of_two_or_zero and self._share.has_other_readers:
                 self._digests.append((position, loose_digest_of(item)))
             if position % step == first:
                 return item
@@ -164,7 +168,7 @@ class ShardIterator(Iterator[Any]):
         return self._draws is not None and self._draws.are_used()
 
     def _report_digests(self) -> None:
-        if self._context is not None:
+        if self._context is not None and self._context.compares_sources:
             share = self._share
             has_drawn = self._has_drawn()
             self._context.source_digests += [

@@ -14,12 +14,12 @@ def has_any_state(dataset: Any, iterator: Iterator[Any]) -> bool:
     return has_state(dataset) or has_state(iterator)
 
 
-def take_snapshot(dataset: Any, iterator: Iterator[Any], batches: int) -> StreamSnapshot:
+def take_snapshot(dataset: Any, iterator: Iterator[Any], batches: int, max_bytes: int | None = None) -> StreamSnapshot:
     """Return the states of the dataset and of its iterator, as far as they have any. It raises what they raise."""
     iterator_state = None
     if iterator is not dataset and has_state(iterator):
-        iterator_state = save_state(iterator)
-    return StreamSnapshot(batches, save_state(dataset) if has_state(dataset) else None, iterator_state)
+        iterator_state = save_state(iterator, max_bytes)
+    return StreamSnapshot(batches, save_state(dataset, max_bytes) if has_state(dataset) else None, iterator_state)
 
 
 def digest_snapshot(snapshot: StreamSnapshot) -> int:

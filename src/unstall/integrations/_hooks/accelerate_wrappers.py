@@ -18,7 +18,8 @@ import torch
 from accelerate import accelerator, data_loader
 
 from unstall._iterator.checkpointing import LazyState
-from unstall._iterator.state_format import rank_keys_in
+from unstall._iterator.state_format import rank_key, rank_keys_in, with_rank_key
+from unstall._system.topology import current_topology
 from unstall.integrations._hooks.rank_states import RankStates
 
 _ITERATION_KEY = "accelerate_iteration"  # in a wrapper's state dict
@@ -135,6 +136,19 @@ class _PreparedDispatcher(_KeepsLoader, data_loader.DataLoaderDispatcher):  # ty
         super().__init__(*args, **kwargs)
         if self.base_dataloader.uneven in ("stop", "repeat"):  # it ends all ranks together, and the others never ask
             self.base_dataloader.uneven = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the first process's state has the position, so no other may take its place in a checkpoint."""
+        rank, world_size = current_topology(self.base_dataloader.process_group)
+        state = super().state_dict()
+        return with_rank_key(state, rank) if world_size > 1 and "content" in state else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        rank, _ = current_topology(self.base_dataloader.process_group)
+        is_stream = isinstance(self.base_dataloader.dataset, torch.utils.data.IterableDataset)
+        if is_stream and self.state.process_index and rank_key(rank) not in state:  # it never reads the stream
+            state = self.base_dataloader.state_dict() | {_ITERATION_KEY: state.get(_ITERATION_KEY, self.iteration)}
+        super().load_state_dict(state)
 
     def _fetch_batches(self, iterator: Any) -> Any:
         state_before = self._capture_state()  # Accelerate would keep the state from before the last process's batch

@@ -14,7 +14,7 @@ from torch.utils import data
 
 from unstall._config.arguments import read_settings
 from unstall._iterator.checkpointing import LazyState
-from unstall._iterator.compatibility import without_position
+from unstall._iterator.compatibility import shape_of, without_position
 from unstall._iterator.state_format import SavedState, decode_state, encode_state
 from unstall._sampling.distributed import batches_in_rest
 from unstall._startup.imports import when_imported
@@ -135,18 +135,34 @@ class _TrainingLoaders:
         if len(states) == len(stateful):
             self._adjust_states(loop, states)
         load_states(loop)
-        if self._trained_in_epoch and len(loop._combined_loader.flattened) == 1:
-            self._count_from_end_of_epoch(loop._combined_loader.flattened[0])
+        if len(loop._combined_loader.flattened) == 1 and self._loaded_states and loop.restarting:
+            self._recount_epoch(loop.trainer, self._loaders[0], decode_state(self._loaded_states[0]))
 
-    def _count_from_end_of_epoch(self, loader: Any) -> None:
-        """If the rest of the epoch has been dealt out anew, make Lightning's count leave just so many batches."""
-        loaded = loader._iterators().checkpointer.loaded
-        if loaded is None or loaded.position is None or not loaded.position.dealt or loader.steps_per_epoch is not None:
-            return
+    def _recount_epoch(self, trainer: Any, loader: Any, saved: SavedState) -> None:
+        """Move Lightning's count of the epoch's batches, if other ranks or another batch size have changed its length.
+
+        It would otherwise end the epoch too soon, or go on counting in the next one.
+        """
+        length = length_of(loader)
         settings = read_settings(loader, loader._index_sampler)
-        left = batches_in_rest(settings, loaded.position.dealt) - loaded.position.delivered
+        position = loader._iterators().checkpointer.loaded.position
+        is_redealt = position is not None and position.dealt > 0
+        if (
+            length is None
+            or loader.steps_per_epoch is not None
+            or (saved.shape == shape_of(settings) and not is_redealt)
+        ):
+            return
         in_epoch = self._progress.current
-        shift = len(loader) - left - in_epoch.processed
+        limit = trainer.limit_train_batches
+        if position is None and in_epoch.processed:
+            left = 0
+            self._progress.is_last_batch = True
+        elif is_redealt and limit >= (length if isinstance(limit, int) else 1.0):
+            left = batches_in_rest(settings, position.dealt) - position.delivered
+        else:
+            return
+        shift = length - left - in_epoch.processed
         for count in ("ready", "started", "processed", "completed"):
             setattr(in_epoch, count, getattr(in_epoch, count) + shift)
 

@@ -8,6 +8,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from unstall._rng.generators import digest_of
+from unstall._rng.seeds import mix
+
 _PREPARE_METHOD = "_prepare_ex_iterable_for_iteration"
 _MAX_WRAPPERS = 3
 
@@ -36,15 +39,24 @@ def is_stream(dataset: Any) -> bool:
 
 
 def what_state_loses(dataset: Any) -> str | None:
-    """Name what the state of such a dataset is known to leave out, if anything."""
+    """Name what the state of a dataset that is, or wraps, one of their streams is known to leave out, if anything."""
+    size = max((shuffle.buffer_size for shuffle in _shuffles_in(dataset)), default=1)
+    return f"the up to {size} samples in the shuffle buffer of a datasets.IterableDataset" if size > 1 else None
+
+
+def digest_of_shuffle_seeds(dataset: Any) -> int | None:
+    """Return a digest of the generators with which such a dataset shuffles, or None if it does not."""
+    shuffles = _shuffles_in(dataset)
+    return mix([digest_of(shuffle.generator) for shuffle in shuffles]) if shuffles else None
+
+
+def _shuffles_in(dataset: Any) -> list[Any]:
     steps: list[Any] = [getattr(stream, "_ex_iterable", None) for stream in _streams_in(dataset)]
     for step in steps:  # which grows as it is read
-        if type(step).__name__ == "BufferShuffledExamplesIterable" and step.buffer_size > 1:
-            return f"the up to {step.buffer_size} samples in the shuffle buffer of a datasets.IterableDataset"
         steps += getattr(step, "ex_iterables", ())
         if hasattr(step, "ex_iterable"):
             steps.append(step.ex_iterable)
-    return None
+    return [step for step in steps if type(step).__name__ == "BufferShuffledExamplesIterable"]
 
 
 def _streams_in(dataset: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """A run that is saved and resumed is the unbroken run."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -435,7 +436,9 @@ def test_a_stream_resumes_through_its_own_state(stream, size, options, taken):
     def build(seed):
         return unstall.DataLoader(stream(), size, generator=seeded(seed), **options)
 
-    check_resume(build, build, taken, 14)
+    repeats_first_shuffle = (stream, taken) == (shuffled_arrow_stream, 6)  # nothing calls its set_epoch
+    with pytest.warns(UserWarning, match="same shuffle") if repeats_first_shuffle else contextlib.nullcontext():
+        check_resume(build, build, taken, 14)
 
 
 class StoredNoise:

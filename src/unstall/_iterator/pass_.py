@@ -111,6 +111,8 @@ class Pass:
         self.cursor.copy_states.to_load = ()
         if self._logs_shuffle:
             self.cursor.log_shuffle()
+        else:
+            self._state.history.shuffles.note_resumed_pass()
         return batch
 
     def batches_left(self) -> BatchesLeft:

@@ -13,8 +13,8 @@ _CURES: dict[Cause, str] = {
         "Save and restore their states with the checkpoint, or give the loader a generator=."
     ),
     "epoch": (
-        "It has been given the same epoch by set_epoch. A state from an epoch's last batch goes on with a whole new "
-        "pass, so save the number of the next epoch with it."
+        "It has the same epoch number, which set_epoch must move on. A state from an epoch's last batch goes on with a "
+        "whole new pass, so save the number of the next epoch with it."
     ),
     "items": (
         "The IterableDataset begins with the same items. Call its set_epoch as the saved run did. If it counts its "
@@ -54,8 +54,19 @@ class ShuffleLog:
                 del signatures[_KEPT_AT_EACH_END]
             return
         self._repeated.add(signature)
-        # Passes may well begin with the same items. It is news if a stream whose passes differ is back at its first.
-        has_begun_again = is_first_since_load and len(self._loaded) > 1 and signature == signatures[0]
-        if signature in self._loaded and (cause != "items" or has_begun_again):
+        if signature in self._loaded and self._is_due_to_resume(signature, cause, is_first_since_load):
             self._loaded = set()
             warn_user(f"This epoch has the same shuffle as one from before the state was saved. {_CURES[cause]}")
+
+    def note_resumed_pass(self) -> None:
+        """Note that the saved pass has gone on, so that the next one begins as it would have in the unbroken run."""
+        self._is_just_loaded = False
+
+    def _is_due_to_resume(self, signature: int, cause: Cause, is_first_since_load: bool) -> bool:
+        """Return False where the unbroken run may have had the same repeat."""
+        have_passes_differed = len(self._loaded) > 1
+        if cause == "epoch":  # some programs never call set_epoch
+            return is_first_since_load or have_passes_differed
+        if cause == "items":  # any two passes may begin alike
+            return is_first_since_load and have_passes_differed and signature == self._signatures[0]
+        return True

@@ -16,6 +16,7 @@ from unstall._sampling import adapters, samplers
 from unstall._sampling.position import WorkerStates
 from unstall._sampling.shuffle_log import Cause
 from unstall._util import typed_json
+from unstall._util.own_state import has_state
 
 Signature = tuple[int, Cause]
 _GLOBAL_POSITIONS = ("0:", "1:", "2:")  # how the names of the global generators begin, in a stream's state
@@ -62,6 +63,8 @@ def signature_of_stream(dataset: Any, worker_states: WorkerStates) -> Signature 
         return mix(checks[0].before), "generator"
     if _shuffles_by_epoch(dataset):
         return mix(samplers.epochs_of(dataset), checks[0].digest), "epoch"
+    if checks[0].attributes is not None or has_state(dataset):  # what its passes differ by is saved
+        return None
     return mix(checks[0].digest), "items"
 
 

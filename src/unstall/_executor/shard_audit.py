@@ -31,7 +31,7 @@ class ShardAudit:
         self._base_seed = cursor.base_seed
         self._loader = cursor.stored_seeds
         self._expected: dict[tuple[str, int], int] = {}  # by the name of the shard and the position
-        self._has_warned = False
+        self._warnings: set[str] = set()
 
     def add(self, source: SourceDigest) -> None:
         """Compare one reader's digest with that of the first reader that reached its position, on any rank."""
@@ -73,8 +73,8 @@ class ShardAudit:
             )
 
     def _warn(self, text: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
+        if text not in self._warnings:
+            self._warnings.add(text)
             warn_user(text)
 
     def _key(self, pass_number: int, name: str, position: int) -> str:

@@ -12,6 +12,7 @@ _old_paths.register()
 _MODULE_OF = {
     "BadSample": "_iterator.bad_samples",
     "DataLoader": "_loader",
+    "DataWarning": "_errors",
     "Finding": "_doctor.report",
     "PackedList": "_datasets.packed_list",
     "Report": "_doctor.report",
@@ -19,6 +20,7 @@ _MODULE_OF = {
     "install": "integrations._install",
     "pack": "_datasets.packing",
     "prefetch": "_prefetch.wrapper",
+    "report": "integrations._report",
     "shard": "_shard",
     "uninstall": "integrations._install",
 }
@@ -26,6 +28,7 @@ _MODULE_OF = {
 __all__ = [
     "BadSample",
     "DataLoader",
+    "DataWarning",
     "Finding",
     "PackedList",
     "Report",
@@ -33,6 +36,7 @@ __all__ = [
     "install",
     "pack",
     "prefetch",
+    "report",
     "shard",
     "uninstall",
 ]
@@ -42,11 +46,13 @@ if _typing.TYPE_CHECKING:
     from unstall._datasets.packed_list import PackedList
     from unstall._datasets.packing import pack
     from unstall._doctor.report import Finding, Report
+    from unstall._errors import DataWarning
     from unstall._iterator.bad_samples import BadSample
     from unstall._loader import DataLoader
     from unstall._prefetch.wrapper import prefetch
     from unstall._shard import shard
     from unstall.integrations._install import install, uninstall
+    from unstall.integrations._report import report
 else:
 
     def __getattr__(name):

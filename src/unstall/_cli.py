@@ -1,16 +1,29 @@
 """The ``unstall`` command. It imports no torch, since a script may have to prepare the environment for that."""
 
 import argparse
+import ast
 import functools
+import subprocess
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-from unstall._startup.script import INTERRUPTED, add_script_arguments, run_script
+from unstall._startup.script import INTERRUPTED, run_script
+from unstall._startup.script_arguments import add_script_arguments
 
 _DEMO_INTERRUPTED = 130  # the status that a shell gives a command which Ctrl-C has ended
+_CONSTANTS = {"true": True, "false": False, "none": None}
+_CHECK_DEVICE = """
+import ast, sys
+from unstall._config.devices import check_device
+try:
+    check_device(ast.literal_eval(sys.argv[1]))
+except Exception as error:
+    print(error)
+    sys.exit(1)
+"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,8 +60,17 @@ def _make_parser(is_for_doctor: bool) -> argparse.ArgumentParser:
     run = _add_command(
         commands, "run", "run a script unchanged, with its torch DataLoaders running on unstall's loader"
     )
+    run.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        type=_read_setting,
+        dest="settings",
+        metavar="NAME=VALUE",
+        help="give every loader an option of unstall's, as in --set on_error=skip; may be repeated",
+    )
     add_script_arguments(run)
-    run.set_defaults(perform=_run)
+    run.set_defaults(perform=functools.partial(_run, run))
 
     doctor = _add_command(commands, "doctor", "run a script, and report how long it waits for data, and why")
     if is_for_doctor:  # the import takes time, and a script under `run` should start as soon as under Python
@@ -76,8 +98,42 @@ def _demo(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         return _DEMO_INTERRUPTED
 
 
-def _run(options: argparse.Namespace) -> int:
-    return run_script(options.script, options.arguments, setup="unstall:install")
+def _read_setting(argument: str) -> tuple[str, Any]:
+    """Read NAME=VALUE. The value is a Python literal, or else text."""
+    name, equals, text = (part.strip() for part in argument.partition("="))
+    if not equals:
+        raise argparse.ArgumentTypeError(f"should be NAME=VALUE, as in on_error=skip, but got {argument!r}")
+    name = name.replace("-", "_")
+    if text.lower() in _CONSTANTS:
+        return name, _CONSTANTS[text.lower()]
+    try:
+        return name, ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return name, text
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    if options.settings:
+        _pass_on_settings(parser, dict(options.settings))
+    return run_script(options.script, options.arguments, setup="unstall:install", is_module=options.is_module)
+
+
+def _pass_on_settings(parser: argparse.ArgumentParser, settings: dict[str, Any]) -> None:
+    """Check the options, and leave them where ``install()`` finds them."""
+    from unstall._config import install_options
+
+    earlier = install_options.inherited().values
+    without_device = {name: value for name, value in settings.items() if name != "device"}
+    try:
+        install_options.check_install_options(without_device, earlier)
+    except (TypeError, ValueError, ImportError) as error:
+        parser.error(f"argument --set: {error}")
+    if settings.get("device") is not None:  # only torch can check it, so another process does
+        command = [sys.executable, "-c", _CHECK_DEVICE, repr(settings["device"])]
+        check = subprocess.run(command, capture_output=True, text=True)
+        if check.returncode:
+            parser.error(f"argument --set: {check.stdout.strip() or check.stderr}")
+    install_options.pass_on(earlier | settings)
 
 
 def _end_as_interrupted() -> NoReturn:

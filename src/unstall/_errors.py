@@ -29,6 +29,11 @@ _KEY_REPR.maxstring = 200
 _KEY_REPR.maxother = 200
 
 
+@package.public
+class DataWarning(UserWarning):
+    """Training sees other data than was meant. The message gives the evidence and the cure."""
+
+
 class UsageError(ValueError):
     """A mistake in the program, raised while loading a sample. It is never skipped as a bad sample."""
 
@@ -66,14 +71,19 @@ class Raised(NamedTuple):
     error: BaseException
 
 
+def short_repr(key: Any) -> str:
+    """Return the repr of a key, or of a list of them. A long one is cut short."""
+    return _KEY_REPR.repr(key)
+
+
 def name_index(key: Any) -> str:
     """Name one sample in a message, as in "dataset index 3". A long key is cut short."""
-    return f"dataset index {_KEY_REPR.repr(key)}"
+    return f"dataset index {short_repr(key)}"
 
 
 def name_indices(keys: Any) -> str:
     """Name the samples of a batch in a message, as in "dataset indices [3, 4]". A long list is cut short."""
-    return f"dataset indices {_KEY_REPR.repr(keys)}"
+    return f"dataset indices {short_repr(keys)}"
 
 
 def name_exit(code: int | None) -> str:
@@ -97,7 +107,12 @@ def is_fatal(error: Exception) -> bool:
         text = text_of(error)
         if any(words in text for words in _EXHAUSTION_TEXTS):
             return True
-    return isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError | UsageError) or is_from_debugger(error)
+
+
+def is_from_debugger(error: Exception) -> bool:
+    """Whether pdb has raised this to end the program, as it does when it has no input to read."""
+    return isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ()))
 
 
 def name_limit(error: Exception) -> None:
@@ -146,11 +161,11 @@ def verbatim(text: str) -> str:
     return _Verbatim(text)
 
 
-def warn_user(text: str) -> None:
+def warn_user(text: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the line that called into unstall, however many of its frames lie between."""
     stack_level = 1
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if not frame.f_code.co_filename.startswith(package.FOLDER):
             break
         stack_level += 1
-    warnings.warn(text, stacklevel=stack_level)
+    warnings.warn(text, category, stacklevel=stack_level)

@@ -1,6 +1,7 @@
 """Every use of a private name of torch. ``tests/unit/test_torch.py`` pins each."""
 
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch.utils.data import Dataset, IterDataPipe, MapDataPipe, dataloader, gra
 from torch.utils.data._utils import collate, pin_memory, worker
 
 ITERATOR_HOOK = "_get_iterator"  # the method with which a loader's ``__iter__`` makes an iterator
+ITERATOR_BASE = dataloader._BaseDataLoaderIter  # its constructor takes the loader
 KEPT_ITERATOR = "_iterator"  # where it keeps a persistent one. Trainers clear it to release the workers
 
 # The function with which ``default_collate`` collates each type. Users and libraries may add to this dict.
@@ -151,6 +153,11 @@ def samples_as_torch(kind: type[dataloader.DataLoader[Any]]) -> bool:
     return kind._index_sampler is base._index_sampler and kind._auto_collation is base._auto_collation
 
 
+def makes_iterator_as_torch(kind: type[dataloader.DataLoader[Any]]) -> bool:
+    """Whether a class of loader has torch's own method for making an iterator."""
+    return kind._get_iterator is dataloader.DataLoader._get_iterator
+
+
 @functools.cache
 def private_names_of_iterators() -> frozenset[str]:
     """Return the private methods of torch's iterators, and the private names that their constructors use."""
@@ -162,8 +169,8 @@ def private_names_of_iterators() -> frozenset[str]:
     names: set[str] = set()
     for iterator_type in iterator_types:
         names.update(vars(iterator_type))
-        names.update(iterator_type.__init__.__code__.co_names)
-    names.update(dataloader._MultiProcessingDataLoaderIter._reset.__code__.co_names)
+        names.update(inspect.unwrap(iterator_type.__init__).__code__.co_names)
+    names.update(inspect.unwrap(dataloader._MultiProcessingDataLoaderIter._reset).__code__.co_names)
     return frozenset(name for name in names if name.startswith("_") and not name.endswith("__"))
 
 
@@ -190,6 +197,11 @@ def is_hooked(module: Any) -> bool:
     if registry._global_forward_hooks or registry._global_forward_pre_hooks:
         return True
     return "forward" in vars(module)
+
+
+def graph_nodes_made() -> int:
+    """Return how many nodes of autograd's graphs this thread has made. It grows with each step of training."""
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def is_profiling() -> bool:

@@ -139,6 +139,7 @@ def train(loader, generator, epochs, changes=True):
     arguments=ARGUMENTS,
     epochs=st.lists(EPOCHS, min_size=3, max_size=6),
 )
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_batches_and_generators_are_torchs(kind, size, sampler, seeded, arguments, epochs):
     def history(make):
         torch.manual_seed(0)
@@ -150,6 +151,7 @@ def test_batches_and_generators_are_torchs(kind, size, sampler, seeded, argument
 
 
 @given(iterable=st.booleans(), arguments=ARGUMENTS, epochs=st.lists(EPOCHS, min_size=2, max_size=3))
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_torch_mode_gives_torchs_random_draws(iterable, arguments, epochs):
     def history(make, **mode):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
@@ -256,6 +258,7 @@ def test_a_shuffle_is_cut_as_torch_cuts_it_with_the_same_draws(size, batch_size,
 
 
 @pytest.mark.parametrize("name", ["shuffle", "weighted", "subset", "distributed"])
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_long_pass_is_drawn_once_and_no_prediction_is_missed(monkeypatch, name):
     def history(make):
         torch.manual_seed(0)

@@ -18,8 +18,8 @@ from toys import Apply, Diary, Shards, descendants, draws, epoch, pid, slowly, s
 
 
 def test_public_names():
-    functions = ["cache", "install", "pack", "prefetch", "shard", "uninstall"]
-    assert unstall.__all__ == ["BadSample", "DataLoader", "Finding", "PackedList", "Report", *functions]
+    functions = ["cache", "install", "pack", "prefetch", "report", "shard", "uninstall"]
+    assert unstall.__all__ == ["BadSample", "DataLoader", "DataWarning", "Finding", "PackedList", "Report", *functions]
     assert [name for name in dir(unstall) if not name.startswith("_") and name != "integrations"] == unstall.__all__
     added = {name for name in dir(unstall.DataLoader) if not name.startswith("_")} - set(dir(data.DataLoader))
     assert {name for name in added if callable(getattr(unstall.DataLoader, name))} == {
@@ -251,6 +251,7 @@ def test_an_iterable_dataset_is_not_read_across_the_boundary(tmp_path):
     assert starts(loader) == 1
 
 
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_an_iterable_dataset_that_outruns_its_length_warns():
     class Short(Shards):
         def __len__(self):

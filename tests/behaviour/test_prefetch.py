@@ -208,6 +208,7 @@ def test_an_unsized_iterator_that_may_rewind_in_iter_goes_on_with_a_warning():
         assert list(loader) == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_an_empty_source_is_empty():
     loader = unstall.prefetch([])
     assert (list(loader), list(loader), len(loader)) == ([], [], 0)

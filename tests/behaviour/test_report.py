@@ -2,6 +2,7 @@
 
 import _thread
 import gc
+import os
 import pickle
 import random
 import sys
@@ -20,6 +21,7 @@ from unstall._doctor.recording.digests import digest_of
 from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Trace
 from unstall._inspect.python_objects import heaviest_attribute
+from unstall._system import usable_cores
 from unstall._transport.messages import Cost
 from unstall._worker.profiler import Profiler
 
@@ -173,6 +175,7 @@ class Sharded(Whole):
         (Whole(60), {"steps_per_epoch": 4}, []),
     ],
 )
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_what_is_wrong_with_the_data(dataset, options, expected):
     with unstall.DataLoader(dataset, 8, **options) as loader:
         assert faults(train(loader, 2)) == expected
@@ -193,6 +196,7 @@ def test_an_epoch_that_is_left_or_resumed_is_not_short():
     assert faults(train(loader)) == []
 
 
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_source_that_runs_dry_is_short():
     class Once:
         items = iter(range(3))
@@ -202,7 +206,7 @@ def test_a_source_that_runs_dry_is_short():
 
     with unstall.prefetch(Once()) as source:
         (finding,) = train(source, 2).findings
-    assert (finding.kind, "pass 2 gave 0 batches" in finding.evidence) == ("short-epoch", True)
+    assert (finding.kind, "Pass 2 over Once was empty" in finding.evidence) == ("short-epoch", True)
 
 
 def test_asking_for_a_length_leaves_no_draw():
@@ -219,6 +223,7 @@ def test_asking_for_a_length_leaves_no_draw():
     ("shuffle", "sets_epoch", "trains", "expected"),
     [(True, False, True, ["same-shuffle"]), (True, True, True, []), (False, False, True, []), (True, False, False, [])],
 )
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_shuffle_that_repeats(shuffle, sets_epoch, trains, expected):
     sampler = data.DistributedSampler(range(20), 1, 0, shuffle=shuffle)
     loader = unstall.DataLoader(range(20), 4, sampler=sampler)
@@ -293,3 +298,43 @@ def test_the_heaviest_attribute_is_found_at_any_depth():
     dataset.frame = pd.DataFrame({"text": pd.Series([f"{i:500}" for i in range(20_000)], dtype=object)})
     assert heaviest_attribute(dataset).name == "dataset.frame['text']"
     assert heaviest_attribute(data.TensorDataset(torch.zeros(10_000))) is None
+
+
+def test_a_stream_with_fewer_shards_than_workers_is_not_told_to_add_any():
+    class Slow(Shards):
+        def __iter__(self):
+            return map(slowly(tuple, 0.02), super().__iter__())
+
+    (finding,) = train(unstall.DataLoader(Slow(40, 0, 0, 0), 4, num_workers=4)).findings
+    assert "3 of 4 workers had no share" in finding.evidence
+    assert ("only 1 shard" in finding.advice, finding.predicted_rate) == (True, None)
+
+
+class Chunks(Apply):
+    kept = None
+
+    def __getitem__(self, index):
+        if index // 64 != self.kept:
+            self.kept = index // 64
+            time.sleep(0.3)
+        return index
+
+
+@pytest.mark.slow
+def test_reading_in_chunks_is_no_straggler():
+    (finding,) = train(unstall.DataLoader(Chunks(640), 8, num_workers=2), step=0.005).findings
+    assert (finding.kind, "reads in chunks" in finding.evidence) == ("io-bound", True)
+    assert "multiple of the chunk" in finding.advice
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="needs an affinity of several cores")
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_affinity_of_one_core_is_named(workers):
+    def confine(_worker):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    loader = unstall.DataLoader(Apply(400, lambda _: burn(0.005) or 0), 8, num_workers=workers, worker_init_fn=confine)
+    finding = train(loader).findings[0]
+    assert "affinity confines them to 1 core" in finding.evidence
+    assert "os.sched_setaffinity" in finding.advice

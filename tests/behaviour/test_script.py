@@ -79,6 +79,74 @@ def test_what_cannot_run_is_named(tmp_path, name, why):
     assert f"cannot run {name!r}: {why}" in done.stderr
 
 
+@pytest.mark.parametrize("module", ["job", "package", "package.inner"])
+@pytest.mark.parametrize("source", [ABOUT, SPAWN], ids=["about", "spawn"])
+def test_a_module_runs_as_with_python(tmp_path, module, source):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("import sys; print('package', sys.argv[0] == '-m')")
+    for name in ("job.py", "package/__main__.py", "package/inner.py"):
+        (tmp_path / name).write_text(source)
+    if (module, source) == ("package", SPAWN):  # Python itself cannot spawn from there
+        (tmp_path / "package/__main__.py").write_text("raise SystemExit(0)")
+    assert assert_as_python(tmp_path, "-m", module, "-m", "--set", "x").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "words"),
+    [("lost", "no module named 'lost'"), ("lost.inner", "no module named 'lost.inner'"), ("job.py", "leave out -m")],
+)
+def test_a_module_that_cannot_run_is_named(tmp_path, module, words):
+    done = python(*RUN, "-m", module, folder=tmp_path)
+    assert (done.returncode > 0, words in done.stderr, "Traceback" in done.stderr) == (True, True, False)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="writes a program with a first line that names its interpreter")
+@pytest.mark.parametrize("command", ["run", "doctor"])
+def test_a_console_program_runs_unless_it_is_another_pythons(tmp_path, command):
+    (folder := tmp_path / "bin").mkdir()
+    for name, interpreter in {"yolo": sys.executable, "foreign": "/elsewhere/bin/python3"}.items():
+        (folder / name).write_text(f"#!{interpreter}\nimport sys\nprint(sys.argv)\nsys.exit(3)")
+        (folder / name).chmod(0o755)
+    (tmp_path / "yolo").mkdir()  # a folder of results with the program's name
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    done = python("-m", "unstall", command, "yolo", "epochs=1", folder=tmp_path, PATH=path)
+    assert (done.returncode, done.stdout) == (3, f"{[str(folder / 'yolo'), 'epochs=1']}\n")
+    assert "belongs to another Python" in python("-m", "unstall", command, "foreign", folder=tmp_path, PATH=path).stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["on_eror=skip"], "Did you mean on_error?"),
+        (["on_error=ignore"], "on_error should be 'raise', 'skip' or 'replace'"),
+        (["threads_per_worker"], "should be NAME=VALUE"),
+        (["image_cache_bytes=2GB"], "image_cache_bytes should be a whole number"),
+        (["mode=torch", "threads_per_worker=4"], "cannot be used with mode='torch'"),
+        (["num_workers=4"], "Give any other value where the loader is built"),
+        (["device=cdua"], "device='cdua' names no device"),
+    ],
+)
+def test_a_bad_option_is_an_error_before_the_script_starts(tmp_path, settings, words):
+    (tmp_path / "train.py").write_text("print('started')")
+    done = python(*RUN, *(f"--set={setting}" for setting in settings), "train.py", folder=tmp_path)
+    assert (done.returncode, done.stdout, words in done.stderr) == (2, "", True)
+
+
+@pytest.mark.slow
+def test_options_reach_the_script_and_its_children_and_import_no_torch(tmp_path):
+    source = """
+        import subprocess, sys
+        print("torch" in sys.modules, flush=True)
+        import torch, unstall
+        unstall.install(fuse=False)
+        print(len(list(torch.utils.data.DataLoader(range(9), 2))), flush=True)
+        if not sys.argv[1:]:
+            subprocess.run([sys.executable, __file__, "child"], check=True)
+    """
+    settings = ("--set", "steps-per-epoch=7", "--set", "max_errors=none", "--set", "max_buffer_bytes=2e9")
+    assert launch(tmp_path, source, launcher=(*RUN, *settings)).split() == ["False", "7"] * 2
+
+
 def test_the_setup_waits_for_torch_in_each_process_and_harms_none(tmp_path):
     """With a stand-in for torch, which starts quickly."""
     venv.create(tmp_path / "other", symlinks=True)

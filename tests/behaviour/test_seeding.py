@@ -148,6 +148,7 @@ def test_seeding_in_worker_init_fn_is_overridden():
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("load", [draws, slowly(draws)])
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_reseeded_pass_repeats_whole(shuffle, load):
     loader, passes = unstall.DataLoader(Apply(16, load), 8, shuffle, num_workers=2), []
     for seed in (1, 2, 1, 1, 3, 2):

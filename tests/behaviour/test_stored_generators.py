@@ -56,6 +56,7 @@ def test_its_own_seed_counts(make):
     assert set(run(1)).isdisjoint(run(2))
 
 
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_pass_repeats_only_if_the_generators_are_seeded_alike_for_it():
     generator = random.Random()
     loader = loader_of(lambda _: generator.random())

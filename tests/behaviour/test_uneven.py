@@ -18,6 +18,8 @@ from ranks import on_ranks
 from streams import Counted
 from toys import Apply, draws, epoch, values
 
+pytestmark = pytest.mark.filterwarnings("ignore:All . ranks read the same samples")  # only their lengths differ
+
 
 def steps(loader, limit=None):
     """The values of an epoch whose every step sums gradients."""

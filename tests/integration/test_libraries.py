@@ -3,16 +3,19 @@
 import contextlib
 import itertools
 import sys
+import time
 from collections.abc import Mapping
 
 import pytest
 import torch
 from torch.utils import data
+from wrong_data import read, said
 
 import unstall
 from unstall.integrations._install import delegate_of
 
 import pipelines
+from ranks import on_ranks
 from toys import Apply, decisions, plain, starts
 
 EPOCHS = 3
@@ -249,3 +252,60 @@ def test_a_transformers_pipeline_ends_under_install():
         modules = len(sys.modules)
         assert classify(list(map(pipelines.sentence, range(5))), batch_size=2, num_workers=1) == expected
     assert len(sys.modules) - modules < 100  # its lazy table of models imports thousands if it is read
+
+
+# ---- Wrong data ----
+
+
+@pytest.mark.parametrize("mode", ["shared", "torch"])
+@every_pipeline
+def test_no_pipeline_gets_a_data_warning_unless_its_draws_repeat(build, mode, tmp_path):
+    texts = said(lambda: history(unstall.DataLoader, build(tmp_path), mode=mode))
+    repeats = mode == "torch" and build is pipelines.albumentations_training
+    assert ["dataset.transform" in text for text in texts] == [True] * repeats
+
+
+def test_workers_that_resample_shards_may_overlap(tmp_path):
+    import webdataset
+
+    pipelines.webdataset_stream(tmp_path)
+    dataset = webdataset.WebDataset(str(tmp_path / "shard-0.tar"), resampled=True, shardshuffle=False)
+    assert said(lambda: read(unstall.DataLoader(dataset.with_epoch(6), None, num_workers=2), 1)) == []
+
+
+def test_a_shuffled_stream_that_trains_without_set_epoch_is_named(tmp_path):
+    loader = unstall.DataLoader(pipelines.datasets_stream(tmp_path).dataset, 4, num_workers=2)
+    assert ["set_epoch" in text for text in said(lambda: read(loader, trains=True))] == [True]
+
+
+@pytest.mark.parametrize("kind", ["sampler", "stream", "once"])
+def test_data_that_accelerate_shards_again_is_named(kind):
+    from accelerate.data_loader import prepare_data_loader
+    from datasets.distributed import split_dataset_by_node
+
+    def body(rank):
+        dataset, sampler = Apply(40), None
+        if kind == "stream":
+            dataset = split_dataset_by_node(pipelines.table().to_iterable_dataset(4), rank, 2)
+            dataset = dataset.remove_columns("text")
+        elif kind == "sampler":
+            sampler = data.DistributedSampler(dataset)
+        with installed():
+            options = {"num_processes": 2, "process_index": rank, "dispatch_batches": False, "rng_types": None}
+            loader = prepare_data_loader(data.DataLoader(dataset, 2, sampler=sampler), **options)
+            return ["Shard only once" in text for text in said(lambda: read(loader, 1))]
+
+    assert on_ranks(2, body) == [[True] * (kind != "once")] * 2
+
+
+def test_threads_are_not_advised_for_monai(tmp_path):
+    pipeline = pipelines.monai_training(tmp_path)
+    pipeline.dataset.transform.transforms += (lambda sample: time.sleep(0.05) or sample,)
+    (finding,) = history(unstall.DataLoader, pipeline)[1].report().findings
+    assert (finding.kind, "threads_per_worker" in finding.advice) == ("io-bound", False)
+
+
+def test_a_stream_of_one_shard_is_told_to_have_more(tmp_path):
+    dataset = pipelines.table().to_iterable_dataset(1).map(lambda row: time.sleep(0.02) or row)
+    (finding,) = history(unstall.DataLoader, pipelines.Pipeline(dataset, {}), workers=1)[1].report().findings
+    assert ("only 1 shard" in finding.advice, finding.predicted_rate) == (True, None)

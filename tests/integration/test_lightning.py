@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 
 import unstall
+from unstall._doctor.recording.trainers import split_by_trainer
 
 from rebuilt import CHOICES, options_of
 from toys import Apply, descendants, draws, pid, plain, values, wait_until
@@ -289,3 +290,13 @@ def test_fabric_gives_torchs_batches_and_keeps_the_workers(kind):
     indices, workers = observe(kind)
     unstall.uninstall()
     assert (workers, observe(data.DataLoader)) == (1, (indices, 3))
+
+
+def test_a_sampler_that_lightning_shards_again_is_found():
+    from lightning.pytorch.overrides.distributed import DistributedSamplerWrapper
+
+    class OwnSampler(list):
+        num_replicas = 2
+
+    loader = unstall.DataLoader(range(8), sampler=DistributedSamplerWrapper(OwnSampler(range(4)), 2, 0))
+    assert split_by_trainer(loader, 2) == ("Lightning", 2, "OwnSampler", 2)

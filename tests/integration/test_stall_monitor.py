@@ -193,3 +193,40 @@ def test_a_monitor_that_an_earlier_version_pickled_still_warns():
     _, found = fit(Claims(4, 2), callbacks=[saved])
     assert len(found) == 2  # one from each monitor
     assert found[0] == found[1]
+
+
+class Rewinds:
+    """Rewinds only in the call that raises StopIteration."""
+
+    given = 0
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.given = (self.given + 1) % 5
+        if not self.given:
+            raise StopIteration
+        return torch.ones(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "installs", "count"),
+    [(Rewinds, True, 1), (Rewinds, False, 0), (lambda: iter(range(3)), True, 1), (lambda: range(3), True, 0)],
+)
+def test_install_names_an_empty_epoch_of_any_iterable_once(make, installs, count):
+    unstall.install()
+    if not installs:
+        unstall.uninstall()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+            pl.Trainer(accelerator="cpu", max_epochs=4, **quiet).fit(model_for(pl), make())
+    finally:
+        unstall.uninstall()
+    said = [str(one.message) for one in caught if one.category is unstall.DataWarning]
+    assert [text.startswith("Epoch 1 was empty") and "unstall.prefetch" in text for text in said] == [True] * count

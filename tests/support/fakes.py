@@ -60,7 +60,11 @@ class FakeEvents:
 
     def __init__(self):
         self.sampler_seconds = 0.0
+        self.wants_indices = False
         self._decisions = []
+
+    def note_changed_dataset(self):
+        pass
 
     def decide(self, kind, reason):
         self._decisions.append((kind, reason))

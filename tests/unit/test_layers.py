@@ -25,6 +25,7 @@ LAYERS = [
     "_pool",
     "_worker",
     "_doctor.recording",
+    "_doctor.formatting",
     "_sampling",
     "_inspect",
     "_transport",

@@ -157,3 +157,13 @@ def test_a_groups_store_is_shared_by_its_ranks():
         return store.get(f"from {1 - rank}"), store.timeout.total_seconds()
 
     assert on_ranks(2, body, timeout=33) == [(b"1", 33), (b"0", 33)]
+
+
+def test_graph_nodes_are_counted_only_with_gradients():
+    weight = torch.ones(1, requires_grad=True)
+    before = _torch.graph_nodes_made()
+    with torch.no_grad():
+        weight * 2
+    assert _torch.graph_nodes_made() == before
+    weight * 2
+    assert _torch.graph_nodes_made() > before

@@ -1,13 +1,13 @@
 """Checks a loader's arguments, in the constructor and again before an epoch."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from torch.utils import data
 
 from unstall._config.arguments import AutoWorkers, given_prefetch_factor, given_workers
-from unstall._config.options import OPTIONS, check_choice, check_whole_number
+from unstall._config.combinations import check_combination
+from unstall._config.options import OPTIONS, check_option, check_whole_number
 
 _MAX_WRAPPERS = 3  # that are looked through for a shard
 
@@ -23,12 +23,12 @@ def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
 
     The options are read from the loader. The dataset and the workers are given, since they may not be stored yet.
     """
-    _check_each_value(loader, workers)
-    _check_ray(loader, workers)
+    for option in OPTIONS:
+        check_option(option, getattr(loader, option.name))
+    check_whole_number("num_workers", workers, alternative=", or 'auto'")
     if isinstance(dataset, data.IterableDataset):
         _check_for_iterable_dataset(loader, dataset, workers)
-    if loader.mode == "torch":
-        _check_for_torch_mode(loader, workers)
+    check_combination(loader, has_workers=bool(workers), has_auto_workers=type(workers) is AutoWorkers)
 
 
 def check_for_iteration(loader: Any) -> None:
@@ -44,28 +44,6 @@ def check_for_iteration(loader: Any) -> None:
     waits_for_others = workers or loader.uneven in ("stop", "repeat")
     if loader.timeout < 0 or (loader.timeout and not waits_for_others):
         raise ValueError(f"timeout={loader.timeout!r} should be 0, or positive with num_workers > 0")
-
-
-def _check_each_value(loader: Any, workers: Any) -> None:
-    for option in OPTIONS:
-        if option.choices and not option.is_unset(getattr(loader, option.name)):
-            check_choice(option.name, getattr(loader, option.name), option.choices)
-    check_whole_number("num_workers", workers, alternative=", or 'auto'")
-    for option in OPTIONS:
-        value = getattr(loader, option.name)
-        if option.check is not None and not option.is_unset(value):
-            option.check(option.name, value)
-
-
-def _check_ray(loader: Any, workers: Any) -> None:
-    uses_ray = loader.backend == "ray"
-    options = loader.ray_options
-    if options is not None and not (uses_ray and isinstance(options, Mapping)):
-        raise ValueError(f"ray_options should be a dict, and needs backend='ray', but got {options!r}")
-    if uses_ray and not workers:
-        raise ValueError("backend='ray' needs num_workers > 0, which is the number of actors")
-    if uses_ray and loader.image_cache_bytes:
-        raise ValueError("image_cache_bytes cannot be used with backend='ray', whose actors share no memory")
 
 
 def _check_for_iterable_dataset(loader: Any, dataset: Any, workers: Any) -> None:
@@ -96,16 +74,3 @@ def shards_in(dataset: Any, depth: int = _MAX_WRAPPERS) -> list[Any]:
         is_list_of_datasets = type(value) in (list, tuple) and value and isinstance(value[0], data.IterableDataset)
         members += value if is_list_of_datasets else [value]
     return [shard for member in members for shard in shards_in(member, depth - 1)]
-
-
-def _check_for_torch_mode(loader: Any, workers: Any) -> None:
-    def refuse(argument: str) -> NoReturn:
-        raise ValueError(
-            f"{argument} cannot be used with mode='torch', "
-            "whose random draws depend on which worker loads each sample, and in which order."
-        )
-
-    if type(workers) is AutoWorkers:
-        refuse("num_workers='auto'")
-    if loader.threads_per_worker > 1:
-        refuse("threads_per_worker")

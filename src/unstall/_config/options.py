@@ -2,16 +2,12 @@
 
 To add an option, give it a row in `OPTIONS`, a keyword and a line of docstring in `DataLoader`, and a field in
 `Settings`. The row drives the default on the class, the assignment, the check, and the reading for each epoch.
-Rules that involve several arguments are in `checks`.
+Rules that involve several arguments are in `combinations` and `checks`. Only the checks that need torch import it.
 """
 
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
-
-import torch.distributed as dist
-
-from unstall._config.devices import check_device
 
 _Class = TypeVar("_Class", bound=type[Any])
 
@@ -61,7 +57,15 @@ def _check_flag(name: str, value: Any) -> None:
         raise ValueError(f"{name} should be True or False, but got {name}={value!r}")
 
 
+def _check_device(_name: str, value: Any) -> None:
+    from unstall._config.devices import check_device
+
+    check_device(value)
+
+
 def _check_group(name: str, value: Any) -> None:
+    import torch.distributed as dist
+
     if not (dist.is_available() and isinstance(value, dist.ProcessGroup)):
         raise ValueError(
             f"{name} should be a ProcessGroup that this rank belongs to, such as mesh.get_group('dp'), "
@@ -101,10 +105,20 @@ OPTIONS = (
         convert=int,
     ),
     # No setting depends on the device. Each epoch asks for a transfer to it, which checks a new one.
-    Option("device", None, check=lambda _, device: check_device(device), is_watched=False),
+    Option("device", None, check=_check_device, is_watched=False),
     # It is checked together with `backend`, and the two make the one setting `ray`.
     Option("ray_options", None),
 )
+
+
+def check_option(option: Option, value: Any) -> None:
+    """Raise if the value is wrong for this option, whatever the others are."""
+    if option.is_unset(value):
+        return
+    if option.choices:
+        check_choice(option.name, value, option.choices)
+    if option.check is not None:
+        option.check(option.name, value)
 
 
 def with_option_defaults(loader_class: _Class) -> _Class:

@@ -11,13 +11,14 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 from unstall._datasets.keeper import Keeper
 from unstall._datasets.on_disk import OnDisk
 from unstall._datasets.store import Store
+from unstall._inspect.sample_origin import DatasetStandIn
 from unstall._util.lengths import length_or_zero
 from unstall._util.package import public
 
 _WRAPPER_ATTRIBUTES = ("dataset", "transform", "_keeper")
 
 
-class CachedDataset(Dataset[Any]):
+class CachedDataset(Dataset[Any], DatasetStandIn):
     """What `cache` returns. Attributes other than `dataset` and `transform` are read from, and set on, `dataset`."""
 
     # Stored format: users' pickles hold this class's path, and the names of these three attributes.

@@ -14,12 +14,18 @@ from unstall._doctor.recording.events import Events
 from unstall._doctor.recording.records import Setup
 from unstall._doctor.report import Report
 from unstall._inspect import batching
+from unstall._inspect.fingerprint import scan_contents
 from unstall._inspect.python_objects import heaviest_attribute
+from unstall._inspect.sources import number_of_shards, ranks_that_share
 from unstall._sampling import samplers
+from unstall._system.cores import allowed_cores
 from unstall._system.topology import current_topology, local_ranks
 from unstall._util.lengths import length_of
+from unstall._util.package import package_of
 
 _CLUSTER_CORES = 1024.0  # for workers on other machines: as many as any advice could use
+# The transforms of the first two keep their draws in attributes. h5py lets only one thread read at a time.
+_NOT_FOR_THREADS = frozenset({"monai", "albumentations", "h5py"})
 
 
 def report_for(loader: Any, events: Events, is_ours: bool) -> Report:
@@ -36,12 +42,13 @@ def setup_of(loader: Any, made_at: str | None, is_ours: bool) -> Setup:
         "rank": _rank(),
         "local_ranks": local_ranks(),
         "cores": _CLUSTER_CORES if is_remote else _system.cores_of_this_rank() * local_ranks(),
+        "allowed_cores": 0.0 if is_remote else allowed_cores(),
         "remote": is_remote,
     }
     if isinstance(loader, data.DataLoader):
         return _data_loader_setup(loader, is_ours, common)
     source = probes.source_of(loader)
-    return Setup(kind="prefetch", dataset=_name_of(source), iterable=True, by_sample=False, **common)
+    return Setup(kind="prefetch", dataset=probes.name_of(source), iterable=True, by_sample=False, **common)
 
 
 def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Setup:
@@ -63,12 +70,12 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
 
     collate_fn = None
     if loader.collate_fn not in (data.default_collate, data.default_convert):
-        collate_fn = _name_of(loader.collate_fn)
+        collate_fn = probes.name_of(loader.collate_fn)
 
     batches_per_epoch = probes.certain_length(loader)
     return Setup(
         kind="unstall" if is_ours else "torch",
-        dataset=_name_of(named_dataset),
+        dataset=probes.name_of(named_dataset),
         workers=int(loader.num_workers),
         threads=loader.threads_per_worker if is_ours else 1,
         batch_size=batch_size,
@@ -77,27 +84,35 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
         image_cache_bytes=int(loader.image_cache_bytes) if is_ours else 0,
         iterable=is_iterable,
         by_sample=not is_iterable and not _loads_whole_batches(loader),
+        shards=_shards_of_this_rank(dataset) if is_iterable else None,
+        shuffled=not is_iterable and not samplers.is_unshuffled(sampler_layers[0]),
+        suits_threads=not is_iterable and _suits_threads(dataset),
+        installed=probes.SERVED_LOADER in vars(loader),
         cached=is_cached,
         torch_mode=is_ours and loader.mode == "torch",
         persistent=loader.persistent_workers,
         has_prefetch_factor=is_ours and given_prefetch_factor(loader) is not None,
-        sampler=_sampler_name(sampler_layers),
+        sampler=probes.sampler_name(sampler_layers),
         collate_fn=collate_fn,
         python_objects=heaviest_attribute(dataset) if loader.num_workers else None,
         **common,
     )
 
 
+def _shards_of_this_rank(dataset: Any) -> int | None:
+    shards = number_of_shards(dataset)
+    return None if shards is None else max(1, shards // ranks_that_share(dataset, current_topology().world_size))
+
+
+def _suits_threads(dataset: Any) -> bool:
+    """Threads would cost a dataset that stores generators its seeds for each sample."""
+    contents = scan_contents([dataset])
+    packages = {package_of(base.__module__) for value in contents.objects.values() for base in type(value).__mro__}
+    return not contents.generators and packages.isdisjoint(_NOT_FOR_THREADS)
+
+
 def _loads_whole_batches(loader: Any) -> bool:
     return loader.batch_sampler is not None and batching.takes_batches(loader.dataset)
-
-
-def _sampler_name(layers: list[Any]) -> str:
-    """The name of the outermost sampler that is not torch's, or else of the innermost."""
-    for layer in layers:
-        if not type(layer).__module__.startswith("torch."):
-            return _name_of(layer)
-    return _name_of(layers[-1])
 
 
 def _rank() -> int:
@@ -106,11 +121,3 @@ def _rank() -> int:
     if world_size == 1 and from_launcher.isdecimal():
         return int(from_launcher)
     return rank
-
-
-def _name_of(value: Any) -> str:
-    """A function's or a generator's own name, or else its class's. No ``__getattr__`` of the user's runs."""
-    class_name = type(value).__name__
-    if class_name in ("function", "method", "generator"):
-        return str(value.__name__)
-    return str(class_name)

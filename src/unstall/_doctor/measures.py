@@ -1,6 +1,7 @@
 """The rates of a loader, and its wait split by cause. This is pure arithmetic on its setup and stats."""
 
 import itertools
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -18,6 +19,9 @@ _MAX_PAUSE_SHARE = 0.05
 # Samples or tasks are stragglers on the same two conditions.
 _STRAGGLER_FACTOR = 8
 _MAX_STRAGGLER_SHARE = 0.15
+# To be taken for reads of chunks, so many must be known by index, and this share must follow another closely.
+_MIN_CHUNKS = 3
+_MIN_REREAD_SHARE = 0.2
 
 _CONTENDED_GIL_SHARE = 0.1  # of a worker's time with the GIL held
 _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
@@ -75,12 +79,19 @@ class Measures:
         # Who loads. unstall's loader may run another number of workers than it was given.
         self.workers = setup.workers if setup.kind == "torch" else stats.tasks.workers
         self.loads_in_background = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1
-        self.processes = max(1, self.workers)
+        self.idle_workers = list(stats.tasks.stream_batches.values()).count(0)  # whose share of a stream is empty
+        self.processes = max(1, self.workers - self.idle_workers)
         self.total_threads = self.processes * setup.threads
         self.cores = max(1.0, setup.cores / setup.local_ranks)  # of this rank
+        if stats.tasks.worker_cores and not setup.remote:
+            self.cores = min(self.cores, len(stats.tasks.worker_cores))
 
         # What loading costs.
         self.stragglers = self._find_stragglers()
+        self.chunk_reads = DurationGroup()  # slow samples that are no stragglers, since they read for the next ones
+        if self.stragglers.number and self._reads_in_chunks():
+            self.chunk_reads = self.stragglers
+            self.stragglers = DurationGroup()
         self.cost = self._batch_cost()
         # The time between two batches, if the workers never rest. Each collates on one thread.
         self.interval = max(self.cost.seconds / self.total_threads, self.cost.collating / self.processes)
@@ -94,7 +105,7 @@ class Measures:
         rest_of_mid_epoch = max(0.0, steps.mid_epoch_seconds - self.lost_to_supply)
         self.lost_to_stragglers = min(rest_of_mid_epoch, self.stragglers.seconds)
         self.unexplained_wait = rest_of_mid_epoch - self.lost_to_stragglers
-        if self._supply_is_marginal():
+        if self.chunk_reads.number or self._supply_is_marginal():
             self.lost_to_supply += self.unexplained_wait
             self.unexplained_wait = 0.0
 
@@ -118,6 +129,13 @@ class Measures:
     @property
     def sampler_seconds_per_batch(self) -> float:
         return self.stats.steps.sampler_seconds / max(1, self.batches)
+
+    @property
+    def cores_if_widened(self) -> float | None:
+        """This rank's cores with the widest affinity, if the workers' own leaves out half of those or more."""
+        cores = self.setup.allowed_cores / self.setup.local_ranks
+        has_affinity = bool(self.stats.tasks.worker_cores)
+        return cores if has_affinity and cores >= 2 * self.cores else None
 
     @property
     def has_indices(self) -> bool:
@@ -176,6 +194,20 @@ class Measures:
         if outliers.number > _MAX_STRAGGLER_SHARE * count:
             return DurationGroup()
         return outliers
+
+    def _reads_in_chunks(self) -> bool:
+        """Whether the slow samples are those at which a worker reads a new chunk, for it and the samples after it."""
+        setup = self.setup
+        indices = sorted(key for key in self.stats.tasks.slowest_samples if isinstance(key, int))
+        if setup.shuffled or not setup.batch_size or len(indices) < _MIN_CHUNKS:
+            return False
+        batch_starts = [index for index in indices if index % setup.batch_size == 0]
+        if self.stats.changes_dataset and (batch_starts or math.gcd(*indices) > 1):  # it keeps the chunk
+            return True
+        # Each worker reads a chunk for itself, so the first samples of neighbouring batches are slow.
+        reach = setup.batch_size * max(1, self.workers - 1)
+        rereads = [later for earlier, later in itertools.pairwise(indices) if later - earlier <= reach]
+        return setup.batch_size > 1 and len(set(rereads) & set(batch_starts)) >= _MIN_REREAD_SHARE * len(indices)
 
     def _batch_cost(self) -> BatchCost:
         tasks = self.stats.tasks

@@ -18,7 +18,9 @@ from unstall._worker.fetching import fetch
 class Delivery:
     """Decodes finished batches, and starts to transfer the next few. Each executor that has workers owns one."""
 
-    def __init__(self, transfer: Transfer | None) -> None:
+    def __init__(self, transfer: Transfer | None, dataset: Any = None) -> None:
+        """`dataset` serves only to name the samples of a batch that cannot be collated."""
+        self._dataset = dataset
         self.has_transfer = transfer is not None
         self._transfer = transfer
         # By the id of an encoded batch: the batch, so that its id is not reused, and the call that ends its transfer.
@@ -32,10 +34,10 @@ class Delivery:
                 raise outcome.rebuild()
             raise outcome
         if self._transfer is None:
-            return _decode(outcome, slot)
+            return _decode(outcome, slot, self._dataset)
         started = self._started.pop(id(outcome), None)
         if started is None:
-            return self._transfer.move(_decode(outcome, slot))
+            return self._transfer.move(_decode(outcome, slot, self._dataset))
         _, finish_transfer = started
         return finish_transfer()
 
@@ -51,20 +53,23 @@ class Delivery:
                 return
             if id(encoded) not in self._started and len(self._started) < TRANSFERS_AHEAD:
                 with contextlib.suppress(Exception):  # `open` will raise it at its turn
-                    self._started[id(encoded)] = (encoded, self._transfer.start(_decode(encoded, batch.slot)))
+                    self._started[id(encoded)] = (
+                        encoded,
+                        self._transfer.start(_decode(encoded, batch.slot, self._dataset)),
+                    )
 
     def reset(self) -> None:
         """Drop the transfers that have been started, because their batches may not be delivered."""
         self._started.clear()
 
 
-def _decode(outcome: EncodedBatch | Uncollated, slot: Slot) -> Any:
+def _decode(outcome: EncodedBatch | Uncollated, slot: Slot, dataset: Any) -> Any:
     if isinstance(outcome, Uncollated):
         samples = [
             sample.decode(sample_slot.address, sample_slot.locate)
             for sample, sample_slot in zip(outcome.samples, outcome.slots, strict=True)
         ]
-        return fetch.in_main_process(fetch.collate, _default_collate, samples, outcome.keys)
+        return fetch.in_main_process(fetch.collate, _default_collate, samples, outcome.keys, dataset)
     batch = outcome.decode(slot.address, slot.lend_or_locate)
     slot.undelivered = max(0, slot.undelivered - 1)
     return batch

@@ -54,7 +54,7 @@ def _collate_and_record(
 ) -> Any:
     """Collate a batch whose loading began at the given times, and record what it cost in all."""
     loaded = perf_counter()
-    batch = fetch.in_main_process(fetch.collate, settings.collate_fn, samples, keys)
+    batch = fetch.in_main_process(fetch.collate, settings.collate_fn, samples, keys, settings.dataset)
     end = perf_counter()
     count = len(keys) if settings.batched else 1
     cost = Cost(count, loading=loaded - start, total=end - start, collating=end - loaded, cpu=thread_time() - cpu_start)

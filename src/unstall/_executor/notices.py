@@ -23,6 +23,8 @@ class Notices:
         """Pass on what a worker has seen, once that has been added to the facts."""
         facts = self._facts
         self._decide("assignment", facts.describe())
+        if facts.depends_on_worker:
+            self._events.note_changed_dataset()
         if reported.warning is not None and facts.is_new_warning(reported.warning):
             warn_user(reported.warning)
         if self._is_resumed and facts.changed is not None:

@@ -4,7 +4,7 @@ import itertools
 import weakref
 
 from unstall._config.settings import Settings
-from unstall._errors import warn_user
+from unstall._errors import DataWarning, warn_user
 from unstall._ranks.store import first_posted, is_posted
 from unstall._sampling.cursor import SamplerCursor
 from unstall._sampling.stored_seeds import StoredSeeds
@@ -75,7 +75,7 @@ class ShardAudit:
     def _warn(self, text: str) -> None:
         if text not in self._warnings:
             self._warnings.add(text)
-            warn_user(text)
+            warn_user(text, DataWarning)
 
     def _key(self, pass_number: int, name: str, position: int) -> str:
         """Ranks that run the same program give a loader the same number."""

@@ -212,6 +212,7 @@ class WorkerFactory:
             forked=self.inspection.forks,
             replaces_dead_workers=self.policy.replaces_dead_workers,
             streams=streams,
+            dataset=self.inspection.settings.dataset,
         )
         self._supervisors.add(supervisor)
         return supervisor

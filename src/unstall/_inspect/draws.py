@@ -16,7 +16,7 @@ from unstall._rng.generators import comparable_state, get_state, global_generato
 from unstall._system import use_linux_features
 
 # For messages, in the order of `global_generators`.
-_GLOBAL_NAMES = ("torch's global generator", "the random module", "NumPy's global generator")
+GLOBAL_NAMES = ("torch's global generator", "the random module", "NumPy's global generator")
 # Reading a dataset's objects copies their pages into a worker. Past its budget, the walk still skims for generators.
 _BUDGET_SECONDS = 0.01
 # Where another thread may be what moved a generator, the first few samples are loaded twice and compared, and after
@@ -86,8 +86,8 @@ class DrawCheck:
         for position, generator in enumerate(self._generators):
             if comparable_state(generator) == self._states[position]:
                 continue
-            if position < len(_GLOBAL_NAMES):
-                return _GLOBAL_NAMES[position]
+            if position < len(GLOBAL_NAMES):
+                return GLOBAL_NAMES[position]
             return "a generator that it stores"
         return None
 

@@ -38,6 +38,28 @@ def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
+def is_table(dataset: Any) -> bool:
+    """Whether a dataset is one of their map-style ``Dataset``."""
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
+def fingerprint_of(table: Any) -> str:
+    """Return the text by which they tell one ``Dataset`` from another."""
+    return str(table._fingerprint)
+
+
+def chosen_rows(table: Any) -> Any:
+    """Return the rows that a ``Dataset`` has been shuffled, split or sharded to, as an array. It may be empty."""
+    indices = table._indices
+    return () if indices is None else indices.column(0).to_numpy()
+
+
+def ranks_that_share(stream: Any) -> int:
+    """Return the number of ranks that was given to ``split_dataset_by_node``, or 1."""
+    distributed = getattr(stream, "_distributed", None)
+    return 1 if distributed is None else int(distributed.world_size)
+
+
 def what_state_loses(dataset: Any) -> str | None:
     """Name what the state of a dataset that is, or wraps, one of their streams is known to leave out, if anything."""
     size = max((shuffle.buffer_size for shuffle in _shuffles_in(dataset)), default=1)

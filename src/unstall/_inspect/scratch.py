@@ -13,7 +13,8 @@ These look like scratch and are not, so they are left out on purpose:
 
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from unstall._util.package import package_of
 
@@ -99,6 +100,29 @@ _PYG_METHODS = {
     "get": "torch_geometric.data.in_memory_dataset.InMemoryDataset",
     "__getitem__": "torch_geometric.data.dataset.Dataset",
 }
+
+# Each of albumentations' transforms draws a number to compare with its ``p``. These draw nothing else.
+_FIXED_TRANSFORMS = (
+    "CenterCrop Compose Crop FromFloat LongestMaxSize NoOp Normalize PadIfNeeded Resize Sequential SmallestMaxSize "
+    "ToFloat ToGray ToRGB ToTensor3D ToTensorV2"
+)
+
+
+def draws_in_vain(holders: list[Any], objects: Iterable[Any]) -> bool:
+    """Whether a generator's draws are known to change no sample. It is reached through `holders`, among `objects`."""
+
+    def is_transform(value: Any) -> bool:
+        return package_of(type(value).__module__) == "albumentations" and "p" in getattr(value, "__dict__", {})
+
+    def is_users_transform(value: Any) -> bool:
+        is_derived = any(package_of(base.__module__) == "albumentations" for base in type(value).__mro__[1:])
+        return is_derived and package_of(type(value).__module__) != "albumentations"
+
+    if not any(map(is_transform, holders)):
+        return False
+    steps = [value for value in objects if is_transform(value) or is_users_transform(value)]
+    fixed = _FIXED_TRANSFORMS.split()
+    return all(is_transform(step) and type(step).__name__ in fixed and step.p in (0, 1) for step in steps)
 
 
 def scratch_attributes(cls: type) -> frozenset[str]:

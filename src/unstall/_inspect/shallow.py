@@ -72,9 +72,11 @@ def fingerprint_shallow(
     hashing: bool,
     baseline: Fingerprint | None = None,
     skips_generators: bool = False,
+    reads_installed_code: bool = True,
 ) -> ShallowFingerprint:
     """Fingerprint a worker's copy of the user's objects. `Walk` describes the options."""
     walk = _ShallowWalk(limits, hashing, baseline, skips_generators)
+    walk.user_code.includes_installed = reads_installed_code
     walk.run(roots, _VISITS)
     return walk.fingerprint
 

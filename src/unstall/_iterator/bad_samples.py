@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from unstall._config.settings import DEFAULT_MAX_ERRORS, Settings
-from unstall._errors import name_index, warn_user
+from unstall._errors import warn_user
+from unstall._inspect.sample_origin import name_sample
 from unstall._sampling import samplers
 from unstall._util.lengths import length_of
 from unstall._util.package import public
@@ -60,7 +61,9 @@ class BadSampleLog:
         )
 
     def _name(self, sample: BadSample) -> str:
-        return f"item {sample.index} of the stream" if self._settings.iterable else name_index(sample.index)
+        if self._settings.iterable:
+            return f"item {sample.index} of the stream"
+        return name_sample(self._settings.dataset, sample.index)
 
     def _max_errors(self) -> int:
         if self._settings.max_errors is not None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from unstall._config.settings import Settings
-from unstall._errors import warn_user
+from unstall._errors import DataWarning, warn_user
 from unstall._executor.base import BatchesLeft
 from unstall._iterator.loader_state import LoaderState
 from unstall._iterator.pass_ import Pass
@@ -119,7 +119,8 @@ class EvenEpoch:
         self._is_over = True
         empty_ranks = None if self._steps else agreement.ranks_without_data()
         if empty_ranks is not None:
-            warn_user(f"{empty_ranks} had no batch at all, so with uneven='stop' this epoch is empty on every rank.")
+            text = f"{empty_ranks} had no batch at all, so with uneven='stop' this epoch is empty on every rank."
+            warn_user(text, DataWarning)
         raise StopIteration
 
     def _repeat(self) -> None:

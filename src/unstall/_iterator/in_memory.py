@@ -97,8 +97,8 @@ class _SmallDataset:
         with torch.inference_mode(False):
             self.indices = torch.arange(self.sample_count)
         # These are views, so they follow each shuffle.
-        self._batch_indices = self.indices.split(batch_sampler.batch_size)[: len(batch_sampler)]
-        self.batch_count = len(self._batch_indices)
+        self.batch_indices = self.indices.split(batch_sampler.batch_size)[: len(batch_sampler)]
+        self.batch_count = len(self.batch_indices)
 
     def is_valid_for(self, settings: Settings) -> bool:
         """Whether all that this was made from is still the same."""
@@ -112,8 +112,8 @@ class _SmallDataset:
         """Copy out all batches of a pass, in the order of `indices`."""
         tensors = self._tensors
         if type(tensors) is tuple:
-            return [[tensor.index_select(0, indices) for tensor in tensors] for indices in self._batch_indices]
-        return [tensors.index_select(0, indices) for indices in self._batch_indices]
+            return [[tensor.index_select(0, indices) for tensor in tensors] for indices in self.batch_indices]
+        return [tensors.index_select(0, indices) for indices in self.batch_indices]
 
 
 class PreloadedPass:
@@ -160,6 +160,8 @@ class PreloadedPass:
         if self._generation != state.generation and self._passes_begun == state.history.count:
             self._batches = self._small_dataset.gather()
             self._generation = state.generation
+        if state.events.wants_indices:
+            state.events.note_indices(self._small_dataset.batch_indices[number])
         self._delivered = number + 1
         return self._batches[number]
 
@@ -250,6 +252,8 @@ class IndexedPass:
             self._frozen = freeze_if_small(settings)
             self._generation = self._state.generation
         keys = self._indices[start : start + self._batch_size]
+        if self._state.events.wants_indices:
+            self._state.events.note_indices(keys)
         fast_fetcher = self._frozen or fast_fetcher_for(settings.dataset, settings.collate_fn)
         batch = None if fast_fetcher is None else fast_fetcher.fetch(keys)
         self._offset = start + self._batch_size

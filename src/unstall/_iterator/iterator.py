@@ -133,7 +133,7 @@ class LoaderIterator(Iterator[Any], NotInspected):
                 if state.new_bad_samples:
                     self._log_bad_samples()
         self._delivered += 1
-        state.events.delivered(asked_at, perf_counter())
+        state.events.delivered(asked_at, perf_counter(), batch)
         if self._reported_length is not None and self._delivered == self._reported_length + 1:
             self._warn_of_excess_batches()
         self._checkpointer.active_call = None

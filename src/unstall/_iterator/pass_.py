@@ -268,11 +268,11 @@ class Pass:
                     "not shuffle, and its dataset stores a random generator."
                 )
             self.holds_stateful_workers = factory.policy.keeps_workers
-            delivery = Delivery(self._transfer)
+            delivery = Delivery(self._transfer, settings.dataset)
             return self._register(RoundRobinExecutor(settings, cursor, manager, factory, delivery, worker_states))
         if self._origin is None:
             self._origin = PassOrigin(cursor, self._state.history)
-        delivery = Delivery(self._transfer)
+        delivery = Delivery(self._transfer, settings.dataset)
         return self._register(SharedExecutor(settings, cursor, self._origin, manager, factory, delivery))
 
     def _register(self, executor: Executor) -> Executor:

@@ -1,10 +1,11 @@
-"""Puts into words what a worker was doing when it died or hung, and decides whether a sample is to blame. No I/O."""
+"""Puts into words what a worker was doing when it died or hung, and decides whether a sample is to blame."""
 
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from unstall._errors import name_index, name_indices
+from unstall._errors import name_indices
+from unstall._inspect.sample_origin import name_sample, name_samples
 from unstall._transport.messages import Collate, LoadBatches, LoadSamples, ReadStream, Task, WorkerConfig
 from unstall._transport.status import COLLATING, TaskPosition
 
@@ -13,7 +14,7 @@ _MAX_DEATHS_AT_A_POSITION = 2
 _MAX_DEATHS_IN_A_TASK = 4
 
 
-def describe_position(task: Task, position: TaskPosition, config: WorkerConfig) -> str:
+def describe_position(task: Task, position: TaskPosition, config: WorkerConfig, dataset: Any) -> str:
     """Say what a thread at this position is doing, in words such as "loading dataset index 7"."""
     if isinstance(task, ReadStream):
         return "reading the iterable dataset"
@@ -21,10 +22,10 @@ def describe_position(task: Task, position: TaskPosition, config: WorkerConfig) 
     if position.sample >= len(keys):
         return f"loading a replacement for one of {name_indices(keys)}"
     if position.sample >= 0:
-        return f"loading {name_index(keys[position.sample])}"
+        return f"loading {name_sample(dataset, keys[position.sample])}"
     if position.sample == COLLATING:
         return f"making the batch of {name_indices(keys)}"
-    return f"loading {name_indices(keys)}"
+    return f"loading {name_samples(dataset, keys)}"
 
 
 def _keys_at(task: LoadBatches | LoadSamples | Collate, position: TaskPosition, config: WorkerConfig) -> Any:
@@ -45,8 +46,9 @@ class CrashTracker:
     Each supervisor owns one, for as long as it lives.
     """
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, dataset: Any) -> None:
         self._config = config
+        self._dataset = dataset
         # Both are by the id of the task.
         self._deaths_by_position: dict[int, Counter[TaskPosition]] = {}
         self._deaths: Counter[int] = Counter()
@@ -72,7 +74,7 @@ class CrashTracker:
                 blamed = position._replace(sample=COLLATING)
             else:
                 continue
-            doing = describe_position(tasks[position.task], blamed, self._config)
+            doing = describe_position(tasks[position.task], blamed, self._config, self._dataset)
             poisoned[blamed] = f"A DataLoader worker died {times} times while {doing}. The last time, it {cause}."
             del self._deaths[position.task]
         return poisoned

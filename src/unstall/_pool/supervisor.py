@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from unstall._doctor.recording.events import Events
 from unstall._errors import name_exit, warn_user
-from unstall._pool import waits
+from unstall._pool import fork_locks, waits
 from unstall._pool.base import Pool, startup_hint
 from unstall._pool.crashes import CrashTracker, describe_position
 from unstall._pool.replay_watch import REPLAY_POLL_SECONDS, ReplayWatch
@@ -50,8 +50,12 @@ class Supervisor:
         forked: bool,
         replaces_dead_workers: bool,
         streams: StreamTracker | None = None,
+        dataset: Any = None,
     ) -> None:
-        """`streams` is given for the workers of an iterable dataset, and decides whether those can be replaced."""
+        """`streams` is given for the workers of an iterable dataset, and decides whether those can be replaced.
+
+        `dataset` serves only to name samples in messages.
+        """
         self.workers = config.workers
         self.closed = False
         self.starting = set(range(config.workers))  # the workers that have not yet said `Started`
@@ -68,6 +72,7 @@ class Supervisor:
         self._pool = pool
         self._config = config
         self._events = events
+        self._dataset = dataset
         self._forked = forked
         self._replaces_dead_workers = replaces_dead_workers
         self._streams = streams
@@ -79,7 +84,7 @@ class Supervisor:
         self._retired_pids: set[int | None] = set()  # of the workers that were replaced before they had ended
         self._requested_at = dict.fromkeys(self.starting, time.time())  # by worker, when its start was asked for
         self._base_seeds: dict[int, int] = {}  # by worker, of those that were not started with the pool
-        self._crash_tracker = CrashTracker(config)
+        self._crash_tracker = CrashTracker(config, dataset)
         self._failed_starts: Counter[int] = Counter()  # by worker
         self._deaths_without_progress = 0
         self._has_start_warning = False  # every worker would give the same one
@@ -368,6 +373,10 @@ class Supervisor:
         for worker, doing in list(self._workers_to_blame(task_ids).items())[:_MAX_LISTED]:
             stack = self._pool.stack(worker).rstrip() or "  (it did not show its stack)"
             text += f"\n\nWorker {worker} is {doing}:\n{stack}"
+            # With threads, the worker's main thread always waits for a lock.
+            pid = self.pids.get(worker) if self._config.threads == 1 else None
+            if self._forked and fork_locks.waits_for_lock(pid, stack):
+                text += f"\n{fork_locks.HINT}"
         return text
 
     def _workers_to_blame(self, task_ids: Collection[int]) -> dict[int, str]:
@@ -402,7 +411,7 @@ class Supervisor:
 
     def _describe_positions(self, positions: list[TaskPosition]) -> str:
         listed = sorted(positions)[:_MAX_LISTED]
-        text = ", ".join(describe_position(self._tasks[position.task], position, self._config) for position in listed)
+        text = ", ".join(describe_position(self._tasks[at.task], at, self._config, self._dataset) for at in listed)
         if len(positions) > _MAX_LISTED:
             text += f" and {len(positions) - _MAX_LISTED} more"
         return text

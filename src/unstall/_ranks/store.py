@@ -33,6 +33,33 @@ def is_posted(group: Any, key: str) -> bool:
     return bool(store_of(group).check([_in_this_attempt(key)]))
 
 
+def count_in(group: Any, key: str) -> None:
+    """Count this rank under a key, unless it has been counted there already. It never waits."""
+    store = store_of(group)
+    if store.add(_in_this_attempt(f"{key}/{dist.get_rank()}"), 1) == 1:
+        store.add(_in_this_attempt(key), 1)
+
+
+def count_of(group: Any, key: str) -> int:
+    """Return how many ranks have called `count_in` with this key."""
+    return int(store_of(group).add(_in_this_attempt(key), 0))
+
+
+def is_inherited() -> bool:
+    """Whether this process is a fork of a rank. It shares that rank's connection to the store, and must not use it."""
+    return any(group is dist.group.WORLD for group in _inherited_groups)
+
+
+def _note_fork() -> None:
+    if dist.is_available() and dist.is_initialized():
+        _inherited_groups.append(dist.group.WORLD)
+
+
+_inherited_groups: list[Any] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
 def _in_this_attempt(key: str) -> str:
     """torchrun keeps its store when it restarts the ranks."""
     return f"first/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{key}"

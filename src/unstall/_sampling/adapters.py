@@ -5,7 +5,6 @@ may do anything, and is not known.
 """
 
 import copy
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -67,10 +66,6 @@ class SamplerAdapter:
 
     def shared_order_digest(self) -> int | None:
         """Hash the arguments that decide the order, if all ranks share them. It is saved, so it must not change."""
-        return None
-
-    def order_key(self) -> Hashable | None:
-        """Return all that the next pass's order depends on, or None if the sampler's attributes do not show that."""
         return None
 
 
@@ -167,9 +162,6 @@ class _DistributedAdapter(SamplerAdapter):
     def shared_order_digest(self) -> int | None:
         return mix(self.sampler.seed, self.sampler.shuffle)
 
-    def order_key(self) -> Hashable | None:
-        return str(self.sampler.seed + self.sampler.epoch), self.sampler.total_size
-
 
 _ADAPTERS: dict[type[Any], type[SamplerAdapter]] = {
     RandomSampler: _RandomAdapter,
@@ -200,12 +192,3 @@ def adapter_for(index_sampler: Any, batched: bool) -> SamplerAdapter | None:
 def may_have_epoch(sampler: Any) -> bool:
     """Return False if the sampler is of a type that is known to keep no epoch."""
     return _ADAPTERS.get(type(sampler), SamplerAdapter).may_have_epoch
-
-
-def order_key_of(sampler: Any) -> Hashable | None:
-    """Return `SamplerAdapter.order_key` for a known sampler, or for a subclass that inherits ``__iter__``."""
-    iterate = getattr(type(sampler), "__iter__", None)
-    for kind, adapter_class in _ADAPTERS.items():
-        if iterate is kind.__iter__:
-            return adapter_class(sampler).order_key()
-    return None

@@ -32,10 +32,13 @@ from unstall._util.own_state import state_or_none
 _WIDE_REPLACEMENTS = 1024  # keys from before the batch, and as many from after it
 
 
-class SamplerTiming(Protocol):
-    """Where a cursor adds up the time that it spends in the sampler, for the report."""
+class CursorEvents(Protocol):
+    """Where a cursor adds up the time that it spends in the sampler, and shows an epoch's first indices."""
 
     sampler_seconds: float
+    wants_indices: bool
+
+    def note_indices(self, keys: Any) -> None: ...
 
 
 class SamplerCursor:
@@ -51,7 +54,7 @@ class SamplerCursor:
         self,
         settings: Settings,
         history: PassHistory,
-        clock: SamplerTiming,
+        events: CursorEvents,
         steps_left: int | None,
         resumed: Position | None = None,
         repeats: "SamplerCursor | None" = None,
@@ -75,7 +78,7 @@ class SamplerCursor:
         self.copy_states = history.copy_states
         self.dealt = 0 if resumed is None else resumed.dealt  # see `Position`
         self._history = history
-        self._timing = clock
+        self._events = events
         self._identity: PassIdentity | None = None
         self._early_iterator: Iterator[Any] | None = None  # opened before the base seed was drawn, for `start` to use
         # How many batches came before the latest delivery, and its request. One tuple, so that Ctrl-C cannot split it.
@@ -177,7 +180,7 @@ class SamplerCursor:
                 request = self.reader.read()
         else:
             request = self.reader.read()
-        self._timing.sampler_seconds += perf_counter() - start
+        self._events.sampler_seconds += perf_counter() - start
         if request is None:
             self.ended = True
         else:
@@ -207,6 +210,8 @@ class SamplerCursor:
         self._latest_delivery = (self.delivered, request)
         if request is not None:
             self.window.remove(request)
+            if self._events.wants_indices:
+                self._events.note_indices(request.keys)
         self.delivered += 1
         if self.steps_left is not None:
             self.steps_left -= 1

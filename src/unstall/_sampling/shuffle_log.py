@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from unstall._errors import warn_user
+from unstall._errors import DataWarning, warn_user
 
 Cause = Literal["generator", "epoch", "items"]
 
@@ -56,7 +56,8 @@ class ShuffleLog:
         self._repeated.add(signature)
         if signature in self._loaded and self._is_due_to_resume(signature, cause, is_first_since_load):
             self._loaded = set()
-            warn_user(f"This epoch has the same shuffle as one from before the state was saved. {_CURES[cause]}")
+            text = f"This epoch has the same shuffle as one from before the state was saved. {_CURES[cause]}"
+            warn_user(text, DataWarning)
 
     def note_resumed_pass(self) -> None:
         """Note that the saved pass has gone on, so that the next one begins as it would have in the unbroken run."""

@@ -47,8 +47,8 @@ def signature_of_sampler(
     if draws:
         return mix(draws), "generator"
     *_, innermost = samplers.layers(settings.index_sampler)
-    shuffles_by_epoch = any(epochs) or getattr(innermost, "shuffle", None) is True
-    if epochs and shuffles_by_epoch and not samplers.is_unshuffled(settings.index_sampler):
+    is_by_epoch = any(epochs) or getattr(innermost, "shuffle", None) is True
+    if epochs and is_by_epoch and not samplers.is_unshuffled(settings.index_sampler):
         return (mix(epochs) if adapter is not None else mix(epochs, first_keys)), "epoch"
     return None
 
@@ -61,17 +61,17 @@ def signature_of_stream(dataset: Any, worker_states: WorkerStates) -> Signature 
     drawn_from = typed_json.read(checks[0].before) if checks[0].before is not None else {}
     if any(name.startswith(_GLOBAL_POSITIONS) for name in drawn_from):
         return mix(checks[0].before), "generator"
-    if _shuffles_by_epoch(dataset):
+    if shuffles_by_epoch(dataset):
         return mix(samplers.epochs_of(dataset), checks[0].digest), "epoch"
     if checks[0].attributes is not None or has_state(dataset):  # what its passes differ by is saved
         return None
     return mix(checks[0].digest), "items"
 
 
-def _shuffles_by_epoch(dataset: Any) -> bool:
+def shuffles_by_epoch(dataset: Any) -> bool:
     """A shard and a stream of ``datasets`` have an epoch even if they never shuffle."""
     if isinstance(dataset, SkipsBadItems):
-        return _shuffles_by_epoch(dataset.stream)
+        return shuffles_by_epoch(dataset.stream)
     if huggingface.is_stream(dataset):
         return huggingface.digest_of_shuffle_seeds(dataset) is not None
     return hasattr(dataset, "set_epoch") and bool(samplers.epochs_of(dataset))

@@ -1,10 +1,8 @@
-"""Runs a script in this process, as ``python SCRIPT ARGS`` would."""
+"""Runs a script in this process, as ``python SCRIPT ARGS`` or ``python -m MODULE ARGS`` would."""
 
-import argparse
 import builtins
 import os
 import pkgutil
-import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -18,47 +16,9 @@ INTERRUPTED = -signal.SIGINT  # Python ends by that signal after an uncaught Key
 _EXIT_STATUS_MASK = 0xFFFFFFFF if os.name == "nt" else 0xFF  # the bits that the system keeps
 
 
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add ``SCRIPT [ARGS]``, as ``options.script`` and ``options.arguments``. All that follows SCRIPT is its own."""
-    parser.add_argument(
-        "script",
-        nargs=argparse.PARSER,
-        action=_StoreScriptAndArguments,
-        metavar="SCRIPT",
-        help="a Python script, and its arguments",
-    )
-
-
-class _StoreScriptAndArguments(argparse.Action):
-    """Splits one positional argument into the script and its arguments. Two would lose a ``--`` after the script."""
-
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: Any = None) -> None:
-        if values[0] == "--":
-            values = values[1:]
-        script, *arguments = values
-        problem = _why_not_runnable(script, parser.prog)
-        if problem is not None:
-            parser.error(f"cannot run {script!r}: {problem}")
-        namespace.arguments = arguments
-        namespace.script = script
-
-
-def _why_not_runnable(script: str, command: str) -> str | None:
-    if not os.path.exists(script):
-        if shutil.which(script):
-            return (
-                "it is a program, not a Python script. Name the script alone, "
-                f"or let the program start unstall, as in `torchrun -m {command} train.py`"
-            )
-        return "there is no such file"
-    if not os.access(script, os.R_OK):
-        return "permission denied"
-    if os.path.isdir(script) and _find_main(script) is None:
-        return "it is a folder with no __main__.py"
-    return None
-
-
-def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), setup: str | None = None) -> int:
+def run_script(
+    script: str | os.PathLike[str], arguments: Sequence[str] = (), setup: str | None = None, is_module: bool = False
+) -> int:
     """Run the script to its end, print an uncaught exception as Python would, and return the exit status.
 
     The script stays ``__main__`` afterwards, for its threads and exit handlers. After Ctrl-C the status is
@@ -67,15 +27,20 @@ def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), se
     Args:
         setup: A ``"module:function"`` to call here and in each Python process that the script launches,
             as soon as that process has imported ``torch.utils.data``.
+        is_module: Whether `script` is the name of a module, and not a path.
     """
     script = os.fspath(script)
     original_pid = os.getpid()
-    sys.argv = [script, *arguments]
-    sys.orig_argv = [sys.executable, *sys.argv]
+    if is_module:
+        sys.argv = ["-m", *arguments]  # as in Python, until the module has been found
+        sys.orig_argv = [sys.executable, "-m", script, *arguments]
+    else:
+        sys.argv = [script, *arguments]
+        sys.orig_argv = [sys.executable, *sys.argv]
     if setup is not None:
         register_setup(setup)
     try:
-        code, main = _load(script)
+        code, main = _load_module(script) if is_module else _load(script)
         sys.modules["__main__"] = main
         exec(code, vars(main))
         status = 0
@@ -89,7 +54,7 @@ def run_script(script: str | os.PathLike[str], arguments: Sequence[str] = (), se
     return status
 
 
-def _find_main(path: str) -> machinery.ModuleSpec | None:
+def find_main(path: str) -> machinery.ModuleSpec | None:
     """The ``__main__`` of a folder or a zip file. None for any other file."""
     finder = pkgutil.get_importer(os.path.abspath(path))
     if finder is None:
@@ -100,10 +65,39 @@ def _find_main(path: str) -> machinery.ModuleSpec | None:
 def _load(script: str) -> tuple[CodeType, ModuleType]:
     """Return the script's code and its empty module, and give the script its place on ``sys.path``."""
     path = os.path.join(os.getcwd(), script)
-    spec = _find_main(script)
+    spec = find_main(script)
     if spec is not None:
         return _load_folder_or_zip(path, spec)
     return _load_file(path)
+
+
+def _load_module(name: str) -> tuple[CodeType, ModuleType]:
+    if _sys_path_has_script_entry():
+        sys.path[0] = os.getcwd()
+    spec = _find_module(name)
+    if spec.submodule_search_locations is not None:
+        spec = _find_module(f"{name}.__main__")
+    main: Any = util.module_from_spec(spec)
+    code = main.__loader__.get_code(spec.name)
+    if code is None:
+        sys.exit(f"unstall: cannot run the module {name!r}: it is not written in Python")
+    main.__name__ = "__main__"
+    main.__builtins__ = builtins
+    sys.argv[0] = spec.origin or name
+    return code, main
+
+
+def _find_module(name: str) -> machinery.ModuleSpec:
+    """Import the packages that hold a module, and return its spec."""
+    try:
+        spec = util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # one of those packages lacks something else
+            raise
+        spec = None
+    if spec is None:
+        sys.exit(f"unstall: there is no module named {name!r}")
+    return spec
 
 
 def _load_folder_or_zip(path: str, spec: machinery.ModuleSpec) -> tuple[CodeType, ModuleType]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 
 from unstall._system import cgroups
 from unstall._system.topology import local_ranks
@@ -12,7 +13,27 @@ _QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 
 def usable_cores() -> float:
     """The number of cores that the CPU affinity and the cgroups' quotas allow this process."""
-    cores: float = _cores_by_affinity()
+    return _within_quotas(len(cores_in_affinity()) or os.cpu_count() or 1)
+
+
+def allowed_cores() -> float:
+    """The number of cores that this process could use with the widest affinity that it may give itself."""
+    widest: list[int] = []
+
+    def widen() -> None:  # an affinity belongs to a thread, and the kernel cuts it down to the cgroup's cores
+        with contextlib.suppress(OSError, AttributeError):
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))
+            widest.append(len(cores_in_affinity()))
+
+    if len(cores_in_affinity()) not in (0, os.cpu_count()):
+        thread = threading.Thread(target=widen)
+        with contextlib.suppress(RuntimeError):  # no more threads are allowed
+            thread.start()
+            thread.join()
+    return _within_quotas(widest[0]) if widest else usable_cores()
+
+
+def _within_quotas(cores: float) -> float:
     for folder in cgroups.folders("cpu"):
         for file_names in _QUOTA_FILES:
             with contextlib.suppress(OSError, ValueError):  # no such file, or the quota is "max"
@@ -40,7 +61,8 @@ def cores_of_this_rank() -> float:
     return cores / ranks
 
 
-def _cores_by_affinity() -> int:
+def cores_in_affinity() -> frozenset[int]:
+    """The numbers of the cores that this thread may run on. It is empty where the system does not say."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset()

@@ -5,12 +5,13 @@ import pickle
 import traceback
 from typing import Any, NamedTuple
 
-from unstall._errors import UserCodeError, add_note, is_fatal, text_of, verbatim
+from unstall._errors import UserCodeError, add_note, is_fatal, is_from_debugger, text_of, verbatim
 from unstall._system.causes import limit_behind
 from unstall._transport.pickling import dumps
 
 # Exceptions such as OSError and UnicodeError print one of these in place of their arguments.
 _TEXT_ATTRIBUTES = ("strerror", "msg", "message", "reason")
+_NO_TERMINAL = "A worker has no terminal, so the debugger quit at once. To stop at a breakpoint, set num_workers=0."
 
 
 class Failure(NamedTuple):
@@ -31,12 +32,13 @@ class Failure(NamedTuple):
     def capture(cls, error: Exception, doing: str, worker: int) -> "Failure":
         """Record an exception in a worker. `doing` completes the sentence "Raised in worker 0 while ..."."""
         trace = "".join(traceback.format_exception(error))
+        hint = _NO_TERMINAL if is_from_debugger(error) else limit_behind(error)
         return cls(
             pickled_error=_try_dumps(error),
             pickled_classes=[_try_dumps(kind) for kind in type(error).__mro__ if issubclass(kind, Exception)],
             attributes={name: _try_dumps(value) for name, value in vars(error).items()},
             text=text_of(error),
-            context=f"Raised in DataLoader worker {worker} while {doing}.\n{trace}{limit_behind(error)}",
+            context=f"Raised in DataLoader worker {worker} while {doing}.\n{trace}{hint}",
             fatal=is_fatal(error),
         )
 

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from unstall._doctor.recording import vitals
 from unstall._doctor.recording.digests import digest_of
-from unstall._doctor.recording.records import LONG_SECONDS, Notes, StreamBatch, WorkerStart
+from unstall._doctor.recording.records import LONG_SECONDS, DrawNotes, Notes, StreamBatch, WorkerStart
 from unstall._doctor.recording.stack_sampler import StackSampler
+from unstall._system.cores import cores_in_affinity
+from unstall._worker.draw_watch import DrawWatch
 from unstall._worker.fused.log import LOG as IMAGE_LOG
 
 _T = TypeVar("_T")
@@ -31,6 +33,8 @@ class Profiler:
 
     def __init__(self, worker_id: int, in_worker: bool = True, between_tasks: bool = True) -> None:
         """With `between_tasks`, samples may be loaded outside `begin` and `end` too, as a worker's threads do."""
+        self.draw_watch: DrawWatch | None = None  # the owner sets it, for a worker that is seeded as in torch
+        self.has_changed_dataset = False  # the doctor sets it, for one of torch's workers
         self._worker_id = worker_id
         self._import_seconds = vitals.import_seconds() if in_worker else None  # None once it has been reported
         self._stack_sampler = StackSampler(in_worker, between_tasks)
@@ -73,9 +77,10 @@ class Profiler:
         sampler.end(now, working_seconds)
 
         notes = None
-        has_seen_something = sampler.sightings or sampler.long_samples or sampler.vitals
-        if has_seen_something or IMAGE_LOG.has_news or self._import_seconds is not None:
-            notes = self._take_notes(seconds, queued_seconds, since)
+        draws = None if self.draw_watch is None else self._watch_draws(self.draw_watch)
+        has_seen_something = sampler.sightings or sampler.long_samples or sampler.vitals or self.has_changed_dataset
+        if has_seen_something or draws or IMAGE_LOG.has_news or self._import_seconds is not None:
+            notes = self._take_notes(seconds, queued_seconds, since)._replace(draws=draws)
         was_warm = self._is_warm
         stream_batch = self._stream_batch
         self._is_warm = True
@@ -102,9 +107,25 @@ class Profiler:
             start = perf_counter()
             batch = collate_fn(samples)
             self._stream_batch = StreamBatch(count, perf_counter() - start, digests)
+            if self.draw_watch is not None:
+                self.draw_watch.see(batch)
             return batch
 
         return collate
+
+    def end_stream(self, dropped: int) -> None:
+        """Note that the running task has found the end of the stream. ``drop_last`` has left out so many samples."""
+        self._stream_batch = StreamBatch(0, 0.0, [], dropped)
+
+    def _watch_draws(self, watch: DrawWatch) -> DrawNotes | None:
+        try:
+            notes = watch.after_batch()
+        except Exception:  # from a generator of the user's own class. Loading matters more
+            self.draw_watch = None
+            return None
+        if watch.is_done:
+            self.draw_watch = None
+        return notes
 
     def _read_queued_seconds(self, now: float) -> float:
         """Return how long the worker has waited for a core since the last reading."""
@@ -135,10 +156,14 @@ class Profiler:
         sampler.vitals = None
         worker_start = None
         if self._import_seconds is not None:
-            worker_start = WorkerStart(time.time() - task_seconds, self._import_seconds)
+            worker_start = WorkerStart(time.time() - task_seconds, self._import_seconds, cores_in_affinity())
             self._import_seconds = None
         images = IMAGE_LOG.take() if IMAGE_LOG.has_news else None
-        return Notes(list(locations.items()), long_samples, private_bytes, busy_threads, worker_start, images)
+        notes = Notes(list(locations.items()), long_samples, private_bytes, busy_threads, worker_start, images)
+        if self.has_changed_dataset:
+            self.has_changed_dataset = False
+            return notes._replace(has_changed_dataset=True)
+        return notes
 
     def _take_long_samples(self, queued_seconds: float, since: float) -> list[tuple[int | str, float]]:
         """Return the key and the time of each sample that took long. Those of a first task do not count."""

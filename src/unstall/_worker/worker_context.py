@@ -16,6 +16,7 @@ from unstall._worker.change_check import ChangeCheck
 from unstall._worker.collation.small_fields import FieldWriter
 from unstall._worker.collation.stacking import Stacker
 from unstall._worker.copy_state import CopyStateKeeper
+from unstall._worker.draw_watch import DrawWatch
 from unstall._worker.fetching.fast import fast_fetcher_for
 from unstall._worker.fetching.fetcher import Fetcher
 from unstall._worker.fetching.thread_guard import ThreadGuard
@@ -25,6 +26,7 @@ from unstall._worker.generator_saver import GeneratorSaver
 from unstall._worker.heap import Heap
 from unstall._worker.initialise import run_worker_init_fn, with_all_generators
 from unstall._worker.profiler import Profiler
+from unstall._worker.sample_warnings import name_samples_in_warnings
 from unstall._worker.seeding.seeder import Seeder, seed_as_torch
 from unstall._worker.streams.copy import StreamCopy
 from unstall._worker.streams.in_worker import StreamReader
@@ -62,6 +64,7 @@ class WorkerContext:
         self._seed_and_shard()
         self.profiler = Profiler(worker_id)
         init_effects = run_worker_init_fn(user_objects, config, worker_id)
+        name_samples_in_warnings()
 
         # All that follows must see the user's objects as ``worker_init_fn`` has left them.
         self.fast_fetcher = fast_fetcher_for(self.dataset, self.collate_fn) if config.batched else None
@@ -98,6 +101,7 @@ class WorkerContext:
         else:
             self.fingerprint = scan_contents([self.dataset, self.collate_fn])
             self._set_up_saved_state()
+            self.profiler.draw_watch = DrawWatch(self.dataset, self.collate_fn, self.fingerprint.generators)
 
         self.copy_state: CopyStateKeeper | None = None
         is_saved = config.stream_options.resume != "never" and not config.iterable and config.threads == 1

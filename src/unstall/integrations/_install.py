@@ -5,41 +5,65 @@ loaders stays what it is, and gets its iterators from a delegate: see `_delegate
 """
 
 import functools
+import logging
 import threading
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
 from unstall import _startup, _torch
+from unstall._config import install_options
 from unstall._config.arguments import PrefetchFactor
-from unstall._inspect.code import names_in
-from unstall._iterator.iterator import LoaderIterator
+from unstall._loader import DataLoader
 from unstall._util.package import public
-from unstall.integrations._delegates import begin_delegated_epoch, delegate_of, drop_delegates
+from unstall.integrations._delegate_options import may_change_length
+from unstall.integrations._delegates import begin_delegated_epoch, delegate_of, drop_delegates, prepare_delegate
+from unstall.integrations._hooks import empty_epochs
+from unstall.integrations._torch_loaders import ALREADY_STARTED, LEFT_TO_TORCH, OWN_ITERATOR, why_left_to_torch
 
+_LOG = logging.getLogger("unstall")
 _SETUP = "unstall:install"  # the function that the Python processes which this one launches are to call
 _ABSENT = object()
 
 
 @public
-def install() -> None:
+def install(**options: Any) -> None:
     """Run every ``torch.utils.data.DataLoader`` on unstall's loader, from its next epoch on.
 
     It applies to loaders that exist already or that a library builds, and in the Python processes that this one
-    launches. A subclass with an iterator of its own is left alone. Calling it again does nothing.
+    launches. A subclass with an iterator of its own is left alone.
+
+    Args:
+        options: Any arguments that `unstall.DataLoader` adds to torch's, ``num_workers="auto"`` and
+            ``persistent_workers=False``. Each goes to every loader that it suits. Those of earlier calls stay.
     """
+    earlier = _patches.options if _patches.is_active else _inherited_options()
+    install_options.check_install_options(options, earlier)
+    _patches.options = earlier | options
+    install_options.pass_on(_patches.options)
     _startup.register_for_descendants(_SETUP)
     _patches.apply()
+    empty_epochs.watch_lightning(is_installed)
 
 
 @public
 def uninstall() -> None:
     """Give torch's loaders back to torch, and stop their workers. An epoch under way ends on unstall's loader."""
     _startup.unregister_for_descendants(_SETUP)
+    install_options.pass_on({})
     _patches.revert()
     drop_delegates()
+    LEFT_TO_TORCH.clear()
+
+
+def is_installed() -> bool:
+    return _patches.is_active
+
+
+def _inherited_options() -> dict[str, Any]:
+    values, _patches.lost_options = install_options.inherited()
+    return values
 
 
 class _InsideIter(threading.local):
@@ -51,55 +75,13 @@ class _InsideIter(threading.local):
 _inside_iter = _InsideIter()
 
 
-def _can_delegate(loader: Any) -> bool:
-    """Whether unstall's iterator can take the place of the one that torch's ``_get_iterator()`` would return."""
-    if _inside_iter.loader is not loader and _needs_torchs_iterator(loader):
-        return False
-    if not _torch.samples_as_torch(type(loader)):
-        return False
-    context = loader.multiprocessing_context
-    if context is not None and type(context).__module__ != "multiprocessing.context":
-        return False  # a library's own context may start something other than a process, such as a thread
-    # In a worker, a delegate would look like a change to the dataset that holds the loader.
-    return data.get_worker_info() is None
-
-
-def _needs_torchs_iterator(loader: Any) -> bool:
-    """Whether a subclass may use private parts of torch's iterator that unstall's lacks."""
-    loader_class = type(loader)
-    if not hasattr(loader_class.__iter__, "__code__"):
-        return True
-    names = _names_used_by_subclasses(loader_class)
-    if "_reset" in names and not loader.persistent_workers:  # torch then draws no new seed, and unstall would
-        return True
-    private_names = names & _torch.private_names_of_iterators()
-    return not all(hasattr(loader, name) or hasattr(LoaderIterator, name) for name in private_names)
-
-
-def _names_used_by_subclasses(loader_class: type) -> set[str]:
-    """The names in all methods and properties that a class of loader adds to torch's."""
-    names: set[str] = set()
-    for base in loader_class.__mro__:
-        if base in data.DataLoader.__mro__:
-            continue
-        for member in vars(base).values():
-            function = getattr(member, "fget", member)
-            if hasattr(function, "__code__"):
-                names |= _unguarded_names(function.__code__)
-    return names
-
-
-def _unguarded_names(code: CodeType) -> set[str]:
-    """The names that code uses. One that stands in a string too is left out, as if ``hasattr`` tested it first."""
-    return set(names_in(code).all).difference(code.co_consts)
-
-
 def _patched_init(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
     PrefetchFactor.mark_default(loader, kwargs.get("prefetch_factor"))
 
 
 def _patched_iter(original: Callable[[Any], Any], loader: Any) -> Any:
+    kept_before = vars(loader).get(_torch.KEPT_ITERATOR)
     outer_loader = _inside_iter.loader
     _inside_iter.loader = loader
     try:
@@ -108,13 +90,52 @@ def _patched_iter(original: Callable[[Any], Any], loader: Any) -> Any:
         _inside_iter.loader = outer_loader
     if delegate_of(loader) is not None:
         vars(loader)[_torch.KEPT_ITERATOR] = None  # torch would keep a persistent iterator, and reset it
+    elif iterator is kept_before:
+        LEFT_TO_TORCH.add(loader, ALREADY_STARTED)
     return iterator
 
 
 def _patched_get_iterator(original: Callable[[Any], Any], loader: Any) -> Any:
-    if not _can_delegate(loader):
+    is_inside_iter = _inside_iter.loader is loader
+    reason = why_left_to_torch(loader, is_inside_iter)
+    if reason is not None:
+        LEFT_TO_TORCH.add(loader, reason)
         return original(loader)
-    return begin_delegated_epoch(loader, is_inside_iter=_inside_iter.loader is loader)
+    while _patches.lost_options:
+        name = _patches.lost_options.pop()
+        if name not in _patches.options:
+            _LOG.warning("The value of %s cannot be passed to a new process. Give it to unstall.install() here.", name)
+    return begin_delegated_epoch(loader, _patches.options, is_inside_iter)
+
+
+def _patched_len(original: Callable[[Any], int], loader: Any) -> int:
+    is_ours = isinstance(loader, DataLoader)
+    if is_ours or not may_change_length(_patches.options) or not _will_be_served(loader):
+        return original(loader)
+    return len(prepare_delegate(loader, _patches.options))
+
+
+def _will_be_served(loader: Any) -> bool:
+    if LEFT_TO_TORCH.reason_for(loader) is not None or not _torch.makes_iterator_as_torch(type(loader)):
+        return delegate_of(loader) is not None
+    return why_left_to_torch(loader, is_inside_iter=True) is None
+
+
+def _patched_iterator_init(original: Callable[..., None], iterator: Any, loader: Any) -> None:
+    """Some subclasses make one of torch's iterators without calling any patched method of the loader."""
+    if isinstance(loader, data.DataLoader):
+        LEFT_TO_TORCH.add(loader, OWN_ITERATOR)
+    original(iterator, loader)
+
+
+class _BadSamplesAttribute:
+    """A descriptor on torch's class, for ``loader.bad_samples``. A subclass's own attribute comes first."""
+
+    def __get__(self, loader: Any, loader_class: type | None = None) -> Any:
+        if loader is None:
+            return self
+        delegate = delegate_of(loader)
+        return [] if delegate is None else delegate.bad_samples
 
 
 class _KeptIteratorAttribute:
@@ -147,58 +168,67 @@ class _KeptIteratorAttribute:
 
 
 class _PlacedPatch(NamedTuple):
-    """One attribute of torch's class that has been replaced."""
+    """One attribute of a class of torch's that has been replaced."""
 
+    owner: type
+    name: str
     replacement: Any
     previous: Any  # `_ABSENT` if the class had none of its own
 
 
 class _Patches:
-    """The changes to torch's class of loader. There is one of these for the whole process.
+    """The changes to torch's classes, and the options that go with them. There is one for the whole process.
 
     Other libraries may patch the same methods on top. Ours then cannot be taken out, and pass each call through.
     """
 
     def __init__(self) -> None:
-        self._placed: dict[str, _PlacedPatch] = {}
-        self._is_active = False
+        self.is_active = False
+        self.options: dict[str, Any] = {}  # it is replaced, and never edited
+        self.lost_options: list[str] = []  # that the launching process could not pass on, until that has been logged
+        self._placed: list[_PlacedPatch] = []
 
     def apply(self) -> None:
-        if self._is_active:
+        if self.is_active:
             return
-        self._is_active = True
-        self._patch_method("__init__", _patched_init)
-        self._patch_method("__iter__", _patched_iter)
-        self._patch_method(_torch.ITERATOR_HOOK, _patched_get_iterator)
-        self._place(_torch.KEPT_ITERATOR, _KeptIteratorAttribute())
-        self._place("prefetch_factor", PrefetchFactor())
+        self.is_active = True
+        self._patch_method(data.DataLoader, "__init__", _patched_init)
+        self._patch_method(data.DataLoader, "__iter__", _patched_iter)
+        self._patch_method(data.DataLoader, "__len__", _patched_len)
+        self._patch_method(data.DataLoader, _torch.ITERATOR_HOOK, _patched_get_iterator)
+        self._patch_method(_torch.ITERATOR_BASE, "__init__", _patched_iterator_init)
+        self._place(data.DataLoader, _torch.KEPT_ITERATOR, _KeptIteratorAttribute())
+        self._place(data.DataLoader, "prefetch_factor", PrefetchFactor())
+        self._place(data.DataLoader, "bad_samples", _BadSamplesAttribute())
 
     def revert(self) -> None:
-        self._is_active = False
+        self.is_active = False
+        self.options = {}
+        self.lost_options = []
         while self._placed:
-            name, patch = self._placed.popitem()
-            if vars(data.DataLoader).get(name) is not patch.replacement:
+            owner, name, replacement, previous = self._placed.pop()
+            if vars(owner).get(name) is not replacement:
                 continue
-            if patch.previous is _ABSENT:
-                delattr(data.DataLoader, name)
+            if previous is _ABSENT:
+                delattr(owner, name)
             else:
-                setattr(data.DataLoader, name, patch.previous)
+                setattr(owner, name, previous)
 
-    def _patch_method(self, name: str, patch: Callable[..., Any]) -> None:
+    def _patch_method(self, owner: type, name: str, patch: Callable[..., Any]) -> None:
         """Replace a method by `patch`, which is given the original as its first argument."""
-        original = getattr(data.DataLoader, name)
+        original = getattr(owner, name)
 
         @functools.wraps(original)
         def method(*args: Any, **kwargs: Any) -> Any:
-            if self._is_active:
+            if self.is_active:
                 return patch(original, *args, **kwargs)
             return original(*args, **kwargs)
 
-        self._place(name, method)
+        self._place(owner, name, method)
 
-    def _place(self, name: str, replacement: Any) -> None:
-        self._placed[name] = _PlacedPatch(replacement, previous=vars(data.DataLoader).get(name, _ABSENT))
-        setattr(data.DataLoader, name, replacement)
+    def _place(self, owner: type, name: str, replacement: Any) -> None:
+        self._placed.append(_PlacedPatch(owner, name, replacement, previous=vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, replacement)
 
 
 _patches = _Patches()

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from unstall._doctor.recording import probes
+from unstall._errors import DataWarning
+from unstall.integrations._hooks.empty_epochs import EMPTY_EPOCH
 from unstall.integrations._hooks.lightning import EPOCH_ACTION, FETCH_ACTION
 
 __all__ = ["StallMonitor"]
@@ -145,7 +147,7 @@ class StallMonitor(_Callback):
         problem = self._problem_with_epoch(trainer)
         if problem is not None:
             on_rank = f" on rank {trainer.global_rank}" if trainer.world_size > 1 else ""
-            warnings.warn(f"Epoch {trainer.current_epoch}{on_rank} {problem}", stacklevel=1)
+            warnings.warn(f"Epoch {trainer.current_epoch}{on_rank} {problem}", DataWarning, stacklevel=1)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._remove_hooks()
@@ -182,10 +184,7 @@ class StallMonitor(_Callback):
         if batches is None or not self._fetch_gave_no_batch:
             return None
         if not batches:
-            return (
-                "was empty: the training loader gave no batch. An iterator can be read only once, and a source "
-                "that resets itself only at its StopIteration needs unstall.prefetch(source)."
-            )
+            return EMPTY_EPOCH
         # Without a length, the number of batches that Lightning plans for is only ``limit_train_batches``.
         has_known_length = math.isfinite(planned) and _are_sized(loaders)
         if has_known_length and probes.leeway_of(loaders).is_short(batches, planned):

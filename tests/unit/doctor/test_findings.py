@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from unstall._doctor.recording.audit.streams import is_same_stream
 from unstall._doctor.recording.durations import DurationHistogram
-from unstall._doctor.recording.records import Decision
-from unstall._doctor.recording.stats import WrongLengthEpoch
+from unstall._doctor.recording.records import DataFault, Decision
 from unstall._inspect.python_objects import PythonObjects
 
 from pretend import Run
 
+STREAM = {"iterable": True, "by_sample": False}
 RARE = dict.fromkeys(range(99, 800, 200), 0.5)
 
 
@@ -111,12 +112,17 @@ def test_supply_is_set_beside_demand():
         (lambda: Run().epoch(blocked=0.064), "unstall.DataLoader with threads_per_worker=8", 100),
         (lambda: Run(0).epoch(blocked=0.064), "num_workers=2, threads_per_worker=8", 100),
         (lambda: Run(kind="unstall").epoch(blocked=0.064), "Set threads_per_worker=8", 100),
-        (lambda: Run(iterable=True, by_sample=False).epoch(blocked=0.064), "Set num_workers=10.", 100),
+        (lambda: Run(**STREAM, shards=64).epoch(blocked=0.064), "Set num_workers=10.", 100),
+        (lambda: Run(**STREAM, shards=4).epoch(blocked=0.064), "Set num_workers=4.", 62.5),
+        (lambda: Run(**STREAM).epoch(blocked=0.064), "Set num_workers=10, if the stream has a shard for each", None),
+        (lambda: Run(**STREAM, shards=1).epoch(blocked=0.064), "only 1 shard", None),
+        (lambda: Run(suits_threads=False).epoch(blocked=0.064), "unstall.DataLoader with num_workers=10.", 100),
+        (lambda: Run(kind="unstall", installed=True).epoch(blocked=0.064), "install(threads_per_worker=8)", 100),
         (lambda: Run(2, cores=4).epoch(cpu=0.064), "num_workers=4", 62.5),
         (lambda: Run().epoch(500, cpu=0.024), "num_workers=4", 100),
         (lambda: Run(32, cores=128).epoch(4000, cpu=1.0), "num_workers=64", 64),
-        (lambda: Run(32, iterable=True, by_sample=False).epoch(4000, blocked=1.0), "num_workers=64", 64),
-        (lambda: Run(2, cores=2).epoch(cpu=0.064), "unstall.cache(dataset", 100),
+        (lambda: Run(32, **STREAM, shards=99).epoch(4000, blocked=1.0), "num_workers=64", 64),
+        (lambda: Run(2, cores=2).epoch(cpu=0.064), "unstall.cache(dataset", None),
         (lambda: Run(8, cores=2).epoch(cpu=0.064, queued=0.192), "Set num_workers=2", 31.25),
         (lambda: Run(2, cores=2, collate_fn="pad").epoch(collate=0.04), "Make pad cheaper", 100),
         (lambda: Run().epoch(sampler=0.02), "Shuffler.__iter__", 100),
@@ -126,7 +132,7 @@ def test_supply_is_set_beside_demand():
 def test_advice_names_the_change_and_the_rate(run, words, rate):
     finding = run().first()
     assert words in finding.advice
-    assert finding.predicted_rate == pytest.approx(rate, rel=0.03)
+    assert finding.predicted_rate == (rate and pytest.approx(rate, rel=0.03))
 
 
 @pytest.mark.parametrize(("cpu", "kind", "words"), [(0.002, "io-bound", "=16"), (0.05, "cpu-bound", "num_workers=8")])
@@ -189,25 +195,13 @@ def test_memory_needs_both_a_measurement_and_a_cause():
     ],
 )
 def test_streams_are_duplicates_only_if_their_samples_show_it(one, other, is_duplicate):
-    run = Run(iterable=True).epoch()
-    run.stats.tasks.digests = {0: one, 1: other}
-    assert run.kinds() == ["duplicate-stream"] * is_duplicate
-
-
-def test_an_augmented_stream_is_a_duplicate_by_its_length():
-    run = Run(iterable=True).epoch()
-    run.stats.overlong_epoch = WrongLengthEpoch(1, 51, 50)  # each worker has a short batch
-    assert run.kinds() == []
-    run.stats.overlong_epoch = WrongLengthEpoch(1, 100, 50)
-    assert run.kinds() == ["duplicate-stream"]
+    assert is_same_stream(one, other) == is_duplicate
 
 
 def test_wrong_data_comes_before_lost_time():
     run = Run().epochs(3, blocked=0.064)
-    run.stats.repeated_orders = 2
+    run.stats.faults["same-shuffle"] = DataFault("same-shuffle", "It repeats.", "Call set_epoch.")
     assert run.kinds() == ["same-shuffle", "io-bound"]
-    run.stats.repeated_orders = 1  # a pass for statistics, before epoch 0
-    assert run.kinds() == ["io-bound"]
 
 
 def test_outliers_are_judged_against_the_median():

@@ -6,7 +6,7 @@ from unstall._doctor import page, text
 from unstall._doctor.command import outputs
 from unstall._doctor.command.chrome_trace import chrome_trace
 from unstall._doctor.command.spool import LoaderRecord
-from unstall._doctor.recording.records import Decision
+from unstall._doctor.recording.records import DataFault, Decision
 from unstall._inspect.python_objects import PythonObjects
 
 import paths
@@ -78,7 +78,7 @@ def test_the_slowest_rank_is_named_and_shown_first():
 
 def test_another_ranks_own_finding_is_not_lost():
     quick = Run(rank=0).epochs(3)
-    quick.stats.repeated_orders = 2
+    quick.stats.faults["same-shuffle"] = DataFault("same-shuffle", "It repeats.", "Call set_epoch.")
     assert "same-shuffle" in text.run_report(diagnoses(quick, Run(rank=1).epochs(3, blocked=0.1)))
 
 

@@ -31,7 +31,7 @@ class Rig:
     """A supervisor of two fake workers, whose `Started` messages it has not collected yet."""
 
     def __init__(self, forked=True, replaces_dead_workers=True):
-        config = types.SimpleNamespace(workers=2, base_seed=0, worker_states=(), batched=True)
+        config = types.SimpleNamespace(threads=1, workers=2, base_seed=0, worker_states=(), batched=True)
         self.clock = FakeClock()
         self.events = FakeEvents()
         self.pool = FakePool(config, self.clock)

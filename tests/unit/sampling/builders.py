@@ -25,7 +25,7 @@ def settings_for(sampler, batch_size=2, workers=0, **changes):
 
 
 def new_timing():
-    return types.SimpleNamespace(sampler_seconds=0.0)
+    return types.SimpleNamespace(sampler_seconds=0.0, wants_indices=False)
 
 
 def started_cursor(settings, history, resumed=None):

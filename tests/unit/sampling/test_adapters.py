@@ -109,25 +109,6 @@ def test_all_ranks_of_a_distributed_sampler_share_an_order_digest():
     assert len({digest(), digest(seed=1), digest(shuffle=False)}) == 3
 
 
-@pytest.mark.parametrize("kind", [data.DistributedSampler, Subclass])
-def test_order_keys_are_equal_exactly_when_the_orders_are(kind):
-    first = distributed(kind=kind, seed=1)
-    second = distributed(kind=kind, seed=0)
-    assert adapters.order_key_of(first) != adapters.order_key_of(second)
-    second.set_epoch(1)
-    assert list(first) == list(second)
-    assert adapters.order_key_of(first) == adapters.order_key_of(second)
-
-
-def test_an_order_that_attributes_do_not_show_has_no_key():
-    class Reversed(data.DistributedSampler):
-        def __iter__(self):
-            return reversed(list(super().__iter__()))
-
-    for sampler in (distributed(kind=Reversed), data.RandomSampler(range(3)), object()):
-        assert adapters.order_key_of(sampler) is None
-
-
 def test_epochs_are_found_and_restored_in_every_layer():
     class Wrapper:
         def __init__(self, sampler):

@@ -18,7 +18,8 @@ from unstall._doctor import text
 from unstall._doctor.command import outputs
 from unstall._doctor.command.spool import Spool
 from unstall._doctor.command.standby import start_standby
-from unstall._startup.script import INTERRUPTED, add_script_arguments, run_script
+from unstall._startup.script import INTERRUPTED, run_script
+from unstall._startup.script_arguments import add_script_arguments
 
 _OBSERVER_MODULE = "unstall._doctor.command.observer"  # which imports torch
 
@@ -57,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
     atexit.register(stop_standby)
     atexit.register(reporter.report)
 
-    status = run_script(options.script, options.arguments, setup=f"{_OBSERVER_MODULE}:start")
+    status = run_script(options.script, options.arguments, f"{_OBSERVER_MODULE}:start", options.is_module)
     if status == INTERRUPTED and spool.reached_max_steps:  # the observer sent the signal, and not the user
         status = 0
     if status == 0 and _has_work_left():

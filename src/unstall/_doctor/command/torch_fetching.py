@@ -12,7 +12,10 @@ from typing import Any
 from torch.utils import data
 
 from unstall._inspect import batching
+from unstall._inspect.shallow import WalkLimits, fingerprint_shallow
+from unstall._inspect.walk import Fingerprint
 from unstall._util.user_calls import calls_user_code
+from unstall._worker.draw_watch import DrawWatch
 from unstall._worker.fused.switch import ImageSwitch
 from unstall._worker.profiler import Profiler
 
@@ -20,6 +23,7 @@ from unstall._worker.profiler import Profiler
 # It is a plain tuple, since one is pickled with every batch.
 BatchProfile = tuple[int, float, float, Any]
 
+_WALK_LIMITS = WalkLimits(seconds=0.01, record_bytes=1 << 16)  # small, so that the doctor adds little to a start
 _MAX_UNREAD_PROFILES = 1024  # nobody reads those of a loader that runs within a worker
 
 # Both are by the worker's process id.
@@ -98,15 +102,37 @@ class WorkerFetcher(ProfiledFetcher):
     def __init__(self, fetcher: Any) -> None:
         info = data.get_worker_info()
         pid = os.getpid()
+        self._roots = [fetcher.dataset, fetcher.collate_fn]
+        self._baseline: Fingerprint | None = None  # until it has been compared
+        self._batches = 0
         if pid not in _profilers:
             _profilers[pid] = Profiler(0 if info is None else info.id)
+            generators = self._fingerprint(skips_generators=False).generators
+            _profilers[pid].draw_watch = DrawWatch(fetcher.dataset, fetcher.collate_fn, generators)
+            self._baseline = self._fingerprint(skips_generators=True)
         super().__init__(fetcher, _profilers[pid], deque())
         self._images = ImageSwitch(fuse=False, cache=None, measures=True)
 
     def fetch(self, keys: Any) -> Any:
         self._images.update()
+        if self._baseline is not None and self._batches:
+            self._profiler.has_changed_dataset = (
+                self._fingerprint(skips_generators=True).digest != self._baseline.digest
+            )
+            self._baseline = None
+        self._batches += 1
         batch = super().fetch(keys)
         return _ProfiledBatch(batch, self._profiles.pop())
+
+    def _fingerprint(self, skips_generators: bool) -> Fingerprint:
+        return fingerprint_shallow(
+            self._roots,
+            _WALK_LIMITS,
+            hashing=False,
+            baseline=self._baseline,
+            skips_generators=skips_generators,
+            reads_installed_code=False,
+        )
 
 
 class _ProfiledBatch:

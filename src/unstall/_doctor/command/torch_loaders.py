@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.utils import data
 
 from unstall import _torch
 from unstall._doctor.command import torch_fetching
-from unstall._doctor.recording import probes
 from unstall._doctor.recording.events import Events
 from unstall._inspect.kinds import NotInspected
 from unstall._transport.messages import Cost
@@ -19,56 +18,13 @@ from unstall._worker.profiler import Profiler
 
 _OBSERVED = "_unstall_observed"  # the attribute of torch's iterator that holds its `_ObservedIterator`
 
-# How many of an epoch's first indices stand for its order. Fewer than the minimum could repeat by chance.
-_MIN_INDICES = 8
-_MAX_INDICES = 64
-
-
-class _OrderDigest:
-    """Keeps the first indices of the latest epoch, to tell whether its order is new. An `_ObservedLoader` owns it."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self._from_sampler: Hashable | None = None  # for a sampler whose order follows from its attributes
-        self._indices: list[Any] = []
-
-    def start_epoch(self) -> None:
-        self._indices = []
-
-    def add(self, keys: Any) -> None:
-        """Takes what the sampler gave for one batch."""
-        if not self._indices:  # a later set_epoch is too late for torch
-            self._from_sampler = probes.order_of(self._sampler)
-        if len(self._indices) >= _MAX_INDICES:
-            return
-        if type(keys) is list:
-            self._indices += keys[:_MAX_INDICES]
-        else:
-            self._indices.append(keys)
-
-    def digest(self) -> Hashable | None:
-        """A value that is equal for equal orders. None if the order cannot be told, or is not shuffled."""
-        if self._from_sampler is not None:
-            return self._from_sampler
-        indices = self._indices
-        if len(indices) < _MIN_INDICES or any(type(index) is not int for index in indices):
-            return None
-        if indices in (sorted(indices), sorted(indices, reverse=True)):
-            return None
-        return tuple(indices)
-
 
 class _ObservedLoader:
     """What is kept for one of torch's loaders, for as long as it or one of its iterators lives."""
 
     def __init__(self, loader: Any) -> None:
-        self.events = Events()
+        self.events = Events(is_ours=False)
         self.profiler: Profiler | None = None  # for its iterators without workers
-        self.order: _OrderDigest | None = None
-        sampler = probes.reshuffler_of(loader)
-        if sampler is not None:
-            self.order = _OrderDigest(sampler)
-            self.events.order_digest = self.order.digest
         if hasattr(loader, "load_state_dict"):  # there is no telling whether it was called
             self.events.resumed()
 
@@ -78,6 +34,7 @@ class _ObservedIterator(NotInspected):
 
     def __init__(self, loader: _ObservedLoader) -> None:
         self.loader = loader
+        self.keys: deque[Any] = deque()  # of the batches that are read, and not yet delivered
         self.in_iter = False  # whether the iterator is being made or rewound
         self.profile_queues: list[deque[torch_fetching.BatchProfile]] = []  # one for each worker, or a single one
 
@@ -136,8 +93,7 @@ def _around_iter(iterator: Any, loader: Any, call: Callable[[], None]) -> None:
     if observed is None:
         observed = _ObservedIterator(_observed_loader(loader))
         vars(iterator)[_OBSERVED] = observed
-    if observed.loader.order is not None:
-        observed.loader.order.start_epoch()
+    observed.keys.clear()
     observed.in_iter = True
     asked = perf_counter()
     try:
@@ -163,7 +119,12 @@ def _around_next(iterator: Any, call: Callable[[Any], Any]) -> Any:
         raise
     returned = perf_counter()
     observed.record_profiles()
-    observed.loader.events.delivered(asked, returned)
+    events = observed.loader.events
+    if observed.keys:
+        keys = observed.keys.popleft()
+        if events.wants_indices:
+            events.note_indices(keys)
+    events.delivered(asked, returned, batch)
     return batch
 
 
@@ -177,6 +138,5 @@ def _around_sampler(iterator: Any, call: Callable[[Any], Any]) -> Any:
         keys = call(iterator)
     finally:
         observed.loader.events.sampler_seconds += perf_counter() - start
-    if observed.loader.order is not None:
-        observed.loader.order.add(keys)
+    observed.keys.append(list(keys) if type(keys) is list else keys)  # some samplers refill one list
     return keys

@@ -1,8 +1,11 @@
 """What is wrong with a loader, as pure functions of its measures."""
 
-from unstall._doctor.findings import boundaries, data, memory, supply
+import typing
+
+from unstall._doctor.findings import boundaries, memory, supply
 from unstall._doctor.findings.base import Finding
 from unstall._doctor.measures import Measures
+from unstall._doctor.recording.records import FaultKind
 
 
 def all_findings(measures: Measures) -> list[Finding]:
@@ -10,7 +13,8 @@ def all_findings(measures: Measures) -> list[Finding]:
 
     Training on the wrong data costs more than any wait.
     """
-    wrong_data = [data.duplicate_stream(measures), data.short_epoch(measures), data.same_shuffle(measures)]
+    faults = [measures.stats.faults.get(kind) for kind in typing.get_args(FaultKind)]
+    wrong_data = [Finding(fault.kind, fault.evidence, fault.advice) for fault in faults if fault is not None]
     waits = _present(
         [
             boundaries.epoch_start(measures),

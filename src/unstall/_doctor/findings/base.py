@@ -5,6 +5,7 @@ from typing import Literal
 
 from unstall._doctor.formatting import number
 from unstall._doctor.measures import Measures
+from unstall._doctor.recording.records import FaultKind
 from unstall._util.package import public
 
 # These names are part of the doctor's JSON.
@@ -17,9 +18,7 @@ Kind = Literal[
     "slow-sampler",
     "memory-copy",
     "oversubscribed",
-    "short-epoch",
-    "same-shuffle",
-    "duplicate-stream",
+    FaultKind,
 ]
 
 # A wait deserves a finding if it reaches all three.
@@ -75,6 +74,18 @@ def wait_finding(measures: Measures, kind: Kind, seconds_lost: float, evidence: 
         seconds_lost=seconds_lost,
         predicted_rate=advice.rate,
     )
+
+
+def set_options(measures: Measures, option: str = "", workers: int = 0) -> str:
+    """The start of a sentence that advises an option of unstall's loader, a number of workers, or both."""
+    setup = measures.setup
+    arguments = ", ".join(filter(None, [f"num_workers={workers}" if workers else "", option]))
+    if setup.kind == "torch":
+        return f"Use unstall.DataLoader with {arguments}"
+    if not setup.installed or not option:
+        return f"Set {arguments}"
+    call = f"unstall.install({option})"
+    return f"Set num_workers={workers} and call {call}" if workers else f"Call {call}"
 
 
 def iter_method_name(measures: Measures) -> str:

@@ -2,7 +2,7 @@
 
 import math
 
-from unstall._doctor.findings.base import Advice
+from unstall._doctor.findings.base import Advice, set_options
 from unstall._doctor.formatting import size
 from unstall._doctor.measures import EPSILON, Measures
 
@@ -31,7 +31,7 @@ def advise_on_images(measures: Measures, why: str) -> Advice | None:
         return Advice(f"{why} {change} {effect}", otherwise=smaller)
     cost = measures.cost
     rate = measures.rate_with(measures.interval * (1 - share), cost.cpu * (1 - share))
-    change = f"Set {argument}, so that each file is decoded only once."
+    change = f"{set_options(measures, argument)}, so that each file is decoded only once."
     return Advice(f"{why} {effect} {change}", rate=rate, condition="from the second epoch", otherwise=smaller)
 
 

@@ -2,8 +2,9 @@
 
 import math
 
-from unstall._doctor.findings.base import Advice
+from unstall._doctor.findings.base import Advice, set_options
 from unstall._doctor.findings.images import advise_on_images
+from unstall._doctor.formatting import counted
 from unstall._doctor.measures import EPSILON, Measures
 
 _HEADROOM = 1.5  # the supply to aim for, over the demand
@@ -11,6 +12,7 @@ _MIN_STEP_SECONDS = 0.002  # to aim for: a loop with no step in it would otherwi
 _MAX_THREADS = 64  # for each worker
 _MANY_WORKERS = 32  # beyond this, a prediction is trusted only as far as twice the present number
 _OVERBOOKING = 0.25  # of a worker, by which the cores may be overbooked
+_MIN_CHUNKS_PER_BATCH = 0.75  # with fewer reads than this, several batches lie in one chunk
 
 # The batches to load ahead: from twice the default, to what memory is likely to hold.
 _MIN_DEPTH = 4
@@ -21,6 +23,25 @@ _MIN_WORKER_GAIN = 1.25
 _NEARLY_NO_WAIT = 0.95
 
 
+def for_layout(measures: Measures) -> Advice | None:
+    """Advises another layout of the data, if the present one keeps more workers from helping."""
+    setup = measures.setup
+    has_every_shard = setup.shards is not None and setup.shards <= max(1, measures.workers)
+    if measures.idle_workers or has_every_shard:
+        return Advice(
+            f"The stream has only {counted(setup.shards or measures.processes, 'shard')} for this rank, so more "
+            "workers would have nothing to read. Write it as more shards, at least one for each worker.",
+            otherwise="Or, if decoding is the cost, unstall.shard(stream, transform) divides that between the workers.",
+        )
+    reads = measures.chunk_reads.number
+    if reads and reads < _MIN_CHUNKS_PER_BATCH * measures.batches:
+        return Advice(
+            "A chunk spans several batches, so each worker reads it again. Make batch_size a multiple of the chunk, "
+            "or read the chunks in an IterableDataset that gives each worker its own."
+        )
+    return None
+
+
 def for_io_bound(measures: Measures) -> Advice:
     """Advises more reads at once: on threads where the loader can have them, and otherwise in more workers."""
     setup = measures.setup
@@ -28,13 +49,13 @@ def for_io_bound(measures: Measures) -> Advice:
     if setup.kind == "prefetch":
         return _for_prefetch_source("Let the source read several samples at once, or move its data to faster storage.")
     threads_needed = (cost.seconds + cost.straggling) / _target_interval(measures)  # in all the workers together
-    if _can_share_samples(measures) and setup.threads < _MAX_THREADS:
+    if _can_use_threads(measures) and setup.threads < _MAX_THREADS:
         return _more_threads(measures, threads_needed)
     workers = _limit_workers(measures, threads_needed / setup.threads)
     if workers <= measures.workers:
         return Advice("Move the data to faster storage, or keep it in memory with unstall.cache(dataset).")
     interval = cost.seconds / workers / setup.threads
-    return Advice(_set_workers(measures, workers), rate=measures.rate_with(interval, cost.cpu))
+    return _advise_workers(measures, workers, rate=measures.rate_with(interval, cost.cpu))
 
 
 def for_cpu_bound(measures: Measures) -> Advice:
@@ -46,6 +67,8 @@ def for_cpu_bound(measures: Measures) -> Advice:
     more_workers = _more_workers(measures)
     if more_workers is not None:
         return more_workers
+    if measures.cores_if_widened is not None and _lacks_cores(measures):
+        return _widen_affinity(measures)
     if measures.workers and cost.cpu < _MIN_STEP_SECONDS and not _lacks_cores(measures):
         change = "Batches are so cheap that passing them on is much of the cost. Use a larger batch_size."
         if setup.remote:
@@ -68,9 +91,7 @@ def for_cpu_bound(measures: Measures) -> Advice:
         return Advice(change)
     return Advice(
         f"{why} Wrap the dataset in unstall.cache(dataset, transform=...), with only the random steps in transform.",
-        rate=measures.rate_with(cost.collating / measures.processes, cost.collating),
-        condition="from the second epoch if those are cheap",
-        otherwise="Random steps that are expensive belong on the GPU.",
+        otherwise="That saves only the other steps. Random steps that are expensive belong on the GPU.",
     )
 
 
@@ -92,6 +113,8 @@ def for_slow_collate(measures: Measures) -> Advice:
 def for_oversubscribed(measures: Measures, busy_threads: int) -> Advice:
     """Advises one thread for each worker, and no more workers than cores. `busy_threads` are those of one worker."""
     cost = measures.cost
+    if measures.cores_if_widened is not None:
+        return _widen_affinity(measures)
     whole_cores = max(1, math.floor(measures.cores))
     workers = min(measures.workers, whole_cores)
     if busy_threads > 1:
@@ -120,7 +143,7 @@ def for_stragglers(measures: Measures) -> Advice:
     # The buffer has to fill between stragglers, which takes more headroom than an even flow does.
     workers = _limit_workers(measures, _HEADROOM * seconds / _target_interval(measures))
     if workers > measures.workers:
-        change = _set_arguments(measures, f"num_workers={workers}")
+        change = set_options(measures, workers=workers)
     elif setup.kind == "unstall":
         return Advice(
             mend,
@@ -170,15 +193,13 @@ def _more_threads(measures: Measures, threads_needed: float) -> Advice:
     next_power_of_two = 2 ** math.ceil(math.log2(wanted))
     threads = min(_MAX_THREADS, next_power_of_two)
 
-    arguments = f"threads_per_worker={threads}"
-    if not measures.workers:
-        arguments = f"num_workers={workers}, {arguments}"
+    change = set_options(measures, f"threads_per_worker={threads}", workers=0 if measures.workers else workers)
     otherwise = 'If __getitem__ is not safe for threads, use num_workers="auto".'
     if not setup.cached:
         otherwise += " unstall.cache(dataset) spares later epochs the reads."
     interval = max(cost.collating, cost.seconds / threads, cost.cpu) / workers
     return Advice(
-        f"{_set_arguments(measures, arguments)}, so that the reads overlap.",
+        f"{change}, so that the reads overlap.",
         rate=measures.rate_with(interval, cost.cpu),
         otherwise=otherwise,
     )
@@ -198,10 +219,15 @@ def _more_workers(measures: Measures) -> Advice | None:
     worthwhile_rate = min(_MIN_WORKER_GAIN * measures.rate, _NEARLY_NO_WAIT * rate_with_no_wait)
     if workers <= measures.workers or rate < worthwhile_rate:
         return None
-    otherwise = ""
-    if _can_use_shared_mode(measures):
-        otherwise = 'With unstall.DataLoader, num_workers="auto" finds the number of workers.'
-    return Advice(_set_workers(measures, workers), rate=rate, otherwise=otherwise)
+    return _advise_workers(measures, workers, rate)
+
+
+def _widen_affinity(measures: Measures) -> Advice:
+    return Advice(
+        "Widen the affinity: call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn, or remove what "
+        "narrows it, such as taskset, OMP_PROC_BIND or KMP_AFFINITY.",
+        otherwise="" if measures.workers > 1 else "More workers can then help.",
+    )
 
 
 def _deeper_buffer(measures: Measures) -> Advice:
@@ -233,7 +259,7 @@ def _target_interval(measures: Measures) -> float:
 def _limit_workers(measures: Measures, needed: float) -> int:
     """Rounds a number of workers up, to at least one and at most what a prediction is trusted for."""
     trusted = max(_MANY_WORKERS, 2 * measures.workers)
-    return max(1, min(math.ceil(needed), trusted))
+    return max(1, min(math.ceil(needed), trusted, measures.setup.shards or trusted))
 
 
 def _can_use_shared_mode(measures: Measures) -> bool:
@@ -244,6 +270,12 @@ def _can_use_shared_mode(measures: Measures) -> bool:
 def _can_share_samples(measures: Measures) -> bool:
     """Whether unstall's loader could spread the samples of one batch over workers and threads."""
     return _can_use_shared_mode(measures) and measures.setup.by_sample
+
+
+def _can_use_threads(measures: Measures) -> bool:
+    """Threads would each read a chunk again, and may be refused for a dataset that loading changes."""
+    is_plain = measures.setup.suits_threads and not measures.stats.changes_dataset and not measures.chunk_reads.number
+    return _can_share_samples(measures) and (is_plain or measures.setup.threads > 1)
 
 
 def _lacks_cores(measures: Measures) -> bool:
@@ -263,18 +295,13 @@ def _why_no_more_workers(measures: Measures) -> str:
     return "More workers would gain little."
 
 
-def _set_arguments(measures: Measures, arguments: str) -> str:
-    """The start of a sentence that advises giving unstall's loader these arguments."""
-    if measures.setup.kind == "torch":
-        return f"Use unstall.DataLoader with {arguments}"
-    return f"Set {arguments}"
-
-
-def _set_workers(measures: Measures, workers: int) -> str:
-    """The sentence that advises this number of workers."""
-    argument = f"num_workers={workers}"
-    if not measures.setup.iterable:
-        return f"{_set_arguments(measures, argument)}."
-    if workers > 1 and measures.workers < 2:
-        return f"Set {argument}, each reading its own share of the stream."
-    return f"Set {argument}."
+def _advise_workers(measures: Measures, workers: int, rate: float) -> Advice:
+    """Advises this number of workers. `rate` is what they give if each can do a full share."""
+    setup = measures.setup
+    change = f"Set num_workers={workers}" if setup.iterable else set_options(measures, workers=workers)
+    if setup.iterable and setup.shards is None:
+        return Advice(f"{change}, if the stream has a shard for each, and each reads only its own.")
+    otherwise = ""
+    if _can_use_shared_mode(measures):
+        otherwise = 'With unstall, num_workers="auto" finds the number of workers.'
+    return Advice(f"{change}.", rate=rate, otherwise=otherwise)

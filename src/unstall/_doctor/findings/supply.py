@@ -84,9 +84,12 @@ def slow_handover(measures: Measures) -> Finding | None:
 
 def _slow_dataset(measures: Measures, lost: float) -> Finding:
     evidence = [_supply_and_demand(measures), _batch_times(measures), _where_time_goes(measures, collating=False)]
+    evidence += [_idle_workers(measures), _chunk_reads(measures)]
     if _is_io_bound(measures):
-        return wait_finding(measures, "io-bound", lost, evidence, remedies.for_io_bound(measures))
-    return wait_finding(measures, "cpu-bound", lost, evidence, remedies.for_cpu_bound(measures))
+        advice = remedies.for_layout(measures) or remedies.for_io_bound(measures)
+        return wait_finding(measures, "io-bound", lost, evidence, advice)
+    advice = remedies.for_layout(measures) or remedies.for_cpu_bound(measures)
+    return wait_finding(measures, "cpu-bound", lost, [*evidence, _affinity(measures)], advice)
 
 
 def _is_io_bound(measures: Measures) -> bool:
@@ -122,8 +125,9 @@ def _oversubscribed(measures: Measures, lost: float) -> Finding:
     if setup.local_ranks > 1:
         workers += f" in each of {setup.local_ranks} ranks"
     evidence = [
-        f"There are {workers} for {counted(setup.cores, 'usable core')}.",
+        f"There are {workers} for {counted(_shared_cores(measures), 'usable core')}.",
         f"They wait for a core {measures.cost.queued / measures.cost.seconds:.0%} of the time.",
+        _affinity(measures),
     ]
     return wait_finding(measures, "oversubscribed", lost, evidence, remedies.for_oversubscribed(measures, busy_threads))
 
@@ -141,10 +145,16 @@ def _crowding_share(measures: Measures) -> float:
     cost = measures.cost
     # A thread that sleeps needs no core.
     computing_share = min(1.0, setup.threads * cost.cpu / max(cost.cpu + cost.blocked, EPSILON))
-    threads = measures.workers * setup.local_ranks * _busy_threads(measures) * computing_share
-    if threads < _CROWDED_THREADS_PER_CORE * setup.cores or not cost.waits_for_cores:
+    threads = (measures.workers - measures.idle_workers) * setup.local_ranks * _busy_threads(measures) * computing_share
+    cores = _shared_cores(measures)
+    if threads < _CROWDED_THREADS_PER_CORE * cores or not cost.waits_for_cores:
         return 0.0
-    return min(cost.queued / cost.seconds, 1 - setup.cores / threads)
+    return min(cost.queued / cost.seconds, 1 - cores / threads)
+
+
+def _shared_cores(measures: Measures) -> float:
+    """The cores that the workers of all the ranks on this machine can use."""
+    return min(measures.setup.cores, measures.cores * measures.setup.local_ranks)
 
 
 # Each of the following writes part of the evidence, in whole sentences. It is empty if there is nothing to say.
@@ -157,7 +167,7 @@ def _supply_and_demand(measures: Measures) -> str:
             f"beside a step of {duration(measures.step_seconds)}."
         )
     threads = counted(measures.setup.threads, "thread")
-    workers = counted(measures.workers, "worker")
+    workers = counted(measures.processes, "worker")
     if not measures.workers:
         source = threads
     elif measures.setup.threads > 1:
@@ -171,6 +181,28 @@ def _supply_and_demand(measures: Measures) -> str:
     if period is not None:
         sentences += f" Training pauses every {period} steps."
     return sentences
+
+
+def _idle_workers(measures: Measures) -> str:
+    if not measures.idle_workers:
+        return ""
+    return f"{measures.idle_workers} of {measures.workers} workers had no share of {measures.setup.dataset}."
+
+
+def _chunk_reads(measures: Measures) -> str:
+    reads = measures.chunk_reads
+    if not reads.number:
+        return ""
+    return f"The dataset reads in chunks: {reads.number} samples began one, and took {duration(reads.seconds)} in all."
+
+
+def _affinity(measures: Measures) -> str:
+    if measures.cores_if_widened is None:
+        return ""
+    return (
+        f"The workers' CPU affinity confines them to {counted(len(measures.stats.tasks.worker_cores), 'core')}, "
+        f"where this job may use {number(measures.setup.allowed_cores)}."
+    )
 
 
 def _batch_times(measures: Measures) -> str:

@@ -3,6 +3,7 @@
 Saved states hold loose digests, so how those are made is a stored format.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ import xxhash
 from unstall._inspect import kinds
 
 _MAX_PARTS = 512  # of one sample; what lies beyond is left out
+_MAX_FIELDS = 16
 _MAX_ELEMENTS = 1 << 16  # of one array, taken at even strides
 _MAX_LISTED_NUMBERS = 256  # of one list, likewise
 
@@ -27,6 +29,18 @@ def digest_of(sample: Any) -> int | None:
         return _digest(sample, _bytes_of, _members_of)
     except Exception:
         return None
+
+
+def digests_of_fields(batch: Any) -> list[int | None]:
+    """Hashes each of a batch's first fields by itself. The columns of a narrow table count as fields."""
+    fields: Any = [batch]
+    if isinstance(batch, torch.Tensor) and batch.dim() == 2 and batch.shape[1] <= _MAX_FIELDS:
+        fields = batch.unbind(1)
+    elif isinstance(batch, Mapping):
+        fields = batch.values()
+    elif isinstance(batch, list | tuple):
+        fields = batch
+    return [digest_of(field) for field in itertools.islice(fields, _MAX_FIELDS)]
 
 
 def loose_digest_of(sample: Any) -> int:

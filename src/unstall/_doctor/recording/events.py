@@ -9,13 +9,11 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-
 from unstall._doctor.recording import probes
-from unstall._doctor.recording.audit import EpochAudit
+from unstall._doctor.recording.audit.data_audit import DataAudit
 from unstall._doctor.recording.frames import user_locations
 from unstall._doctor.recording.records import Decision, DecisionKind, Trace
 from unstall._doctor.recording.stats import Stats
@@ -45,18 +43,22 @@ class Events:
     # callbacks.
     observer: ClassVar[Callable[["Events", Any], None] | None] = None
 
-    def __init__(self) -> None:
+    def __init__(self, is_ours: bool = True) -> None:
+        """`is_ours` is False for one of torch's loaders."""
+        self.wants_indices = False  # whether to call `note_indices` for the next batch
         self.sampler_seconds = 0.0  # spent reading the real sampler; whoever reads it adds to this
         self.made_at: str | None = None  # the line that first iterated, unless an observer saw the loader made
 
         # Optional callbacks.
         self.on_call: Callable[[int], None] | None = None  # is given the kind of each call before it is recorded
         self.make_trace: Callable[[float], Any] | None = None  # for a batch just loaded in the main process
-        self.order_digest: Callable[[], Hashable | None] | None = None  # is asked at each epoch's first batch
 
-        self._audit = EpochAudit(Stats())
+        self._is_ours = is_ours
+        self._stats = Stats()
+        self._audit: DataAudit | None = None  # from the first ``iter()`` on, for as long as it is needed
+        self._is_resumed = False  # the coming epoch starts part-way
+        self._endless_epoch_length: int | None = None  # see `probes.endless_epoch_length`
         self._loader: Callable[[], Any] = _no_loader
-        self._follows_calls = False  # whether the audit or `on_call` needs each call as it happens
         self._workers = 0  # since they were last started
         self._last_cpu_time: float | None = None
 
@@ -69,31 +71,52 @@ class Events:
         """Records one ``iter(loader)``."""
         if self._loader() is not loader:
             self._attach(loader)
-        if self._follows_calls:
-            self._follow_call(STARTED)
+        if self.on_call is not None:
+            self.on_call(STARTED)
         self._pending_calls.append((STARTED, asked, returned, self.sampler_seconds))
         if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
+        if self._audit is not None:
+            self._audit_new_epoch(self._audit, loader)
 
-    def delivered(self, asked: float, returned: float) -> None:
+    def delivered(self, asked: float, returned: float, batch: Any = None) -> None:
         """Records one ``next()`` that gave a batch."""
-        if self._follows_calls:
-            self._follow_call(DELIVERED)
+        if self.on_call is not None:
+            self.on_call(DELIVERED)
         self._pending_calls.append((DELIVERED, asked, returned, self.sampler_seconds))
         if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
+        audit = self._audit
+        if audit is not None:
+            audit.epoch.batches += 1
+            if audit.wants_batches:
+                audit.add_batch(batch)
+            if audit.epoch.batches == self._endless_epoch_length:
+                self._begin_epoch_of_endless_loader(audit)
 
     def ended(self, asked: float, returned: float) -> None:
         """Records one ``next()`` that raised StopIteration."""
-        if self._follows_calls:
-            self._follow_call(ENDED)
+        if self.on_call is not None:
+            self.on_call(ENDED)
         self._pending_calls.append((ENDED, asked, returned, self.sampler_seconds))
         if len(self._pending_calls) > _MAX_PENDING:
             self.stats()
+        if self._audit is not None:
+            self._audit.end_epoch()
+
+    def note_indices(self, keys: Any) -> None:
+        """Takes the keys of the batch that is about to be delivered."""
+        if self._audit is not None:
+            self._audit.add_indices(keys)
+            self.wants_indices = self._audit.wants_indices
+
+    def note_changed_dataset(self) -> None:
+        """Notes that loading changes the dataset."""
+        self._stats.changes_dataset = True
 
     def resumed(self) -> None:
         """Notes that the epoch which is beginning starts part-way, from a loaded state, and so may be short."""
-        self._audit.resumed = True
+        self._is_resumed = True
 
     def worker_ready(self, worker: int) -> None:
         """Counts a worker that has started. It times its own start, since it may be on another machine."""
@@ -104,8 +127,11 @@ class Events:
 
         `trace` is what the worker's `Profiler` made of the task, or None for a batch that the main process loaded.
         """
-        if trace is None and self.make_trace is not None:
-            trace = self.make_trace(cost.total)
+        if trace is None:
+            if self.make_trace is not None:
+                trace = self.make_trace(cost.total)
+        elif self._audit is not None:
+            self._audit.add_trace(_new_tuple(Trace, trace))
         self._pending_tasks.append((cost, trace, time.perf_counter()))
         if len(self._pending_tasks) > _MAX_PENDING:
             self.stats()
@@ -121,12 +147,12 @@ class Events:
 
     def write_to(self, stats: Stats) -> None:
         """Sums into `stats` from here on. An observer calls this when it is told of the loader."""
-        self._audit.stats = stats
+        self._stats = stats
 
     def stats(self) -> Stats:
         """Sums the pending events, and returns the stats. Later events go on changing them."""
         with self._summing_lock:
-            stats = self._audit.stats
+            stats = self._stats
             self._sum_tasks(stats)  # before the calls, whose sums need the workers' starts
             for decision in _drain(self._pending_decisions):
                 stats.add_decision(decision)
@@ -154,6 +180,8 @@ class Events:
                 trace = trace._replace(seconds=cost.total)
             ended = min(reported_at, trace.ended - clock_offset)
             stats.tasks.add(trace, cost.samples, cost.cpu, cost.collating, ended)
+            if trace.notes is not None and trace.notes.has_changed_dataset:
+                stats.changes_dataset = True
             if trace.notes is not None and trace.notes.images is not None:
                 stats.add_images(trace.notes.images)
             if trace.notes is not None and trace.notes.worker_start is not None:
@@ -173,43 +201,33 @@ class Events:
         """Learns what to check in this loader's epochs. If it is the first, the observer is told of it."""
         is_first = self._loader is _no_loader
         self._loader = weakref.ref(loader)
-
-        audit = self._audit
-        audit.certain_length = probes.certain_length(loader)
-        if audit.certain_length is None:
-            audit.claimed_length = probes.claimed_length(loader)
-        else:
-            audit.claimed_length = None
-        audit.leeway = probes.leeway_of(loader)
-        if self.order_digest is None:
-            sampler = probes.reshuffler_of(loader)
-            if sampler is not None:
-                self.order_digest = lambda: probes.order_of(sampler)
-
         if is_first:
             self._last_cpu_time = time.process_time()
             self.made_at = next(iter(user_locations()), None)
             if Events.observer is not None:
                 Events.observer(self, loader)
 
-        may_be_short = not audit.certain_length  # or is sure to be empty
-        self._follows_calls = may_be_short or self.order_digest is not None or self.on_call is not None
+        self._audit = DataAudit(loader, self._stats, self._is_ours)
+        self._endless_epoch_length = probes.endless_epoch_length(loader)
+        self._stats.steps.endless_epoch_length = self._endless_epoch_length
 
-    def _follow_call(self, kind: int) -> None:
-        audit = self._audit
-        if self.on_call is not None:
-            self.on_call(kind)
-        if kind == STARTED:
-            audit.start_epoch()
-        elif kind == ENDED:
-            audit.end_epoch()
-        else:
-            audit.batches += 1
-            # Without gradients it is an evaluation, whose order does not matter.
-            if audit.batches == 1 and torch.is_grad_enabled() and self.order_digest is not None:
-                order = self.order_digest()
-                if order is not None:
-                    audit.note_order(order)
+    def _audit_new_epoch(self, audit: DataAudit, loader: Any) -> None:
+        is_resumed = self._is_resumed
+        self._is_resumed = False
+        self.wants_indices = False
+        if not audit.is_needed:
+            self._audit = None
+            return
+        audit.start_epoch(loader, is_resumed)
+        self.wants_indices = audit.wants_indices
+
+    def _begin_epoch_of_endless_loader(self, audit: DataAudit) -> None:
+        """Such a loader calls ``iter()`` only once, so its epoch is over once it has given enough batches."""
+        audit.epoch.has_ended = True
+        audit.close_epoch()
+        loader = self._loader()
+        if loader is not None:
+            self._audit_new_epoch(audit, loader)
 
 
 def _drain(pending: list[Any]) -> list[Any]:

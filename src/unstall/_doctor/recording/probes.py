@@ -6,16 +6,38 @@ A loader here is torch's ``DataLoader``, unstall's, or the wrapper that ``unstal
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch.utils import data
 
-from unstall._doctor.recording.audit import Leeway
 from unstall._rng.generators import global_generators, restored_if_moved
 from unstall._sampling import adapters, samplers
 from unstall._system.topology import current_topology
 from unstall._util.lengths import length_of
+
+SERVED_LOADER = (
+    "_unstall_served"  # under install(), a delegate's weak reference to the loader of torch's that it serves
+)
+
+
+class Leeway(NamedTuple):
+    """The ways in which a sound epoch can have fewer batches than ``len()`` says."""
+
+    dropped: int = 0  # short batches, of which each worker may drop its own
+    ranks: int = 1  # that may split a stream whose length is that of the whole
+
+    def is_short(self, batches: int, length: int) -> bool:
+        """Whether an epoch of so many `batches` falls short of `length` by more than these ways explain."""
+        is_one_ranks_share = self.ranks > 1 and abs(batches - length / self.ranks) <= self.dropped + 1
+        return batches + self.dropped < length and not is_one_ranks_share
+
+
+def front_of(loader: Any) -> Any:
+    """Return the loader that the user sees, which under ``install()`` is not the one that runs."""
+    served = vars(loader).get(SERVED_LOADER)
+    front = None if served is None else served()
+    return loader if front is None else front
 
 
 def is_stream(loader: Any) -> bool:
@@ -30,8 +52,32 @@ def is_split(loader: Any) -> bool:
     """
     if is_stream(loader) or not isinstance(loader, data.DataLoader):
         return True
-    layers = samplers.layers(index_sampler_of(loader))
-    return any(hasattr(layer, "num_replicas") or hasattr(layer, "num_processes") for layer in layers)
+    return replicas_of(index_sampler_of(loader)) is not None
+
+
+def replicas_of(sampler: Any) -> int | None:
+    """Return the number of ranks between which a sampler says that it splits the data, if it does."""
+    for layer in samplers.layers(sampler):
+        for name in ("num_replicas", "num_processes", "world_size"):
+            if type(getattr(layer, name, None)) is int:
+                return int(getattr(layer, name))
+    return None
+
+
+def sampler_name(layers: list[Any]) -> str:
+    """Return the name of the outermost layer of a sampler that is not torch's, or else of the innermost."""
+    for layer in layers:
+        if not type(layer).__module__.startswith("torch."):
+            return name_of(layer)
+    return name_of(layers[-1])
+
+
+def name_of(value: Any) -> str:
+    """Return a function's or a generator's own name, or else its class's. No ``__getattr__`` of the user's runs."""
+    class_name = type(value).__name__
+    if class_name in ("function", "method", "generator"):
+        return str(value.__name__)
+    return str(class_name)
 
 
 def source_of(prefetcher: Any) -> Any:
@@ -102,18 +148,15 @@ def leeway_of(loader: Any) -> Leeway:
     return Leeway(dropped_batches, current_topology().world_size)
 
 
-def reshuffler_of(loader: Any) -> Any | None:
-    """Return the layer of the sampler that gives a new order only if the user calls ``set_epoch``, if there is one."""
-    if not isinstance(loader, data.DataLoader):
-        return None
-    if getattr(loader, "steps_per_epoch", None) is not None:  # the loader then calls it itself
-        return None
-    for layer in samplers.layers(index_sampler_of(loader)):
-        if hasattr(layer, "set_epoch") and getattr(layer, "shuffle", True) is not False:
-            return layer
-    return None
+def endless_epoch_length(loader: Any) -> int | None:
+    """Return the length of an epoch, for a loader that takes all its epochs from one endless iterator.
 
-
-def order_of(sampler: Any) -> Hashable | None:
-    """Return a value that is equal for two epochs with the same order, or None if that cannot be told in advance."""
-    return adapters.order_key_of(sampler)
+    timm and Ultralytics have such loaders. Their sampler has no length, and their class has a ``__len__`` of its own.
+    """
+    front = front_of(loader)
+    if not isinstance(front, data.DataLoader) or hasattr(index_sampler_of(front), "__len__") or is_stream(front):
+        return None
+    owners = [next(base for base in type(front).__mro__ if name in vars(base)) for name in ("__len__", "__iter__")]
+    if any(owner is data.DataLoader or owner.__module__ == "unstall" for owner in owners):
+        return None
+    return _ask_length(functools.partial(len, front)) or None

@@ -23,6 +23,26 @@ DecisionKind = Literal[
     "not-fused",
     "image-cache",
 ]
+FaultKind = Literal[
+    "duplicate-stream",
+    "duplicate-ranks",
+    "sharded-twice",
+    "short-epoch",
+    "uneven-ranks",
+    "repeated-draws",
+    "same-shuffle",
+    "dropped-samples",
+    "wrong-length",
+]  # in the order of the report
+
+
+class DataFault(NamedTuple):
+    """One way in which training sees other data than was meant."""
+
+    kind: FaultKind
+    evidence: str
+    advice: str
+    is_certain: bool = True  # otherwise it is only a finding of the report, and no warning
 
 
 class Decision(NamedTuple):
@@ -45,6 +65,23 @@ class WorkerStart(NamedTuple):
 
     ready: float  # by ``time.time``, until `Events` converts it to the main process's ``perf_counter``
     imports: float  # the seconds that it took to import what a fork would have inherited
+    cores: frozenset[int] = frozenset()  # that its affinity allows. Empty where that is not known
+
+
+class UsedGenerator(NamedTuple):
+    """A random generator that a worker has drawn from in several batches."""
+
+    name: str
+    states: tuple[int, ...]  # digests. Two generators that share one give the same numbers
+    is_global: bool
+    is_for_samples: bool  # False if it may only be shuffling a stream
+
+
+class DrawNotes(NamedTuple):
+    """What a worker that is seeded as in torch has drawn from, in its first batches."""
+
+    generators: list[UsedGenerator]
+    fields: list[int]  # for a stream, a digest of each field that has differed between its first batches
 
 
 @dataclass
@@ -76,6 +113,8 @@ class Notes(NamedTuple):
     busy_threads: int | None
     worker_start: WorkerStart | None
     images: ImageNotes | None = None
+    draws: DrawNotes | None = None
+    has_changed_dataset: bool = False  # loading has. Only torch's own workers say so here
 
 
 class StreamBatch(NamedTuple):
@@ -84,6 +123,7 @@ class StreamBatch(NamedTuple):
     samples: int
     collating: float  # seconds in ``collate_fn``
     digests: list[int | None]  # of its samples, if they are among the worker's first
+    dropped: int | None = None  # set if the stream has ended instead: the samples that ``drop_last`` left out
 
 
 class Trace(NamedTuple):
@@ -133,6 +173,7 @@ class Setup:
     local_ranks: int = 1  # the ranks on this machine
     cores: float = 1.0  # that those ranks may use between them
     workers: int = 0
+    allowed_cores: float = 0.0  # that they could use if no affinity narrowed it. 0 if that is not known
     remote: bool = False  # the workers are on other machines, whose cores are not known
     threads: int = 1  # that each worker loads samples on
     batch_size: int | None = None
@@ -141,6 +182,10 @@ class Setup:
     image_cache_bytes: int = 0
     iterable: bool = False
     by_sample: bool = True  # samples are loaded one by one, by index
+    shards: int | None = None  # of a stream on this rank, where that is known
+    shuffled: bool = True
+    suits_threads: bool = True  # nothing in the dataset is known to stand in their way
+    installed: bool = False  # it is one of torch's loaders, which ``install()`` serves
     cached: bool = False  # the dataset is under ``unstall.cache``
     torch_mode: bool = False  # unstall's loader has ``mode="torch"``
     persistent: bool | None = False  # ``persistent_workers``; None leaves the choice to unstall's loader

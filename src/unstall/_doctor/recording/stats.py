@@ -1,31 +1,24 @@
 """All that is recorded of one loader, in bounded memory."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from unstall._doctor.recording.records import Decision, Decoding, ImageNotes
+from unstall._doctor.recording.records import DataFault, Decision, Decoding, DrawNotes, FaultKind, ImageNotes
 from unstall._doctor.recording.steps import StepStats
 from unstall._doctor.recording.tasks import TaskStats
 
 _TIMELINE_LENGTH = 4096  # the latest calls, and the latest tasks, that are kept one by one
 _MAX_DISTINCT_DECISIONS = 256
-_MAX_SHORT_EPOCHS = 8
 
 
-class WrongLengthEpoch(NamedTuple):
-    """An epoch that ended by itself, and was empty or not as long as ``len(loader)``."""
+class EarlierEpoch(NamedTuple):
+    """What is kept of an epoch, in order to see whether the next repeats it."""
 
-    number: int  # counted from 1, by calls of ``iter()``
-    batches: int
-    length: int | None  # what ``len(loader)`` said, if it was asked and could say
-
-
-class EpochOrder(NamedTuple):
-    """The order of an epoch's samples. It is kept in order to see whether the next epoch repeats it."""
-
-    digest: Hashable
-    left_after: int | None  # the batches that the epoch had given, if it was left early
+    order: Hashable | None
+    draws: dict[int, DrawNotes]  # by worker
+    left_after: int | None  # the batches that it had given, if it was left early
+    builds_graph: bool  # see `AuditedEpoch`
 
 
 class Stats:
@@ -42,14 +35,19 @@ class Stats:
         self.decoding = Decoding()
         self.main_cpu = 0.0  # the seconds that this process has computed for, between the first call and the last
         self.loaders = 1  # more, if the script makes its loader anew for each epoch
+        self.changes_dataset = False  # loading does
 
-        # What `EpochAudit` has found.
+        # What `DataAudit` has found. It is here so that it goes on through a loader that is made anew for each epoch.
+        self.faults: dict[FaultKind, DataFault] = {}
         self.iter_calls = 0
-        self.short_epoch_count = 0
-        self.short_epochs: deque[WrongLengthEpoch] = deque(maxlen=_MAX_SHORT_EPOCHS)  # the latest
-        self.overlong_epoch: WrongLengthEpoch | None = None  # the latest
+        self.short_epochs = 0
+        self.earlier_epoch: EarlierEpoch | None = None
+        self.compared_orders = 0
         self.repeated_orders = 0
-        self.last_order: EpochOrder | None = None
+        self.epochs_with_repeated_draws: set[int] = set()
+
+    def warned_of(self, kind: FaultKind) -> bool:
+        return kind in self.faults and self.faults[kind].is_certain
 
     def add_decision(self, decision: Decision) -> None:
         """Counts a decision. Once there are too many different ones, new ones are dropped."""

@@ -40,6 +40,9 @@ class StepStats:
         self.worker_starts: deque[WorkerStart] = deque(maxlen=timeline_length)
         self.began: float | None = None  # when the first call was made
 
+        # For a loader that calls ``iter()`` only once: after so many batches, its next epoch begins.
+        self.endless_epoch_length: int | None = None
+
         self.batches = 0
         self.epochs = 0  # that gave a batch
         self.ends = 0  # epochs that ran until StopIteration
@@ -62,6 +65,7 @@ class StepStats:
         self.epoch_gap_seconds = 0.0
 
         self._last_call: Call = (ENDED, 0.0, 0.0, 0.0)
+        self._batches_in_epoch = 0  # of an endless loader
         self._last_iter_at = 0.0
         self._iter_seconds = 0.0  # in the calls of ``iter()`` that no batch has followed yet
 
@@ -88,6 +92,8 @@ class StepStats:
         """Adds the calls that follow those added so far."""
         if not calls:
             return
+        if self.endless_epoch_length is not None:
+            calls = self._with_epoch_starts(calls, self.endless_epoch_length)
         if self.began is None:
             _, first_asked, _, _ = calls[0]
             self.began = first_asked
@@ -132,6 +138,19 @@ class StepStats:
             previous_returned = returned
             previous_sampler_total = sampler_total
         self._last_call = calls[-1]
+
+    def _with_epoch_starts(self, calls: list[Call], length: int) -> list[Call]:
+        """Puts a call of ``iter()`` that takes no time before each later epoch of an endless loader."""
+        result: list[Call] = []
+        for call in calls:
+            kind, asked, _, _ = call
+            if kind == DELIVERED and self._batches_in_epoch == length:
+                _, _, _, sampler_total = result[-1] if result else self._last_call
+                result.append((STARTED, asked, asked, sampler_total))
+                self._batches_in_epoch = 0
+            self._batches_in_epoch = self._batches_in_epoch + 1 if kind == DELIVERED else 0
+            result.append(call)
+        return result
 
     def _add_first_batch(self, asked: float, returned: float, wait: float) -> None:
         """Splits the time in ``iter()`` and in an epoch's first ``next()`` by cause."""

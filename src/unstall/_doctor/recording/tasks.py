@@ -9,7 +9,6 @@ from unstall._doctor.recording.records import LONG_SECONDS, CodeLocation, Notes,
 _MAX_LOCATIONS = 512
 _MAX_SLOWEST_SAMPLES = 16
 _MAX_MEMORY_READINGS = 128  # for each worker
-_MAX_DIGESTS = 256  # for each worker
 
 
 class TaskSpan(NamedTuple):
@@ -42,6 +41,7 @@ class TaskStats:
         self.long_tasks = DurationHistogram()  # the warm ones, less their waits for a core
         self.workers = 0
         self.busy_threads = 1  # the most in any worker
+        self.worker_cores: frozenset[int] = frozenset()  # that the affinity of any worker allows
 
         # What the stack samplers saw.
         self.long_samples = DurationHistogram()
@@ -51,30 +51,30 @@ class TaskStats:
         # By worker.
         self.memory: dict[int, list[MemoryReading]] = {}
         self.peak_memory: dict[int, int] = {}
-        self.digests: dict[int, list[int | None]] = {}  # of the first samples of its stream
+        self.stream_batches: Counter[int] = Counter()  # a worker whose stream has ended without any has 0
 
     def add(self, trace: Trace, samples: int, cpu: float, collating: float, ended: float) -> None:
         """Adds one task. `ended` is by the main process's clock."""
         worker = trace.worker
         seconds = trace.seconds
         if trace.stream is not None:  # only the profiler saw what went into the batch
-            samples, collating, digests = trace.stream
-            if digests:
-                self._add_digests(worker, digests, trace.warm)
+            samples, collating, _, dropped = trace.stream
+            self.stream_batches[worker] += dropped is None
+            if dropped is not None:  # finding the end is no batch
+                self._add_notes(worker, trace.notes, ended)
+                return
         totals = self.warm if trace.warm else self.cold
         totals.add(samples, seconds, cpu, collating, trace.queued)
         self.latest.append(TaskSpan(worker, ended - seconds, seconds, samples))
         if seconds - trace.queued > LONG_SECONDS and trace.warm:
             self.long_tasks.add(seconds - trace.queued)
-        if trace.notes is not None:
-            self._add_notes(worker, trace.notes, ended)
+        self._add_notes(worker, trace.notes, ended)
 
-    def _add_digests(self, worker: int, digests: list[int | None], warm: bool) -> None:
-        if warm:  # a cold task begins the stream anew
-            digests = self.digests.get(worker, []) + digests
-        self.digests[worker] = digests[:_MAX_DIGESTS]
-
-    def _add_notes(self, worker: int, notes: Notes, when: float) -> None:
+    def _add_notes(self, worker: int, notes: Notes | None, when: float) -> None:
+        if notes is None:
+            return
+        if notes.worker_start is not None:
+            self.worker_cores |= notes.worker_start.cores
         for location, count in notes.locations:
             self.locations[location] += count
         if len(self.locations) > _MAX_LOCATIONS:

@@ -6,8 +6,9 @@ The functions that load by index, and `collate`, raise the user's exception wrap
 from collections.abc import Callable
 from typing import Any
 
-from unstall._errors import UserCodeError, name_index, name_indices
+from unstall._errors import UserCodeError, name_indices
 from unstall._inspect.batching import takes_batches
+from unstall._inspect.sample_origin import frames_of, name_sample, name_samples
 from unstall._transport.status import POSITION
 from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching.mismatch import explain_collation_error
@@ -28,7 +29,7 @@ def load_sample(dataset: Any, key: Any) -> Any:
     try:
         return dataset[key]
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_index(key)}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
 
 
 @calls_user_code("loading", key_variable="key")
@@ -40,7 +41,7 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
         for key in keys:
             samples.append(dataset[key])
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_index(key)}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
     return samples
 
 
@@ -56,7 +57,7 @@ def load_samples_with_status(dataset: Any, keys: Any, thread_status: Any) -> lis
         for thread_status[POSITION], key in enumerate(keys):  # the loop itself stores the position, which is quickest
             samples.append(dataset[key])
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_index(key)}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
     return samples
 
 
@@ -66,16 +67,16 @@ def load_at_once(dataset: Any, keys: Any) -> Any:
     try:
         return dataset.__getitems__(keys)
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_indices(keys)}") from None
+        raise UserCodeError(error, f"loading {name_samples(dataset, keys)}") from None
 
 
 @calls_user_code("collating")
-def collate(collate_fn: Callable[[Any], Any], samples: Any, keys: Any) -> Any:
-    """Call ``collate_fn``. `keys` serves only to name the samples if it fails."""
+def collate(collate_fn: Callable[[Any], Any], samples: Any, keys: Any, dataset: Any) -> Any:
+    """Call ``collate_fn``. `keys` and `dataset` serve only to name the samples if it fails."""
     try:
         return collate_fn(samples)
     except Exception as error:
-        explained = explain_collation_error(error, samples, lambda: [f"dataset index {key!r}" for key in keys])
+        explained = explain_collation_error(error, samples, lambda position: name_sample(dataset, keys[position]))
         raise UserCodeError(explained, f"collating {name_indices(keys)}") from None
 
 

@@ -1,10 +1,10 @@
-"""Finds the field in which the samples of a batch differ so that ``default_collate`` cannot join them."""
+"""Finds the field of a batch's samples that ``default_collate`` cannot join."""
 
 import contextlib
 import numbers
 import traceback
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,55 +15,78 @@ from unstall._errors import is_fatal
 
 _MAX_NAMED_SAMPLES = 8
 
+NameSample = Callable[[int], str]  # is given a sample's position in the batch
 
-def explain_collation_error(error: Exception, samples: Any, name_samples: Callable[[], list[str]]) -> Exception:
+
+def explain_collation_error(error: Exception, samples: Any, name_sample: NameSample) -> Exception:
     """For an error of the default collation, return one that says which field of which samples is at fault.
 
-    Any other error is returned as it is, and so is one for which no such field is found. `name_samples` gives what to
-    call each sample.
+    Any other error is returned as it is, and so is one for which no such field is found.
     """
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
     is_from_default = default_collate.__module__ in modules or "stack expects each tensor" in str(error)
-    mismatch = None
+    explained = None
     with contextlib.suppress(Exception):  # the samples need not be a list
         if is_from_default and not is_fatal(error):
-            mismatch = _find_mismatch(samples, name_samples(), "sample")
-    if mismatch is None:
+            explained = _explain_mismatch(error, samples, name_sample) or _explain_type(error, samples, name_sample)
+    if explained is None:
         return error
-    advice = "Make them alike in the dataset, or pass a collate_fn that pads them or keeps them in a list."
-    explained = RuntimeError(f"The samples of a batch do not match: {mismatch}. {advice} The error was: {error}")
     explained.__cause__ = error
     return explained
 
 
-def _find_mismatch(values: Sequence[Any], names: Sequence[str], path: str) -> str | None:
-    """Describe the first difference in form between `values`, which are what each sample holds at `path`."""
-    forms = [_form_of(value) for value in values]
-    if len(set(forms)) > 1:
-        return _describe_mismatch(forms, names, path)
+def _explain_mismatch(error: Exception, samples: Any, name_sample: NameSample) -> Exception | None:
+    for path, values in _fields(samples, "sample"):
+        forms = [_form_of(value) for value in values]
+        if len(set(forms)) > 1:
+            return RuntimeError(
+                f"The samples of a batch do not match: {_describe_mismatch(forms, name_sample, path)}. Make them alike "
+                f"in the dataset, or pass a collate_fn that pads them or keeps them in a list. The error was: {error}"
+            )
+    return None
+
+
+def _explain_type(error: Exception, samples: Any, name_sample: NameSample) -> Exception | None:
+    """Find a field that is alike in all samples, and of a type that cannot be collated."""
+    if type(error) is not TypeError:
+        return None
+    for path, values in _fields(samples, "sample"):
+        first = values[0]
+        if isinstance(first, Mapping | torch.Tensor) or _is_sequence(first):
+            continue
+        try:
+            default_collate([first])
+        except TypeError:
+            form = f"an array of {first.dtype}" if isinstance(first, np.ndarray) else _form_of(first)
+            return TypeError(
+                f"{path} cannot be collated: it is {form}, as at {name_sample(0)}. Make it a tensor or a number in "
+                f"the dataset, or pass a collate_fn that keeps it in a list. The error was: {error}"
+            )
+    return None
+
+
+def _fields(values: Sequence[Any], path: str) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Yield `path` with `values`, which are what each sample holds there, and then the same for each field within."""
+    yield path, values
     first = values[0]
+    fields: Any = ()
     if isinstance(first, Mapping):
-        fields: Any = list(first)
+        fields = list(first)
     elif _is_sequence(first):
         fields = range(len(first))
-    else:
-        return None
     for field in fields:
         step = f"[{field!r}]"
         if hasattr(first, "_fields"):  # a named tuple
             step = f".{first._fields[field]}"
-        mismatch = _find_mismatch([value[field] for value in values], names, path + step)
-        if mismatch:
-            return mismatch
-    return None
+        yield from _fields([value[field] for value in values], path + step)
 
 
-def _describe_mismatch(forms: list[str], names: Sequence[str], path: str) -> str:
+def _describe_mismatch(forms: list[str], name_sample: NameSample, path: str) -> str:
     """Name one sample that has the commonest form, and then those that have another."""
     [(usual_form, _)] = Counter(forms).most_common(1)
-    usual_name = names[forms.index(usual_form)]
-    unusual = [f"{form} at {name}" for form, name in zip(forms, names, strict=True) if form != usual_form]
-    text = f"{path} is {usual_form} at {usual_name}, but {', '.join(unusual[:_MAX_NAMED_SAMPLES])}"
+    unusual = [position for position, form in enumerate(forms) if form != usual_form]
+    named = [f"{forms[position]} at {name_sample(position)}" for position in unusual[:_MAX_NAMED_SAMPLES]]
+    text = f"{path} is {usual_form} at {name_sample(forms.index(usual_form))}, but {', '.join(named)}"
     if len(unusual) > _MAX_NAMED_SAMPLES:
         text += f", and {len(unusual) - _MAX_NAMED_SAMPLES} more"
     return text

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
+from unstall._inspect.sample_origin import DatasetStandIn
 from unstall._transport.pickling import is_plain
 from unstall._worker.collation.stacking import without_wrapper
 from unstall._worker.fused import vision
@@ -52,12 +53,12 @@ def transforms_that_end_samples(dataset: Any) -> list[Any]:
     return [transform] if vision.name_of_transform(transform) in ("v1.Compose", "v2.Compose") else []
 
 
-class RowFiller:
+class RowFiller(DatasetStandIn):
     """Stands for the dataset in one task, and returns each sample with its image in its row, if it can have one."""
 
     def __init__(self, dataset: Any, transform_ids: frozenset[int], row_at: RowAt) -> None:
         self.position = 0  # of the next sample, in the task's batch or part
-        self._dataset = dataset
+        self.dataset = dataset
         self._transform_ids = transform_ids
         self._row_at = row_at
 
@@ -67,7 +68,7 @@ class RowFiller:
         OFFER.transform_ids = self._transform_ids
         OFFER.take_row = functools.partial(self._row_at, position)
         try:
-            image, label = self._dataset[key]
+            image, label = self.dataset[key]
         finally:
             OFFER.take_row = None
         return self._in_row(image, position), label

@@ -24,6 +24,7 @@ class StreamBatches:
     def __init__(self, iterator: Iterator[Any], batch_size: int | None, drop_last: bool) -> None:
         self.iterator = iterator
         self.exhausted = False  # the iterator has ended. One that rewinds by itself must not be asked again
+        self.dropped = 0  # the items that `drop_last` has left out
         self._batch_size = batch_size
         self._drop_last = drop_last
         self._to_open_again: Any = None
@@ -48,6 +49,7 @@ class StreamBatches:
         if len(items) < size:
             self.exhausted = True
             if not items or self._drop_last:
+                self.dropped = len(items)
                 raise StopIteration
         return items
 
@@ -56,12 +58,8 @@ class StreamBatches:
         try:
             return collate_fn(items if self._batch_size else items[0])
         except Exception as error:
-            explained = explain_collation_error(error, items, lambda: _name_items(len(items)))
+            explained = explain_collation_error(error, items, "item {} of the batch".format)
             if explained is error and not isinstance(error, StopIteration):
                 raise
             # `UserCodeError` turns a StopIteration, which would pass for the end of the stream, into a RuntimeError.
             raise UserCodeError(explained, "collating").error from error
-
-
-def _name_items(count: int) -> list[str]:
-    return [f"item {position} of the batch" for position in range(count)]

@@ -2,25 +2,24 @@
 
 import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
-from typing import Any
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
 
 from unstall._config.settings import StreamOptions
 from unstall._errors import UserCodeError
 from unstall._system.topology import Topology
 from unstall._transport.messages import SourceDigest
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
-class _Current(threading.local):
-    context: "ReadingContext | None" = None
-
-
-_current = _Current()
+_reading_code: list[CodeType] = []
 
 
 class ReadingContext:
-    """Belongs to one `StreamPass`, which enters it around each call of the dataset."""
+    """Belongs to one `StreamPass`, whose methods that call the dataset are marked with `gives_context`."""
 
     def __init__(self, options: StreamOptions, topology: Topology, pass_number: int) -> None:
         self.max_skipped = options.max_skipped
@@ -33,14 +32,6 @@ class ReadingContext:
         # The owner of the pass takes these after each batch:
         self.bad: list[tuple[Any, UserCodeError]] = []  # the position and the error of each item that was skipped
         self.source_digests: list[SourceDigest] = []
-        self._outer: ReadingContext | None = None
-
-    def __enter__(self) -> None:
-        self._outer = _current.context
-        _current.context = self
-
-    def __exit__(self, *exception: object) -> None:
-        _current.context = self._outer
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
@@ -53,6 +44,19 @@ class ReadingContext:
             self.bad = bad
 
 
+def gives_context(method: _Method) -> _Method:
+    """A decorator. While the method runs, `current_context` returns its object's `context`."""
+    _reading_code.append(method.__code__)
+    return method
+
+
 def current_context() -> ReadingContext | None:
-    """Return the context of the loader that is reading on this thread, or None if it is not one of unstall's."""
-    return _current.context
+    """Return the context of the loader that is reading on this thread, or None if it is not one of unstall's.
+
+    It reads the stack, since Ctrl-C could leave a variable set.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if any(frame.f_code is code for code in _reading_code):
+            context: ReadingContext = frame.f_locals["self"].context
+            return context
+    return None

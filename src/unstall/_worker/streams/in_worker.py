@@ -38,9 +38,13 @@ class StreamReader:
         self._copy.snapshots.is_saved = task.is_saved
         if task.pass_number != self._pass_number:
             self._begin_pass(task)
-        if self._pass is None:  # beginning this pass raised an error
-            raise StopIteration
-        return self._pass.next_batch(self._collate_fn)
+        try:
+            if self._pass is None:  # beginning this pass raised an error
+                raise StopIteration
+            return self._pass.next_batch(self._collate_fn)
+        except StopIteration:
+            self._profiler.end_stream(0 if self._pass is None else self._pass.dropped)
+            raise
 
     def take_bad_items(self) -> list[tuple[Any, UserCodeError]]:
         if self._pass is None:

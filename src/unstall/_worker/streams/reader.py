@@ -10,7 +10,7 @@ from unstall._rng.generators import global_generators, restored_if_moved
 from unstall._sampling import samplers
 from unstall._transport.worker_state import StreamSnapshot, WorkerState
 from unstall._worker.streams.batches import StreamBatches, open_stream
-from unstall._worker.streams.context import ReadingContext
+from unstall._worker.streams.context import ReadingContext, gives_context
 from unstall._worker.streams.copy import StreamCopy
 from unstall._worker.streams.recorder import StreamRecorder, state_after_pass, state_before_pass
 from unstall._worker.streams.replay import Replay, restore_between_passes
@@ -41,8 +41,7 @@ class StreamPass:
         self._resumed = resumed
         self._state_without_recorder = resumed or WorkerState(stage="spent")
         if resumed is None:
-            with context:
-                self._begin()
+            self._begin()
 
     @property
     def state(self) -> WorkerState:
@@ -51,16 +50,21 @@ class StreamPass:
             return self._state_without_recorder
         return self._recorder.state
 
+    @property
+    def dropped(self) -> int:
+        """The items that ``drop_last`` has left out at the end of the pass."""
+        return 0 if self._batches is None else self._batches.dropped
+
+    @gives_context
     def next_batch(self, collate_fn: Callable[[Any], Any]) -> Any:
         """Return the next batch, or raise the user's exception, or StopIteration at the end of the pass."""
-        with self.context:
-            resumed = self._resumed
-            if resumed is None:
-                return self._read(collate_fn)
-            self._resumed = None  # if the state fails to load, nothing is left of the pass
-            with huggingface.resuming(self._copy.dataset):
-                self._resume(resumed)
-                return self._read(collate_fn)
+        resumed = self._resumed
+        if resumed is None:
+            return self._read(collate_fn)
+        self._resumed = None  # if the state fails to load, nothing is left of the pass
+        with huggingface.resuming(self._copy.dataset):
+            self._resume(resumed)
+            return self._read(collate_fn)
 
     def _read(self, collate_fn: Callable[[Any], Any]) -> Any:
         batches = self._batches
@@ -87,6 +91,7 @@ class StreamPass:
             self.collating_seconds = perf_counter() - start
             recorder.on_batch(check_maker)
 
+    @gives_context
     def _begin(self) -> None:
         copy = self._copy
         state = state_before_pass(copy)

@@ -114,7 +114,7 @@ class BatchMaker:
             if is_default and not self._from_parts and type(samples) is list:
                 with contextlib.suppress(Exception):  # the default collation will say what is wrong
                     return worker.field_writer.write(samples, self._region)
-            return fetch.collate(worker.collate_fn, samples, keys)
+            return fetch.collate(worker.collate_fn, samples, keys, worker.dataset)
         finally:
             self._context.collating_seconds += perf_counter() - start
             worker.stacker.write_to(None)

@@ -23,7 +23,7 @@ from unstall.integrations._hooks.rank_states import RankStates
 
 _Class = TypeVar("_Class", bound=type[Any])
 
-_FIT_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+FIT_LOOP_MODULES = ("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
 # Where a CombinedLoader keeps its `_TrainingLoaders`. In a global table, a dataset that refers to its trainer would
 # never be freed.
 _LOADERS_ATTRIBUTE = "_unstall_loaders"
@@ -52,7 +52,7 @@ class _AssignmentRecord:
 
 def survives_lightning(loader_class: _Class) -> _Class:
     """A class decorator. It makes Lightning keep all options of such a loader, and resume it at the right batch."""
-    for module_name in _FIT_LOOP_MODULES:
+    for module_name in FIT_LOOP_MODULES:
         when_imported(module_name, functools.partial(_patch_fit_loop, module_name, loader_class))
     setattr(loader_class, "__pl_attrs_record", _AssignmentRecord(_parameters_unlike_torchs(loader_class)))
     return loader_class

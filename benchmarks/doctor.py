@@ -4,9 +4,11 @@ python benchmarks/doctor.py [CASE ...]
 
 Each case runs under `unstall doctor` twice: with torch's loader, and with the first advice of its first finding.
 The exit status is 1 if a finding is not the expected one, does not shrink, or predicts a rate that is off by over 25%.
+The cases named "library:..." are pipelines of the library tests, for which any finding may come first, or none.
 """
 
 import argparse
+import functools
 import json
 import re
 import statistics
@@ -29,6 +31,10 @@ from unstall._worker import worker_context
 
 from workloads import Waits
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
+import pipelines
+
+SCRIPT = Path(__file__).resolve()
 SECONDS = 4  # of training in each run
 TOLERANCE = 0.25
 RECORDING_ROUNDS, RECORDING_SECONDS, SAMPLE_SECONDS = 50, 0.5, 60e-6
@@ -74,7 +80,7 @@ def cached(options):
 
 
 class Case(NamedTuple):
-    kind: str
+    kind: str | None
     options: Callable
     step: float = 0.02
     # For advice that is no argument of the loader: words that it must have, and the change that they ask for.
@@ -83,6 +89,27 @@ class Case(NamedTuple):
 
 def loading(dataset, workers, **more):
     return {"dataset": dataset, "batch_size": 16, "num_workers": workers, **more}
+
+
+def from_library(build, size, workers):
+    pipelines.SIZE = size
+    pipeline = build(Path.cwd())
+    return {**pipeline.options, **loading(pipeline.dataset, workers), "batch_size": 32}
+
+
+def library_cases():
+    """Each pipeline has short epochs, a single worker, or none."""
+    builds = [
+        *(pipelines.timm_training, pipelines.albumentations_training, pipelines.monai_training, pipelines.pyg),
+        *(pipelines.hdf5_opened_in_workers, pipelines.datasets_table, pipelines.masking_collator),
+        *(pipelines.webdataset_stream, pipelines.datasets_stream),
+    ]
+    shapes = {"short": (96, 2, 0.02), "one": (1280, 1, 0.005), "none": (1280, 0, 0.02)}
+    return {
+        f"library:{build.__name__}:{shape}": Case(None, functools.partial(from_library, build, size, workers), step)
+        for build in builds
+        for shape, (size, workers, step) in shapes.items()
+    }
 
 
 def cases():
@@ -105,7 +132,7 @@ def cases():
             rewrite=("do it once in __init__", lambda options: {"sampler": list(range(20_000))}),
         ),
         "crowd": Case("oversubscribed", lambda: loading(Computes(20_000, 0.002 * cores), 6 * cores)),
-    }
+    } | library_cases()
 
 
 def train(name, advice):
@@ -113,6 +140,8 @@ def train(name, advice):
     case, change = cases()[name], re.split(r"\. (?=Expect)", advice)[0]
     options = case.options()
     options.update({option: int(value) for option, value in re.findall(r"(\w+)=(\d+)", change)})
+    if "persistent_workers=True" in change:
+        options["persistent_workers"] = True
     if case.rewrite is not None and case.rewrite[0] in change:
         options.update(case.rewrite[1](options))
     loader = (unstall.DataLoader if "unstall.DataLoader" in change else data.DataLoader)(**options)
@@ -127,8 +156,8 @@ def train(name, advice):
 def examine(name, advice=""):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        command = [sys.executable, "-m", "unstall", "doctor", "--json", path, __file__, "--train", name, advice]
-        done = subprocess.run(command, capture_output=True, text=True)
+        command = [sys.executable, "-m", "unstall", "doctor", "--json", path, SCRIPT, "--train", name, advice]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
         if done.returncode:
             sys.exit(done.stderr)
         (report,) = json.loads(path.read_text())["loaders"]
@@ -136,21 +165,35 @@ def examine(name, advice=""):
 
 
 def follow_advice(name):
-    kind, before = cases()[name].kind, examine(name)
-    if [finding["kind"] for finding in before["findings"][:1]] != [kind]:
-        print(f"{name:<13}expected {kind}, but found {[finding['kind'] for finding in before['findings']]}")
+    """Prints one row, and returns whether the advice held."""
+    case, before = cases()[name], examine(name)
+    findings = [finding for finding in before["findings"] if finding["seconds_lost"]]  # and none about the data
+    kinds = [finding["kind"] for finding in findings]
+    if case.kind is not None and kinds[:1] != [case.kind]:
+        print(f"{name:<42}expected {case.kind}, but found {kinds}", flush=True)
         return False
-    finding = before["findings"][0]
+    if not findings:
+        print(f"{name:<42}{'no finding':<16}{before['steps_per_second']:>8.1f}", flush=True)
+        return True
+    finding = findings[0]
+    predicted = finding["predicted_rate"]
+    row = f"{name:<42}{finding['kind']:<16}{before['steps_per_second']:>8.1f}"
+    row += f"{'none':>11}" if predicted is None else f"{predicted:>11.1f}"
+    change = re.search(r"\b(Use|Set|Wrap|Make|Move|Do|Write|Return)\b.*?(?=[.,:] |\.$)", finding["advice"])[0]
+    if case.rewrite is None and not re.search(r"unstall.DataLoader|\w=\w", change):  # it takes new code
+        print(f"{row}{'':<33}{change}", flush=True)
+        return predicted is None or "if " in finding["advice"].partition("Expect")[2].partition(", up")[0]
+
     after = examine(name, finding["advice"])
     lost = [
-        sum(one["seconds_lost"] for one in report["findings"] if one["kind"] == kind) / report["steps"]
+        sum(one["seconds_lost"] for one in report["findings"] if one["kind"] == finding["kind"]) / report["steps"]
         for report in (before, after)
     ]
-    predicted, measured = finding["predicted_rate"], after["steps_per_second"]
-    rates = f"{before['steps_per_second']:>8.1f}{predicted:>11.1f}{measured:>10.1f}{predicted / measured - 1:>+8.0%}"
+    measured = after["steps_per_second"]
+    error = "" if predicted is None else f"{predicted / measured - 1:+.0%}"
     fate = f"{lost[1] / lost[0]:.0%} is left" if lost[1] else "gone"
-    print(f"{name:<13}{kind:<16}{rates}  {fate:<13}{re.split(r'[.,:] ', finding['advice'])[0]}", flush=True)
-    return lost[1] < lost[0] and abs(predicted / measured - 1) <= TOLERANCE
+    print(f"{row}{measured:>10.1f}{error:>8}  {fate:<13}{change}", flush=True)
+    return lost[1] < lost[0] and (predicted is None or abs(predicted / measured - 1) <= TOLERANCE)
 
 
 class Counts(data.Dataset):
@@ -208,18 +251,18 @@ def recording_cost():
 def main():
     known = [*cases(), "recording"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(known))
+    parser.add_argument("names", nargs="*", metavar="CASE", help=f"or the start of one: {', '.join(known)}")
     parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)
     if options.train:
         return train(*options.train)
-    names = options.names or known
-    if unknown := set(names) - set(known):
+    names = [name for name in known if name.startswith(tuple(options.names or [""]))]
+    if unknown := [name for name in options.names if not any(one.startswith(name) for one in known)]:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     if advised := [name for name in names if name != "recording"]:
-        print(f"{'steps/s':<29}{'before':>8}{'predicted':>11}{'measured':>10}{'error':>8}  {'finding':<13}advice")
+        print(f"{'steps/s':<58}{'before':>8}{'predicted':>11}{'measured':>10}{'error':>8}  {'finding':<13}advice")
     held = list(map(follow_advice, advised))
     if "recording" in names:
         recording_cost()

@@ -293,7 +293,7 @@ def test_fabric_gives_torchs_batches_and_keeps_the_workers(kind):
 
 
 def test_a_sampler_that_lightning_shards_again_is_found():
-    from lightning.pytorch.overrides.distributed import DistributedSamplerWrapper
+    from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 
     class OwnSampler(list):
         num_replicas = 2

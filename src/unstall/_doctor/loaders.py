@@ -1,6 +1,7 @@
 """Reads a live loader's configuration into a `Setup`, and makes the report that ``loader.report()`` returns."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from torch.utils import data
@@ -72,6 +73,8 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         collate_fn = probes.name_of(loader.collate_fn)
 
+    contents = scan_contents([dataset])
+    packages = _packages_of(contents.objects.values())
     batches_per_epoch = probes.certain_length(loader)
     return Setup(
         kind="unstall" if is_ours else "torch",
@@ -86,7 +89,9 @@ def _data_loader_setup(loader: Any, is_ours: bool, common: dict[str, Any]) -> Se
         by_sample=not is_iterable and not _loads_whole_batches(loader),
         shards=_shards_of_this_rank(dataset) if is_iterable else None,
         shuffled=not is_iterable and not samplers.is_unshuffled(sampler_layers[0]),
-        suits_threads=not is_iterable and _suits_threads(dataset),
+        # Threads would cost a dataset that stores generators its seeds for each sample.
+        suits_threads=not contents.generators and packages.isdisjoint(_NOT_FOR_THREADS),
+        has_image_transforms="torchvision" in packages,
         installed=probes.SERVED_LOADER in vars(loader),
         cached=is_cached,
         torch_mode=is_ours and loader.mode == "torch",
@@ -104,11 +109,8 @@ def _shards_of_this_rank(dataset: Any) -> int | None:
     return None if shards is None else max(1, shards // ranks_that_share(dataset, current_topology().world_size))
 
 
-def _suits_threads(dataset: Any) -> bool:
-    """Threads would cost a dataset that stores generators its seeds for each sample."""
-    contents = scan_contents([dataset])
-    packages = {package_of(base.__module__) for value in contents.objects.values() for base in type(value).__mro__}
-    return not contents.generators and packages.isdisjoint(_NOT_FOR_THREADS)
+def _packages_of(objects: Iterable[Any]) -> set[str]:
+    return {package_of(base.__module__) for value in objects for base in type(value).__mro__}
 
 
 def _loads_whole_batches(loader: Any) -> bool:

@@ -28,6 +28,11 @@ _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind a
 _MIN_QUEUED_SHARE = 0.25  # of a batch's time: on any machine, a thread waits a little for its core
 _SATURATED_WAIT_SHARE = 0.1  # of a step: if training waits this long, whatever loads in the background never rests
 
+# A prediction is left out if it is so many times the present rate, and would need more than this share of the cores.
+_MUCH_BUSIER = 1.25
+_MAX_SURE_LOAD = 0.75
+_NEARLY_NO_WAIT = 0.8  # of the rate with no wait: faster loading can then add little
+
 # A wait is long if it is so many times the mean. Long waits have a period if enough of the distances between them
 # are equal.
 _LONG_WAIT_FACTOR = 1.3
@@ -151,6 +156,20 @@ class Measures:
         in_main_process = self.step_seconds + self.sampler_seconds_per_batch
         on_all_cores = (cpu + self.step_cpu) / self.cores
         return 1 / max(in_main_process, interval, on_all_cores, EPSILON)
+
+    def sure_rate_with(self, interval: float, cpu: float) -> float | None:
+        """Like `rate_with`, for unstall's workers. It is None where a batch may then cost something else than now."""
+        rate = self.rate_with(interval, cpu)
+        # Cores that are all busy slow each other down, by an amount that depends on the machine.
+        is_much_busier = rate > _MUCH_BUSIER * self.rate
+        if is_much_busier and (cpu + self.step_cpu) * rate > _MAX_SURE_LOAD * self.cores:
+            return None
+        will_be_fused = self.setup.has_image_transforms or self.stats.decoding.files > 0
+        is_fused_now = self.setup.kind == "unstall" and self.workers > 0
+        waits_for_loading = rate < _NEARLY_NO_WAIT * self.rate_with(interval=0.0, cpu=0.0)
+        if will_be_fused and not is_fused_now and waits_for_loading:
+            return None
+        return rate
 
     def latest_waits(self) -> list[float]:
         """The wait for each batch on the timeline, in order."""

@@ -118,7 +118,8 @@ def test_supply_is_set_beside_demand():
         (lambda: Run(**STREAM, shards=1).epoch(blocked=0.064), "only 1 shard", None),
         (lambda: Run(suits_threads=False).epoch(blocked=0.064), "unstall.DataLoader with num_workers=10.", 100),
         (lambda: Run(kind="unstall", installed=True).epoch(blocked=0.064), "install(threads_per_worker=8)", 100),
-        (lambda: Run(2, cores=4).epoch(cpu=0.064), "num_workers=4", 62.5),
+        (lambda: Run(2, cores=4).epoch(cpu=0.064), "num_workers=4", None),  # which fills the cores
+        (lambda: Run(32, cores=128, has_image_transforms=True).epoch(4000, cpu=1.0), "num_workers=64", None),
         (lambda: Run().epoch(500, cpu=0.024), "num_workers=4", 100),
         (lambda: Run(32, cores=128).epoch(4000, cpu=1.0), "num_workers=64", 64),
         (lambda: Run(32, **STREAM, shards=99).epoch(4000, blocked=1.0), "num_workers=64", 64),

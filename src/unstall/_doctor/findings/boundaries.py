@@ -75,9 +75,9 @@ def _list_parts(parts: dict[str, float], boundaries: int) -> str:
     return ", ".join(f"{duration(seconds / boundaries)} {name}" for name, seconds in parts.items())
 
 
-def _rate_without_boundaries(measures: Measures) -> float:
+def _rate_without_boundaries(measures: Measures) -> float | None:
     """The rate if the workers stayed, and loaded on into the next epoch."""
-    return measures.rate_with(measures.interval, measures.cost.cpu)
+    return measures.sure_rate_with(measures.interval, measures.cost.cpu)
 
 
 def _rate_without_restarts(measures: Measures) -> float:

@@ -55,7 +55,7 @@ def for_io_bound(measures: Measures) -> Advice:
     if workers <= measures.workers:
         return Advice("Move the data to faster storage, or keep it in memory with unstall.cache(dataset).")
     interval = cost.seconds / workers / setup.threads
-    return _advise_workers(measures, workers, rate=measures.rate_with(interval, cost.cpu))
+    return _advise_workers(measures, workers, rate=measures.sure_rate_with(interval, cost.cpu))
 
 
 def for_cpu_bound(measures: Measures) -> Advice:
@@ -155,7 +155,7 @@ def for_stragglers(measures: Measures) -> Advice:
         workers = measures.workers
     return Advice(
         f"{change}, so that the other workers load far enough ahead to ride them out.",
-        rate=measures.rate_with(seconds / workers, cost.cpu),
+        rate=measures.sure_rate_with(seconds / workers, cost.cpu),
         otherwise="Or make those samples cheaper.",
     )
 
@@ -200,7 +200,7 @@ def _more_threads(measures: Measures, threads_needed: float) -> Advice:
     interval = max(cost.collating, cost.seconds / threads, cost.cpu) / workers
     return Advice(
         f"{change}, so that the reads overlap.",
-        rate=measures.rate_with(interval, cost.cpu),
+        rate=measures.sure_rate_with(interval, cost.cpu),
         otherwise=otherwise,
     )
 
@@ -214,12 +214,13 @@ def _more_workers(measures: Measures) -> Advice | None:
     workers = _limit_workers(measures, min(cores_allow, needed))
 
     # Whatever keeps these workers from their cores will keep new ones too.
-    rate = measures.rate_with((seconds + cost.queued) / workers, cost.cpu)
+    interval = (seconds + cost.queued) / workers
+    rate = measures.rate_with(interval, cost.cpu)
     rate_with_no_wait = measures.rate_with(interval=0.0, cpu=0.0)
     worthwhile_rate = min(_MIN_WORKER_GAIN * measures.rate, _NEARLY_NO_WAIT * rate_with_no_wait)
     if workers <= measures.workers or rate < worthwhile_rate:
         return None
-    return _advise_workers(measures, workers, rate)
+    return _advise_workers(measures, workers, measures.sure_rate_with(interval, cost.cpu))
 
 
 def _widen_affinity(measures: Measures) -> Advice:
@@ -295,7 +296,7 @@ def _why_no_more_workers(measures: Measures) -> str:
     return "More workers would gain little."
 
 
-def _advise_workers(measures: Measures, workers: int, rate: float) -> Advice:
+def _advise_workers(measures: Measures, workers: int, rate: float | None) -> Advice:
     """Advises this number of workers. `rate` is what they give if each can do a full share."""
     setup = measures.setup
     change = f"Set num_workers={workers}" if setup.iterable else set_options(measures, workers=workers)

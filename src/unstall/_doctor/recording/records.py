@@ -185,6 +185,7 @@ class Setup:
     shards: int | None = None  # of a stream on this rank, where that is known
     shuffled: bool = True
     suits_threads: bool = True  # nothing in the dataset is known to stand in their way
+    has_image_transforms: bool = False  # which unstall's workers may fuse
     installed: bool = False  # it is one of torch's loaders, which ``install()`` serves
     cached: bool = False  # the dataset is under ``unstall.cache``
     torch_mode: bool = False  # unstall's loader has ``mode="torch"``

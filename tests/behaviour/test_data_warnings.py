@@ -1,7 +1,9 @@
 """Wrong data gets one ``DataWarning`` of each kind, with the cure, and right data gets none."""
 
+import datetime
 import json
 import os
+import pathlib
 import random
 import time
 
@@ -83,11 +85,31 @@ def test_a_look_and_a_pass_for_statistics_are_no_repeat():
 
     def run():
         read(loader, 2, limit=1)
-        read(loader, 1)
+        read(loader, 2)
+        read(loader, 1, trains=True, limit=4)
         read(loader, 3, trains=True, before_epoch=sampler.set_epoch)
 
     assert said(run) == []
     assert faults(loader.report().to_dict()["findings"]) == []
+
+
+def test_a_loop_that_computes_no_gradients_between_epochs_that_do_is_evaluation():
+    loader = unstall.DataLoader(Apply(40), 4, sampler=data.DistributedSampler(range(40), 1, 0))
+    assert said(lambda: read(loader, 4, before_epoch=lambda _: read([0], trains=True))) == []
+
+
+def test_an_empty_validation_set_gives_none():
+    with torch.no_grad():
+        assert said(lambda: read(unstall.DataLoader([]))) == []
+
+
+@pytest.mark.parametrize("extra", [[1] * 1024, pathlib.Path("a.jpg"), datetime.date(2020, 1, 1)])
+def test_duplicates_are_found_whatever_else_a_sample_holds(extra):
+    def warnings_of(stream):
+        dataset = stream(40, lambda index: {"tokens": [index] * 1024, "extra": extra, "label": index // 2 % 10})
+        return said(lambda: read(unstall.DataLoader(dataset, 4, num_workers=2, collate_fn=len), 1))
+
+    assert (len(warnings_of(Whole)), len(warnings_of(Split))) == (1, 0)
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -180,6 +202,14 @@ def own_stream(rank, size):
     return Whole(size, lambda index: 1000 * rank + index)
 
 
+class SameIndices(data.DistributedSampler):
+    def __init__(self, rank):
+        super().__init__(range(40), 2, rank)
+
+    def __iter__(self):
+        return iter(random.Random(self.epoch).sample(range(40), 20))
+
+
 WRONG_ON_RANKS = {
     "no sampler": (lambda _: unstall.DataLoader(Apply(40), 4, True), "DistributedSampler(dataset)"),
     "no sampler, with augmentation": (
@@ -187,6 +217,7 @@ WRONG_ON_RANKS = {
         "DistributedSampler(dataset)",
     ),
     "one rank in both samplers": (lambda _: with_sampler(Apply(40), 2, 0), "its own rank"),
+    "a seed for each rank": (lambda rank: with_sampler(Apply(40), 2, rank, True, rank), "the same seed"),
     "a whole stream": (lambda _: unstall.DataLoader(Whole(), 4, num_workers=1), "unstall.shard"),
     "unequal datasets": (lambda rank: unstall.DataLoader(own_share(rank, 40 + 4 * rank), 4, True), 'uneven="stop"'),
     "a share of a share": (lambda rank: with_sampler(data.Subset(Apply(80), range(rank, 80, 2))), "Shard only once"),
@@ -197,6 +228,9 @@ RIGHT_ON_RANKS = {
     "own datasets": lambda rank: unstall.DataLoader(own_share(rank), 4, True),
     "own tensors": lambda rank: unstall.DataLoader(torch.arange(40) + 40 * rank, 4, True),
     "data by get_rank": lambda _: unstall.DataLoader(Apply(40, lambda i: i + 99 * distributed.get_rank()), 4, True),
+    "own sparse data": lambda rank: unstall.DataLoader(torch.eye(100)[rank::2].flip(1), 4, True),
+    "repeated augmentation": lambda rank: unstall.DataLoader(Apply(40, draws), 4, sampler=SameIndices(rank)),
+    "unequal shares for inference": lambda rank: unstall.DataLoader(range(rank, 97, 2), 4),
     "made-up data": lambda rank: with_sampler(data.TensorDataset(torch.rand(40) + rank)),
     "a shard": lambda _: unstall.DataLoader(unstall.shard(Whole(96)), 4, num_workers=2),
     "validation on every rank": lambda _: unstall.DataLoader(Apply(40), 4),
@@ -225,6 +259,15 @@ def test_peers_that_a_sampler_gives_the_same_share_are_right():
 
 def test_an_unshuffled_loader_on_every_rank_is_wrong_if_it_trains():
     assert all(said_on_ranks(RIGHT_ON_RANKS["validation on every rank"], trains=True))
+
+
+def test_a_stream_on_every_rank_is_right_beside_a_loader_that_trains():
+    def body(_):
+        training = with_sampler(Apply(40))
+        read(training, 1, trains=True)
+        return said(lambda: read(unstall.DataLoader(Whole(), 4), before_epoch=lambda _: distributed.barrier()))
+
+    assert on_ranks(2, body) == [[], []]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

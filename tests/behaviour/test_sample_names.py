@@ -61,9 +61,22 @@ def test_the_file_in_use_is_named_where_the_list_would_mislead(photos):
     assert f"dataset index 2 (file '{photos}/cats/photo-5.jpg')" in message_of(dataset)
 
 
+def test_of_a_samples_two_files_the_one_that_failed_is_named_or_else_both(photos):
+    class Pairs(list):
+        def __getitem__(self, index):
+            image, mask = self.pairs[index]
+            return os.path.getsize(image) // os.path.getsize(mask)
+
+    dataset = Pairs([0])
+    dataset.pairs = [(str(photos / "cats" / "photo-0.jpg"), str(mask := photos / "mask.png"))]
+    assert f"(file '{mask}')" in message_of(dataset)
+    mask.touch()
+    assert f"photo-0.jpg' and '{mask}')" in message_of(dataset)
+
+
 def test_text_is_no_file_and_a_bad_index_is_still_named():
     dataset = Apply(2, lambda index: 1 // index)
-    dataset.texts = ["It ends here.Or not", "version 1.5"]
+    dataset.texts = ["amazon.com", "version 1.5"]
     assert "dataset index 0)" in message_of(dataset)
     assert "dataset index 9)" in message_of(data.Subset(range(3), [0]), sampler=[9])
 

@@ -278,22 +278,27 @@ def test_a_shuffled_stream_that_trains_without_set_epoch_is_named(tmp_path):
     assert ["set_epoch" in text for text in said(lambda: read(loader, trains=True))] == [True]
 
 
-@pytest.mark.parametrize("kind", ["sampler", "stream", "once"])
+@pytest.mark.parametrize("kind", ["sampler", "stream", "table", "once"])
 def test_data_that_accelerate_shards_again_is_named(kind):
     from accelerate.data_loader import prepare_data_loader
     from datasets.distributed import split_dataset_by_node
+
+    def wait_for_all(_epoch):
+        torch.distributed.barrier()
 
     def body(rank):
         dataset, sampler = Apply(40), None
         if kind == "stream":
             dataset = split_dataset_by_node(pipelines.table().to_iterable_dataset(4), rank, 2)
             dataset = dataset.remove_columns("text")
+        elif kind == "table":
+            dataset = split_dataset_by_node(pipelines.table(), rank, 2)
         elif kind == "sampler":
             sampler = data.DistributedSampler(dataset)
         with installed():
             options = {"num_processes": 2, "process_index": rank, "dispatch_batches": False, "rng_types": None}
             loader = prepare_data_loader(data.DataLoader(dataset, 2, sampler=sampler), **options)
-            return ["Shard only once" in text for text in said(lambda: read(loader, 1))]
+            return ["Shard only once" in text for text in said(lambda: read(loader, 2, before_epoch=wait_for_all))]
 
     assert on_ranks(2, body) == [[True] * (kind != "once")] * 2
 

@@ -230,3 +230,12 @@ def test_install_names_an_empty_epoch_of_any_iterable_once(make, installs, count
         unstall.uninstall()
     said = [str(one.message) for one in caught if one.category is unstall.DataWarning]
     assert [text.startswith("Epoch 1 was empty") and "unstall.prefetch" in text for text in said] == [True] * count
+
+
+def test_a_short_loader_that_lightning_reads_again_within_an_epoch_repeats_no_shuffle():
+    def build(size):
+        return unstall.DataLoader(Apply(size), 4, sampler=data.DistributedSampler(range(size), 1, 0))
+
+    loaders = {"long": build(80), "short": build(16)}
+    fit(loaders, max_epochs=3)
+    assert "same-shuffle" not in str(loaders["short"].report())

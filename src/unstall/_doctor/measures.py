@@ -23,6 +23,7 @@ _MAX_STRAGGLER_SHARE = 0.15
 _MIN_CHUNKS = 3
 _MIN_REREAD_SHARE = 0.2
 
+_MIN_TURNS = 3  # for each worker. After so many batches of a stream, one that has given none has none
 _CONTENDED_GIL_SHARE = 0.1  # of a worker's time with the GIL held
 _BARELY_KEEPS_UP = 0.7  # workers that need this share of the step fall behind at any hiccup
 _MIN_QUEUED_SHARE = 0.25  # of a batch's time: on any machine, a thread waits a little for its core
@@ -84,7 +85,7 @@ class Measures:
         # Who loads. unstall's loader may run another number of workers than it was given.
         self.workers = setup.workers if setup.kind == "torch" else stats.tasks.workers
         self.loads_in_background = self.workers > 0 or setup.kind == "prefetch" or setup.threads > 1
-        self.idle_workers = list(stats.tasks.stream_batches.values()).count(0)  # whose share of a stream is empty
+        self.idle_workers = self._count_idle_workers()  # whose share of a stream is empty
         self.processes = max(1, self.workers - self.idle_workers)
         self.total_threads = self.processes * setup.threads
         self.cores = max(1.0, setup.cores / setup.local_ranks)  # of this rank
@@ -196,6 +197,12 @@ class Measures:
         if period > 1 and distances.count(period) >= _MIN_EQUAL_SHARE * len(distances):
             return period
         return None
+
+    def _count_idle_workers(self) -> int:
+        batches = self.stats.tasks.stream_batches
+        if batches.total() > _MIN_TURNS * self.workers:  # torch's workers do not say when their streams end
+            return max(0, self.workers - len(+batches))
+        return list(batches.values()).count(0)
 
     def _find_stragglers(self) -> DurationGroup:
         """The few samples that took many times the usual, or the few tasks, where samples were not seen."""

@@ -44,6 +44,8 @@ def summary(measures: Measures) -> str:
 
 def no_findings(measures: Measures) -> str:
     """Says that nothing was found. If the share of waiting is high all the same, it says why that is no finding."""
+    if measures.setup.kind == "torch" and measures.workers and not measures.stats.tasks.latest:
+        return "No findings. Its workers are not torch's own, so what they load was not checked."
     if measures.wait_share > MIN_LOOP_SHARE:
         for_first_batch = measures.stats.steps.first_epoch.total
         if for_first_batch > measures.wait_seconds / 2:

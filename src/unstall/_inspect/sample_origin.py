@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from unstall._errors import name_index, name_indices, short_repr
+from unstall._errors import name_index, name_indices, short_repr, text_of
 from unstall._inspect.children import attributes_of
 from unstall._util.lengths import length_of
 from unstall._util.package import FOLDER, package_of
@@ -21,7 +21,12 @@ from unstall._util.package import FOLDER, package_of
 _MAX_WRAPPERS = 32
 _MAX_FIELDS = 8  # of one record
 _MAX_PATH_LENGTH = 1024
-_MAX_SUFFIX_LENGTH = 8
+_MAX_NAMED_FILES = 4
+# A listed name with one of these counts as a file's even if its folder is not known.
+_SUFFIXES = (
+    "avi bin bmp csv dcm flac gif gz h5 hdf5 jpeg jpg json mat mkv mov mp3 mp4 nii npy npz ogg parquet pkl ply png pt "
+    "pth tif tiff txt wav webm webp xml"
+)
 
 
 class DatasetStandIn:
@@ -30,19 +35,20 @@ class DatasetStandIn:
     dataset: Any
 
 
-def name_sample(dataset: Any, key: Any, frames: Iterable[FrameType] = ()) -> str:
+def name_sample(dataset: Any, key: Any, frames: Iterable[FrameType] = (), error: BaseException | None = None) -> str:
     """Name a sample, as in "dataset index 1 (index 5 of ImageFolder, file 'cats/5.jpg')".
 
-    `frames` are those of the call that loads it, the innermost first. They may show the file.
+    `frames` are those of the call that loads it, the innermost first. They may show the file, and so may the `error`
+    that the call has raised, whose own frames are then used.
     """
     details = []
     with contextlib.suppress(Exception):  # the key may be what is wrong
         inner, inner_key, is_wrapped = _beneath_wrappers(dataset, key)
         if is_wrapped:
             details.append(f"index {short_repr(inner_key)} of {type(inner).__name__}")
-        path = _file_of(inner, inner_key, frames)
-        if path is not None and path != key:
-            details.append(f"file {path!r}")
+        paths = _files_of(inner, inner_key, frames if error is None else _frames_of(error), error)[:_MAX_NAMED_FILES]
+        if paths and paths != [key]:
+            details.append(f"{'file' if len(paths) == 1 else 'files'} {' and '.join(map(repr, paths))}")
     return f"{name_index(key)} ({', '.join(details)})" if details else name_index(key)
 
 
@@ -57,7 +63,7 @@ def name_samples(dataset: Any, keys: Any) -> str:
     return name_indices(keys)
 
 
-def frames_of(error: BaseException) -> list[FrameType]:
+def _frames_of(error: BaseException) -> list[FrameType]:
     """Return the frames that an exception has passed through, the innermost first."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
 
@@ -85,14 +91,25 @@ def _beneath_wrappers(dataset: Any, key: Any) -> tuple[Any, Any, bool]:
     return dataset, key, is_wrapped
 
 
-def _file_of(dataset: Any, key: Any, frames: Iterable[FrameType]) -> str | None:
-    """A file that the call was using is better evidence than a list, which the dataset may index in its own way."""
-    in_use = [path for frame in frames for path in _files_in(frame)]
-    listed = list(_listed_files(dataset, key))
-    for path in in_use:
-        if any(path.endswith(name.lstrip("./")) for name in listed):
-            return path
-    return next(iter(in_use or listed), None)
+def _files_of(dataset: Any, key: Any, frames: Iterable[FrameType], error: BaseException | None) -> list[str]:
+    """Return the file that an error names. Failing that, return all that the sample may come from."""
+    errors = [one for one in (error, error and error.__cause__) if isinstance(one, Exception)]
+    for one in errors:
+        path = _as_path(getattr(one, "filename", None))
+        if isinstance(one, OSError) and path is not None:
+            return [path]
+    by_frame = [list(dict.fromkeys(_files_in(frame))) for frame in frames]
+    in_use = next(filter(None, by_frame), [])
+    listed = list(dict.fromkeys(_listed_files(dataset, key)))
+    text = " ".join(map(text_of, errors))
+    mentioned = [path for path in dict.fromkeys([*in_use, *listed]) if path in text]
+    if mentioned:
+        return [path for path in mentioned if not any(other != path and other.endswith(path) for other in mentioned)]
+    if not in_use:
+        return listed
+    # A dataset may index its lists in its own way, so they count only if one of them agrees with the call.
+    others = [name for name in listed if not any(path.endswith(name.lstrip("./")) for path in in_use)]
+    return in_use + others if len(others) < len(listed) else in_use
 
 
 def _files_in(frame: FrameType) -> Iterator[str]:
@@ -131,13 +148,12 @@ def _fields_of(record: Any) -> list[Any]:
 
 
 def _as_file_name(value: Any) -> str | None:
-    """Return the value as text if it looks like a file's name. A sentence does not, though it may hold a dot."""
+    """Return the value as text if it looks like a file's name."""
     path = _as_path(value)
     if path is None:
         return None
-    suffix = os.path.splitext(path)[1][1:]
-    has_suffix = suffix.isalnum() and not suffix.isdecimal() and len(suffix) <= _MAX_SUFFIX_LENGTH
-    return path if (has_suffix and " " not in path) or os.path.isfile(path) else None
+    has_known_suffix = os.path.splitext(path)[1][1:].lower() in _SUFFIXES.split()
+    return path if has_known_suffix or os.path.isfile(path) else None
 
 
 def _as_path(value: Any) -> str | None:

@@ -74,6 +74,8 @@ def _checked_program(path: str, command: str) -> str:
     first_line, _, rest = head.partition("\n")
     if first_line == "#!/bin/sh" and rest.startswith("'''exec'"):  # pip's form for a long path
         first_line = "#!" + rest.partition("\n")[0]
+    if os.path.basename(path).startswith("python"):
+        raise _NotRunnableError(f"it is Python itself. Leave it out, as in `{command} train.py`")
     if not first_line.startswith("#!") or "python" not in first_line.lower():
         raise _NotRunnableError(
             f"it is a program that is not written in Python. Name the Python script alone, or let the program start "

@@ -16,7 +16,7 @@ from unstall import _startup, _torch
 from unstall._config import install_options
 from unstall._config.arguments import PrefetchFactor
 from unstall._loader import DataLoader
-from unstall._util.package import public
+from unstall._util.package import package_of, public
 from unstall.integrations._delegate_options import may_change_length
 from unstall.integrations._delegates import begin_delegated_epoch, delegate_of, drop_delegates, prepare_delegate
 from unstall.integrations._hooks import empty_epochs
@@ -44,7 +44,7 @@ def install(**options: Any) -> None:
     install_options.pass_on(_patches.options)
     _startup.register_for_descendants(_SETUP)
     _patches.apply()
-    empty_epochs.watch_lightning(is_installed)
+    empty_epochs.watch_lightning(_needs_check_by_trainer)
 
 
 @public
@@ -59,6 +59,13 @@ def uninstall() -> None:
 
 def is_installed() -> bool:
     return _patches.is_active
+
+
+def _needs_check_by_trainer(loader: Any) -> bool:
+    """unstall's loaders, and those that it serves, warn of their own empty epochs."""
+    is_ours = isinstance(loader, DataLoader) or package_of(type(loader).__module__) == "unstall"
+    is_served = isinstance(loader, data.DataLoader) and delegate_of(loader) is not None
+    return _patches.is_active and not is_ours and not is_served
 
 
 def _inherited_options() -> dict[str, Any]:

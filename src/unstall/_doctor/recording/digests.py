@@ -3,7 +3,10 @@
 Saved states hold loose digests, so how those are made is a stored format.
 """
 
+import datetime
+import enum
 import itertools
+import pathlib
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,8 +16,9 @@ import torch
 import xxhash
 
 from unstall._inspect import kinds
+from unstall._util.package import package_of
 
-_MAX_PARTS = 512  # of one sample; what lies beyond is left out
+_MAX_PARTS = 512  # of one sample
 _MAX_FIELDS = 16
 _MAX_ELEMENTS = 1 << 16  # of one array, taken at even strides
 _MAX_LISTED_NUMBERS = 256  # of one list, likewise
@@ -26,7 +30,7 @@ def digest_of(sample: Any) -> int | None:
     Returns None if part of the sample cannot be read, since the rest alone could make two samples seem the same.
     """
     try:
-        return _digest(sample, _bytes_of, _members_of)
+        return _digest(sample, _exact_bytes_of, _exact_members_of, may_stop=False)
     except Exception:
         return None
 
@@ -46,12 +50,14 @@ def digests_of_fields(batch: Any) -> list[int | None]:
 def loose_digest_of(sample: Any) -> int:
     """Hashes as much of a sample as can be read. Different digests show that two samples differ."""
     try:
-        return _digest(sample, _loose_bytes_of, _loose_members_of)
+        return _digest(sample, _loose_bytes_of, _loose_members_of, may_stop=True)
     except Exception:
         return 0
 
 
-def _digest(sample: Any, bytes_of: Callable[[Any], bytes | None], members_of: Callable[[Any], Any]) -> int:
+def _digest(
+    sample: Any, bytes_of: Callable[[Any], bytes | None], members_of: Callable[[Any], Any], may_stop: bool
+) -> int:
     hasher = xxhash.xxh3_64()
     pending = [sample]
     for _ in range(_MAX_PARTS):
@@ -63,7 +69,26 @@ def _digest(sample: Any, bytes_of: Callable[[Any], bytes | None], members_of: Ca
             pending.extend(members_of(part))
             contents = b"("
         hasher.update(contents)
+    if pending and not may_stop:
+        raise ValueError("the sample has too many parts")
     return hasher.intdigest()
+
+
+def _exact_bytes_of(value: Any) -> bytes | None:
+    """A list of tokens is one part. An image that has not been decoded counts by its file."""
+    if type(value) in (list, tuple) and value and set(map(type, value[:_MAX_ELEMENTS])) <= {int, float, bool, str}:
+        return repr(value[:_MAX_ELEMENTS]).encode(errors="replace")
+    if isinstance(value, pathlib.PurePath | datetime.date | datetime.timedelta | enum.Enum):
+        return repr(value).encode()
+    if kinds.is_undecoded_image(value) and getattr(value, "filename", None):
+        return repr((value.filename, value.tell())).encode()
+    return _bytes_of(value)
+
+
+def _exact_members_of(value: Any) -> Any:
+    if package_of(type(value).__module__) == "torch_geometric":
+        return [value.to_dict()]
+    return _members_of(value)
 
 
 def _loose_bytes_of(value: Any) -> bytes | None:

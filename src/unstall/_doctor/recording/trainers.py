@@ -37,6 +37,14 @@ def is_dispatched(loader: Any) -> bool:
     return any(base.__name__ == "DataLoaderDispatcher" for base in wrapper_class.__mro__)
 
 
+def is_refilling() -> bool:
+    """Whether Lightning is beginning a loader again, within an epoch of a longer loader."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "__next__" and frame.f_code.co_filename.endswith("combined_loader.py"):
+            return True
+    return False
+
+
 def split_by_trainer(loader: Any, world_size: int) -> TrainerSplit | None:
     """Call it while an epoch of the loader is beginning."""
     if probes.is_stream(loader):

@@ -8,7 +8,7 @@ from typing import Any
 
 from unstall._errors import UserCodeError, name_indices
 from unstall._inspect.batching import takes_batches
-from unstall._inspect.sample_origin import frames_of, name_sample, name_samples
+from unstall._inspect.sample_origin import name_sample, name_samples
 from unstall._transport.status import POSITION
 from unstall._util.user_calls import calls_user_code
 from unstall._worker.fetching.mismatch import explain_collation_error
@@ -29,7 +29,7 @@ def load_sample(dataset: Any, key: Any) -> Any:
     try:
         return dataset[key]
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, error=error)}") from None
 
 
 @calls_user_code("loading", key_variable="key")
@@ -41,7 +41,7 @@ def load_samples(dataset: Any, keys: Any) -> list[Any]:
         for key in keys:
             samples.append(dataset[key])
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, error=error)}") from None
     return samples
 
 
@@ -57,7 +57,7 @@ def load_samples_with_status(dataset: Any, keys: Any, thread_status: Any) -> lis
         for thread_status[POSITION], key in enumerate(keys):  # the loop itself stores the position, which is quickest
             samples.append(dataset[key])
     except Exception as error:
-        raise UserCodeError(error, f"loading {name_sample(dataset, key, frames_of(error))}") from None
+        raise UserCodeError(error, f"loading {name_sample(dataset, key, error=error)}") from None
     return samples
 
 

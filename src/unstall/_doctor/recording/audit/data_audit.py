@@ -1,12 +1,13 @@
 """Follows a loader's epochs, and runs the checks for wrong data at the moments when their evidence is there."""
 
+import os
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
 from unstall import _torch
 from unstall._doctor.formatting import printable
-from unstall._doctor.recording import probes
+from unstall._doctor.recording import probes, trainers
 from unstall._doctor.recording.audit import repeats
 from unstall._doctor.recording.audit.lengths import LengthCheck
 from unstall._doctor.recording.audit.ranks import RankCheck, rank_check_for
@@ -23,6 +24,8 @@ _AUDITED_EPOCHS = 16
 _AUDITED_BATCHES = 64
 _EPOCHS_WITH_QUESTIONS = 4  # to other ranks
 _WORKER_DIGESTS = 16  # so many stand for the first batches, if those cannot be read
+
+_training_audits: "weakref.WeakKeyDictionary[DataAudit, int]" = weakref.WeakKeyDictionary()  # each with its process
 
 
 class DataAudit:
@@ -45,6 +48,7 @@ class DataAudit:
         self._ranks: RankCheck | None = None
         self._may_overlap = self._loader.is_stream and resamples(loader.dataset)
         self._epochs = 0
+        self._graph_nodes_at_end: int | None = None  # of the last epoch, if that computed no gradients
         self._has_checked_order = False
         self._has_new_draws = False
         self._pending_warnings: list[str] = []
@@ -65,6 +69,7 @@ class DataAudit:
         self._epochs += 1
         self.stats.iter_calls += 1
         self.epoch = AuditedEpoch(self.stats.iter_calls, is_resumed)
+        self.epoch.is_refill = self._loader.has_set_epoch and trainers.is_refilling()
         self._has_checked_order = False
         self.wants_batches = self._epochs <= _AUDITED_EPOCHS and not self._loader.is_prefetch
         self.wants_indices = self.wants_batches and not self._loader.is_stream
@@ -72,7 +77,15 @@ class DataAudit:
             self._ranks = None
         elif self._ranks is None and self._epochs <= _EPOCHS_WITH_QUESTIONS:
             self._ranks = rank_check_for(loader, self._is_ours)
+        self.epoch.trains_elsewhere = self._trains_elsewhere()
         self._warn()
+
+    def _trains_elsewhere(self) -> bool:
+        """Loops for evaluation often turn gradients off only around the model."""
+        if self._graph_nodes_at_end not in (None, _torch.graph_nodes_made()):
+            return True
+        # Ranks are compared in the first epoch, so there only another loader can show it.
+        return self._ranks is not None and os.getpid() in list(_training_audits.values())
 
     def leave_epoch(self) -> None:
         """Closes the current epoch, if it has not ended by itself."""
@@ -146,13 +159,16 @@ class DataAudit:
         if self._epochs > _AUDITED_EPOCHS or self._loader.is_prefetch:
             return
         self._run_checks(is_over=True)
-        if not self.epoch.is_resumed:
+        self._graph_nodes_at_end = None if self.epoch.builds_graph else _torch.graph_nodes_made()
+        if not self.epoch.is_resumed and not self.epoch.is_refill:
             repeats.remember(self._loader, self.epoch, self._order(), self.stats)
 
     def _run_checks(self, is_over: bool) -> None:
         epoch = self.epoch
         loader = self._loader
         stats = self.stats
+        if epoch.builds_graph:
+            _training_audits[self] = os.getpid()
         has_first_samples = is_over or (epoch.batches >= DIGESTED_BATCHES and not self.wants_indices)
         if has_first_samples and not self._has_checked_order and repeats.is_training(loader, epoch):
             self._check_order(is_over)
@@ -168,7 +184,9 @@ class DataAudit:
         ranks = self._ranks
         if ranks is None or not ranks.is_usable():
             return
-        is_training = repeats.is_training(loader, epoch) or (loader.is_stream and epoch.has_gradients)
+        is_training = ranks.is_for_training(loader, epoch)
+        if is_training:
+            ranks.post_length(loader)
         is_whole_start = epoch.has_ended or (epoch.batches >= DIGESTED_BATCHES and not self.wants_indices)
         if is_training and is_whole_start and not ranks.has_posted_samples:
             ranks.post_samples(loader, epoch, self._contents())
@@ -179,11 +197,11 @@ class DataAudit:
 
     def _check_order(self, is_over: bool) -> None:
         earlier = self.stats.earlier_epoch
-        if earlier is not None and earlier.left_after is not None and not earlier.builds_graph and not is_over:
+        if earlier is not None and earlier.left_after is not None and not is_over:
             return  # whether they can be compared depends on where this one is left
         self._has_checked_order = True
         order = self._order()
-        if order is not None and not self.epoch.is_resumed:
+        if order is not None and not self.epoch.is_resumed and not self.epoch.is_refill:
             self._add(repeats.check_order(self._loader, self.epoch, order, self.stats))
 
     def _order(self) -> Hashable | None:

@@ -54,7 +54,10 @@ def _members_of(value: Any) -> list[Any]:
     if kind is Kind.TEXT or isinstance(value, enum.Enum):
         return [repr(value)]
     if kind in (Kind.TENSOR, Kind.ARRAY):
-        return [repr(tuple(value.shape)), *_spread(value)]
+        items = _spread(value)
+        if len(items) >= _MAX_ITEMS // 2 and all(item == items[0] for item in items):  # as in sparse data
+            raise _UnreadableDatasetError
+        return [repr(tuple(value.shape)), *items]
     if kind in (Kind.SEQUENCE, Kind.MAPPING):
         return [children.stored_length(value), *children.sample_items(value, _MAX_ITEMS)]
     if kind is Kind.FUNCTION:
@@ -110,7 +113,7 @@ def digest_of_selection(dataset: Any) -> int:
         length = length_of(dataset)
     if huggingface.is_table(dataset):
         parts.append(_selection(huggingface.chosen_rows(dataset), may_be_unsorted=True))
-        return mix(parts)
+        return mix(parts, huggingface.first_row_of(dataset))
     for values in (dataset, *children.attributes_of(dataset).values()):
         if type(values) in (list, tuple, range, np.ndarray, torch.Tensor) and length_of(values) == length:
             parts.append(_selection(values, may_be_unsorted=False))

@@ -1,5 +1,7 @@
 """Finds epochs that are empty or disagree with ``len()``, and the samples that ``drop_last`` costs a stream."""
 
+import torch
+
 from unstall._doctor.formatting import counted
 from unstall._doctor.recording.audit.streams import WorkerStreams, duplicate_stream
 from unstall._doctor.recording.audit.subject import AuditedEpoch, AuditedLoader
@@ -84,6 +86,8 @@ def _short(loader: AuditedLoader, epoch: AuditedEpoch, length: int | None, stats
         evidence += f" {stats.short_epochs} of {epoch.number} passes have ended early."
     # The length of a sampler, or of a library's iterator, is often only an estimate.
     is_certain = loader.is_stream or not epoch.batches
+    if loader.certain_length == 0 and not loader.drop_last and not torch.is_grad_enabled():  # no data for validation
+        is_certain = False
     return DataFault("short-epoch", evidence, _advice_for_short(loader, length, stats), is_certain)
 
 
@@ -92,10 +96,10 @@ def _advice_for_short(loader: AuditedLoader, length: int | None, stats: Stats) -
         return "The source itself stops early. Check that it can be read again, and that its len() is right."
     has_had_batches = stats.short_epochs < stats.iter_calls
     if loader.certain_length is not None or not (length or has_had_batches):
-        owner = "each worker" if loader.is_stream and loader.workers > 1 else "this rank"
+        owner = "each worker" if loader.is_stream and loader.workers > 1 else "the loader"
         if loader.drop_last:
             return f"With drop_last=True, {owner} needs at least batch_size samples. Set drop_last=False, or add data."
-        return "Check that the dataset has samples on this rank."
+        return "Check that the dataset has samples, and with several ranks that each gets some."
     advice = f"Make {loader.iter_method} start afresh at each call, and give as much as its __len__ says."
     if loader.is_stream and loader.workers > 1:
         advice += " Check that it is split between the workers only once."

@@ -26,11 +26,12 @@ _MIN_INDICES = 4
 # A rank asks whether another's pass has ended for at most this share of its time, and all together at most so often.
 _ASKING_SHARE = 0.001
 _MAX_QUESTIONS_PER_SECOND = 1000
+_SPARE_SECONDS = 0.25  # beyond that share, so that one slow answer causes no long pause
 
 _SAME_ON_PURPOSE = "If these ranks are meant to get the same batches, give the loader process_group=."
 _END_TOGETHER = (
-    'Ranks that train in step hang at the end of such an epoch. Give unstall.DataLoader uneven="stop" or '
-    'uneven="repeat", or give every rank as many batches.'
+    "If the ranks train in step, without DDP's join(), they hang at the end of such an epoch. Then give the loader "
+    'uneven="stop" or uneven="repeat", or give every rank as many batches.'
 )
 
 Question = Callable[[], DataFault | None]
@@ -60,9 +61,10 @@ class RankCheck:
         self._split = trainers.split_by_trainer(loader, self._world_size)
         sampler = probes.index_sampler_of(loader)
         self._replicas = probes.replicas_of(sampler)
-        # Evaluation may give the ranks unequal shares.
-        is_for_evaluation = self._replicas is not None and samplers.is_unshuffled(sampler)
-        self._must_be_even = not has_uneven and not is_for_evaluation
+        self._sampler_rank = samplers.rank_of(sampler)
+        self._shuffle_seed = _shuffle_seed_of(sampler)
+        self._must_be_even = not has_uneven
+        self._has_posted_length = False
         # Ranks that run the same program begin the same loader at the same lines.
         self._name = mix([os.path.basename(line) for line in user_locations()], type(loader.dataset).__name__)
         self._key: str | None = None
@@ -71,22 +73,30 @@ class RankCheck:
         self._posted_passes = 0
         self._shortest: tuple[int, int] | None = None  # the rank whose pass was first known to end, and its batches
         self._next_question_at = 0.0
+        self._paid_off_at = 0.0  # when the time spent on those questions will be within its share
         self._is_broken = False
 
     def on_first_batch(self, loader: AuditedLoader, epoch: AuditedEpoch) -> DataFault | None:
         """Checks the loader's own split. In the first epoch that may be training, posts what is known in advance."""
         if self._key is None and epoch.has_gradients:
-            self._post_sizes(loader)
-        return _sharded_twice(self._split, self._world_size)
-
-    def _post_sizes(self, loader: AuditedLoader) -> None:
-        _loaders_by_name[self._name] += 1
-        self._key = f"audit/{self._name}/{_loaders_by_name[self._name]}"
-        with self._using_store():
+            _loaders_by_name[self._name] += 1
+            self._key = f"audit/{self._name}/{_loaders_by_name[self._name]}"
             if self._replicas == self._world_size and not loader.is_stream:
                 self._compare("selection", digest_of_selection(self._dataset), self._different_datasets)
-            if self._must_be_even and loader.certain_length is not None:
-                self._compare("length", loader.certain_length, self._unequal_batches)
+            if self._replicas == self._world_size and self._shuffle_seed is not None:
+                self._compare("seed", self._shuffle_seed, self._different_seeds)
+        return _sharded_twice(self._split, self._world_size)
+
+    @staticmethod
+    def is_for_training(loader: AuditedLoader, epoch: AuditedEpoch) -> bool:
+        """Evaluation may give every rank the same samples, or unequal shares."""
+        return epoch.may_be_training(is_likely=loader.reshuffles or loader.is_stream)
+
+    def post_length(self, loader: AuditedLoader) -> None:
+        """Posts the number of batches in an epoch, once, if that is known in advance."""
+        if self._must_be_even and loader.certain_length is not None and not self._has_posted_length:
+            self._has_posted_length = True
+            self._compare("length", loader.certain_length, self._unequal_batches)
 
     def post_samples(self, loader: AuditedLoader, epoch: AuditedEpoch, contents: Any) -> None:
         """Posts what stands for the epoch's first samples. `contents` is None if those could not be read."""
@@ -98,7 +108,8 @@ class RankCheck:
         else:
             # Ranks may have different datasets. With the same one, their augmentations may differ.
             evidence = (contents, digest_of_contents(self._dataset))
-            signatures = [mix(repr(indices), part) for part in evidence if part is not None]
+            # Samplers that know their ranks may share indices on purpose, as for repeated augmentation.
+            signatures = [mix(repr(indices), self._sampler_rank, part) for part in evidence if part is not None]
         self.has_posted_samples = True
         self._dataset = None
         # Some ranks get the same batches on purpose, as with tensor parallelism, unless the sampler says otherwise.
@@ -123,7 +134,7 @@ class RankCheck:
     def watches_ends(self, loader: AuditedLoader, epoch: AuditedEpoch) -> bool:
         """Whether the length of this epoch is to be compared as it runs."""
         is_unknown = loader.certain_length is None and not epoch.is_resumed
-        return is_unknown and self._must_be_even and self._key is not None and epoch.has_gradients
+        return is_unknown and self._must_be_even and self._key is not None and self.is_for_training(loader, epoch)
 
     def check_progress(self, batches: int, total: int | None) -> DataFault | None:
         """Finds that this rank has had more batches than another will. `total` is its own number, once that is known.
@@ -139,8 +150,9 @@ class RankCheck:
                     rank, count = map(int, store.first_posted(self._group, key, f"{self._rank} {total}").split())
                     self._shortest = rank, count
             self._posted_passes = self._passes + must_post
-            pause = max((perf_counter() - start) / _ASKING_SHARE, self._world_size / _MAX_QUESTIONS_PER_SECOND)
-            self._next_question_at = start + pause
+            self._paid_off_at = max(self._paid_off_at, start) + (perf_counter() - start) / _ASKING_SHARE
+            earliest = start + self._world_size / _MAX_QUESTIONS_PER_SECOND
+            self._next_question_at = max(earliest, self._paid_off_at - _SPARE_SECONDS / _ASKING_SHARE)
         if self._shortest is None:
             return None
         rank, count = self._shortest
@@ -163,7 +175,6 @@ class RankCheck:
         """Posts a value that all ranks must share. `make_fault` gets it, another rank, and that one's value."""
         key = f"{self._key}/{topic}"
         own = f"{self._rank} {value}"
-        first_rank, first_value = map(int, store.first_posted(self._group, key, own).split())
 
         def ask() -> DataFault | None:
             if first_value != value:
@@ -172,9 +183,11 @@ class RankCheck:
                 return None
             return make_fault(value, *map(int, store.first_posted(self._group, f"{key}/other", own).split()))
 
-        if first_value != value:
-            store.first_posted(self._group, f"{key}/other", own)
-        self._questions.append(ask)
+        with self._using_store():
+            first_rank, first_value = map(int, store.first_posted(self._group, key, own).split())
+            if first_value != value:
+                store.first_posted(self._group, f"{key}/other", own)
+            self._questions.append(ask)
 
     @contextlib.contextmanager
     def _using_store(self) -> Iterator[None]:
@@ -207,6 +220,14 @@ class RankCheck:
         evidence = f"An epoch has {own} batches on rank {self._rank}, and {batches} on rank {rank}."
         return DataFault("uneven-ranks", evidence, _END_TOGETHER)
 
+    def _different_seeds(self, own: int, rank: int, seed: int) -> DataFault:
+        return DataFault(
+            "duplicate-ranks",
+            f"The DistributedSampler has seed={own} on rank {self._rank}, and seed={seed} on rank {rank}. "
+            "So their shares overlap, and other samples are left out.",
+            "Give it the same seed on all ranks.",
+        )
+
     def _different_datasets(self, _own: int, rank: int, _other: int) -> DataFault:
         return DataFault(
             "sharded-twice",
@@ -215,6 +236,14 @@ class RankCheck:
             "Shard only once: give all ranks the same dataset, in the same order and split with the same seed, or "
             "leave out the DistributedSampler. In Lightning, that is Trainer(use_distributed_sampler=False).",
         )
+
+
+def _shuffle_seed_of(sampler: Any) -> int | None:
+    """Returns the seed with which torch's distributed sampler shuffles, if it is one of the layers."""
+    for layer in samplers.layers(sampler):
+        if getattr(type(layer), "__iter__", None) is data.DistributedSampler.__iter__ and layer.shuffle:
+            return int(layer.seed)
+    return None
 
 
 def _sharded_twice(split: trainers.TrainerSplit | None, world_size: int) -> DataFault | None:

@@ -19,26 +19,28 @@ def remember(loader: AuditedLoader, epoch: AuditedEpoch, order: Hashable | None,
 
 
 def _is_comparable(earlier: EarlierEpoch, epoch: AuditedEpoch) -> bool:
-    """A look at a few batches before training repeats itself too. So an epoch that was left counts only if it trained,
-    or if this one was left at the same point.
-    """
-    return earlier.left_after is None or earlier.builds_graph or earlier.left_after == epoch.batches > 1
+    """Passes for statistics, and a look at a few batches, come before training and may be repeated by it."""
+    if epoch.builds_graph and not earlier.builds_graph:
+        return False
+    return earlier.left_after is None or earlier.left_after == epoch.batches > 1
 
 
 def is_training(loader: AuditedLoader, epoch: AuditedEpoch) -> bool:
     """Whether a new order and new draws are to be expected of this epoch."""
-    return epoch.builds_graph or (epoch.has_gradients and loader.reshuffles and not loader.is_stream)
+    return epoch.may_be_training(is_likely=loader.reshuffles and not loader.is_stream)
 
 
 def check_order(loader: AuditedLoader, epoch: AuditedEpoch, order: Hashable, stats: Stats) -> DataFault | None:
     """Compares an epoch's order with the last one's. Call it once for each epoch that is training."""
     earlier = stats.earlier_epoch
-    if earlier is None or not _is_comparable(earlier, epoch):
+    if earlier is None:
         return None
-    stats.compared_orders += 1
-    if order != earlier.order:
-        if stats.repeated_orders == 1 and not stats.warned_of("same-shuffle"):
+    is_comparable = _is_comparable(earlier, epoch)
+    stats.compared_orders += is_comparable
+    if order != earlier.order or not is_comparable:
+        if not stats.warned_of("same-shuffle"):
             stats.faults.pop("same-shuffle", None)
+            stats.repeated_orders = 0
         return None
     stats.repeated_orders += 1
     owner = loader.dataset_name if loader.is_stream else loader.sampler_name
@@ -59,7 +61,7 @@ def check_draws_of_workers(loader: AuditedLoader, epoch: AuditedEpoch) -> DataFa
     """Finds that two workers draw the same random numbers."""
     # Without `torch_seeding`, an unshuffled loader is seeded so on purpose: fixed noise for validation stays fixed.
     is_chosen = loader.torch_seeding or loader.is_stream
-    if not (epoch.builds_graph or (epoch.has_gradients and is_chosen)):
+    if not epoch.may_be_training(is_likely=is_chosen):
         return None
     for (first, one), (second, other) in itertools.pairwise(sorted(epoch.draws.items())):
         shows_in_batches = bool(set(one.fields) & set(other.fields))

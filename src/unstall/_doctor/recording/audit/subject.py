@@ -87,6 +87,7 @@ class AuditedEpoch:
 
     number: int  # counted from 1, by calls of ``iter()``
     is_resumed: bool = False  # it starts part-way
+    is_refill: bool = False  # a trainer reads the loader again, to fill an epoch of a longer one
     batches: int = 0
     has_ended: bool = False  # by itself
     indices: list[Any] = field(default_factory=list)  # the first ones
@@ -96,6 +97,7 @@ class AuditedEpoch:
     # Evaluation may repeat itself, and may be the same on all ranks. These tell it from training.
     has_gradients: bool = False  # they were enabled at the first batch
     builds_graph: bool = False  # the loop has also computed something that needs them
+    trains_elsewhere: bool = False  # the program has done that outside this loader's epochs
     _graph_nodes: int = 0
 
     def look_at_loop(self) -> None:
@@ -105,6 +107,10 @@ class AuditedEpoch:
             self._graph_nodes = 1 + _torch.graph_nodes_made()
         elif self.has_gradients and not self.builds_graph:
             self.builds_graph = 1 + _torch.graph_nodes_made() != self._graph_nodes
+
+    def may_be_training(self, is_likely: bool) -> bool:
+        """`is_likely` says that the loader is of a kind that counts as training unless something speaks against it."""
+        return self.builds_graph or (is_likely and self.has_gradients and not self.trains_elsewhere)
 
     def order(self) -> tuple[int, ...] | None:
         """The first indices, if they are plainly shuffled and enough to stand for the order."""

@@ -192,6 +192,7 @@ class WholeBatches(Apply):
     ],
 )
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_unusual_datasets_and_keys(options, workers):
     def history(make):
         torch.manual_seed(0)

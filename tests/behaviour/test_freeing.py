@@ -48,6 +48,7 @@ DATASETS = {
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_a_dropped_loader_does_not_keep_its_dataset(make, epochs, options):
     dataset = make()
     reference = weakref.ref(dataset)

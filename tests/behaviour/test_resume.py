@@ -135,6 +135,7 @@ def check_resume(build, resume, taken, more):
     steps=st.sampled_from([None, None, 2, 5]),
     torch_mode=st.booleans(),
 )
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_the_rest_of_the_run_is_exact(order, dataset, size, taken, workers, persistent, steps, torch_mode):
     if torch_mode or (dataset, order) == ("stored", "sequential"):  # each worker has a random state of its own
         workers = workers[0], workers[0]

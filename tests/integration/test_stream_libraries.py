@@ -159,6 +159,7 @@ def test_the_masking_collators_own_generator_goes_on(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["random", "batches", "distributed"])
+@pytest.mark.filterwarnings("ignore::unstall.DataWarning")
 def test_torchdatas_samplers(name, workers):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

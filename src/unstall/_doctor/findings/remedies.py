@@ -22,6 +22,11 @@ _MAX_DEPTH = 64
 _MIN_WORKER_GAIN = 1.25
 _NEARLY_NO_WAIT = 0.95
 
+_WIDEN_AFFINITY = (
+    "Widen the affinity, so that more workers can run at once: call os.sched_setaffinity(0, range(os.cpu_count())) in "
+    "worker_init_fn, or remove what narrows it, such as taskset, OMP_PROC_BIND or KMP_AFFINITY."
+)
+
 
 def for_layout(measures: Measures) -> Advice | None:
     """Advises another layout of the data, if the present one keeps more workers from helping."""
@@ -60,15 +65,20 @@ def for_io_bound(measures: Measures) -> Advice:
 
 def for_cpu_bound(measures: Measures) -> Advice:
     """Advises more workers if they would help, and otherwise less work for each batch."""
-    setup = measures.setup
-    cost = measures.cost
-    if setup.kind == "prefetch":
+    if measures.setup.kind == "prefetch":
         return _for_prefetch_source("Make the source cheaper: its one thread computes all the time.")
     more_workers = _more_workers(measures)
     if more_workers is not None:
         return more_workers
+    less_work = _less_work(measures)
     if measures.cores_if_widened is not None and _lacks_cores(measures):
-        return _widen_affinity(measures)
+        return Advice(_WIDEN_AFFINITY, otherwise=f"If it is meant to be so narrow: {less_work.change}")
+    return less_work
+
+
+def _less_work(measures: Measures) -> Advice:
+    setup = measures.setup
+    cost = measures.cost
     if measures.workers and cost.cpu < _MIN_STEP_SECONDS and not _lacks_cores(measures):
         change = "Batches are so cheap that passing them on is much of the cost. Use a larger batch_size."
         if setup.remote:
@@ -113,10 +123,10 @@ def for_slow_collate(measures: Measures) -> Advice:
 def for_oversubscribed(measures: Measures, busy_threads: int) -> Advice:
     """Advises one thread for each worker, and no more workers than cores. `busy_threads` are those of one worker."""
     cost = measures.cost
-    if measures.cores_if_widened is not None:
-        return _widen_affinity(measures)
     whole_cores = max(1, math.floor(measures.cores))
     workers = min(measures.workers, whole_cores)
+    if measures.cores_if_widened is not None:
+        return Advice(_WIDEN_AFFINITY, otherwise=f"If it is meant to be so narrow, set num_workers={workers}.")
     if busy_threads > 1:
         change = "Give each worker one thread: set OMP_NUM_THREADS=1, and call cv2.setNumThreads(0) if it uses OpenCV."
         if workers < measures.workers:
@@ -221,14 +231,6 @@ def _more_workers(measures: Measures) -> Advice | None:
     if workers <= measures.workers or rate < worthwhile_rate:
         return None
     return _advise_workers(measures, workers, measures.sure_rate_with(interval, cost.cpu))
-
-
-def _widen_affinity(measures: Measures) -> Advice:
-    return Advice(
-        "Widen the affinity: call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn, or remove what "
-        "narrows it, such as taskset, OMP_PROC_BIND or KMP_AFFINITY.",
-        otherwise="" if measures.workers > 1 else "More workers can then help.",
-    )
 
 
 def _deeper_buffer(measures: Measures) -> Advice:

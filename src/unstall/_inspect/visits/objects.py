@@ -21,7 +21,7 @@ from unstall._util.package import package_of
 _CHEAP_TO_REDUCE = (functools.partial, types.SimpleNamespace)
 _SAMPLED_TOKENS = 256
 # These define datasets, but are nobody's own project. Reading their code would take tenths of a second.
-_DATASET_LIBRARIES = frozenset({"datasets", "monai", "timm", "transformers"})
+_DATASET_LIBRARIES = frozenset({"datasets", "litdata", "monai", "timm", "transformers", "webdataset"})
 
 
 def visit_attributes(walk: Walk, value: Any) -> None:

@@ -24,8 +24,12 @@ def check_added_arguments(loader: Any, dataset: Any, workers: Any) -> None:
     The options are read from the loader. The dataset and the workers are given, since they may not be stored yet.
     """
     for option in OPTIONS:
-        check_option(option, getattr(loader, option.name))
+        if option.choices:
+            check_option(option, getattr(loader, option.name))
     check_whole_number("num_workers", workers, alternative=", or 'auto'")
+    for option in OPTIONS:
+        if not option.choices:
+            check_option(option, getattr(loader, option.name))
     if isinstance(dataset, data.IterableDataset):
         _check_for_iterable_dataset(loader, dataset, workers)
     check_combination(loader, has_workers=bool(workers), has_auto_workers=type(workers) is AutoWorkers)

@@ -6,6 +6,7 @@ It imports no torch, so that ``unstall run`` can check them before its script st
 import difflib
 import importlib.util
 import json
+import operator
 import os
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -79,7 +80,7 @@ def pass_on(options: Mapping[str, Any]) -> None:
 def _as_plain_value(value: Any) -> Any:
     if type(value).__name__ == "device":
         return str(value)
-    return range(value).stop  # a NumPy integer. Anything else raises TypeError
+    return operator.index(value)  # a NumPy integer. Anything else raises TypeError
 
 
 def inherited() -> InheritedOptions:

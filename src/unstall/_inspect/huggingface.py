@@ -54,7 +54,7 @@ def chosen_rows(table: Any) -> Any:
     return () if indices is None else indices.column(0).to_numpy()
 
 
-def first_row_of(table: Any) -> list[int]:
+def slice_offsets_of(table: Any) -> list[int]:
     """Return numbers that differ between two contiguous parts of one ``Dataset``."""
     slices = [arguments[0] for name, arguments, _ in getattr(table.data, "replays", ()) if name == "slice"]
     chunks = table.data.column(0).chunks if table.data.num_columns else []

@@ -103,8 +103,8 @@ def test_a_wrong_value_is_refused_by_name(name, value, expected):
 
 
 def test_of_several_wrong_values_the_first_in_a_fixed_order_is_reported():
-    names = ["mode", "on_error", "backend", "threads_per_worker", "steps_per_epoch"]
-    names += ["max_buffer_bytes", "max_errors", "device", "num_workers", "ray_options"]
+    names = ["mode", "on_error", "backend", "num_workers", "threads_per_worker", "steps_per_epoch"]
+    names += ["max_buffer_bytes", "max_errors", "device", "ray_options"]
     for first, name in enumerate(names):
         with pytest.raises(ValueError, match=f"^{name}"):
             unstall.DataLoader(range(8), **dict.fromkeys(names[first:], "wrong"))

@@ -33,11 +33,11 @@ class Leeway(NamedTuple):
         return batches + self.dropped < length and not is_one_ranks_share
 
 
-def front_of(loader: Any) -> Any:
+def outer_loader_of(loader: Any) -> Any:
     """Return the loader that the user sees, which under ``install()`` is not the one that runs."""
     served = vars(loader).get(SERVED_LOADER)
-    front = None if served is None else served()
-    return loader if front is None else front
+    outer = None if served is None else served()
+    return loader if outer is None else outer
 
 
 def is_stream(loader: Any) -> bool:
@@ -153,10 +153,10 @@ def endless_epoch_length(loader: Any) -> int | None:
 
     timm and Ultralytics have such loaders. Their sampler has no length, and their class has a ``__len__`` of its own.
     """
-    front = front_of(loader)
-    if not isinstance(front, data.DataLoader) or hasattr(index_sampler_of(front), "__len__") or is_stream(front):
+    outer = outer_loader_of(loader)
+    if not isinstance(outer, data.DataLoader) or hasattr(index_sampler_of(outer), "__len__") or is_stream(outer):
         return None
-    owners = [next(base for base in type(front).__mro__ if name in vars(base)) for name in ("__len__", "__iter__")]
+    owners = [next(base for base in type(outer).__mro__ if name in vars(base)) for name in ("__len__", "__iter__")]
     if any(owner is data.DataLoader or owner.__module__ == "unstall" for owner in owners):
         return None
-    return _ask_length(functools.partial(len, front)) or None
+    return _ask_length(functools.partial(len, outer)) or None

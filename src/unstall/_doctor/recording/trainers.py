@@ -48,7 +48,7 @@ def is_refilling() -> bool:
 def split_by_trainer(loader: Any, world_size: int) -> TrainerSplit | None:
     """Call it while an epoch of the loader is beginning."""
     if probes.is_stream(loader):
-        if accelerate_wrapper_of(probes.front_of(loader)) is None:
+        if accelerate_wrapper_of(probes.outer_loader_of(loader)) is None:
             return None
         stream = loader.dataset
         if type(stream).__name__ == "IterableDatasetShard":

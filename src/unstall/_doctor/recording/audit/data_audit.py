@@ -42,7 +42,7 @@ class DataAudit:
         self.epoch = AuditedEpoch(0, has_ended=True)
         self._is_ours = is_ours
         self._loader = read_loader(loader, is_ours)
-        self._front = weakref.ref(probes.front_of(loader))
+        self._outer_loader = weakref.ref(probes.outer_loader_of(loader))
         self._streams = WorkerStreams()
         self._lengths = LengthCheck(self._streams)
         self._ranks: RankCheck | None = None
@@ -104,8 +104,10 @@ class DataAudit:
         if epoch.batches:
             epoch.look_at_loop()
             self.close_epoch()
-        front = self._front()
-        knows_length = self._loader.is_stream and front is not None and _torch.reported_length(front) is not None
+        outer_loader = self._outer_loader()
+        knows_length = (
+            self._loader.is_stream and outer_loader is not None and _torch.reported_length(outer_loader) is not None
+        )
         self._add(self._lengths.on_end(self._loader, epoch, self.stats, knows_length))
         if self._ranks is not None and self._ranks.is_usable():
             self._add(self._ranks.on_end(self._loader, epoch))

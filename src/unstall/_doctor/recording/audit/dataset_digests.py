@@ -1,4 +1,4 @@
-"""Digests of a dataset that can be compared between ranks. They read only a little of it, and run none of its code."""
+"""Digests of a dataset that can be compared between ranks. They read a little of it, and call only its ``len()``."""
 
 import enum
 import functools
@@ -113,7 +113,7 @@ def digest_of_selection(dataset: Any) -> int:
         length = length_of(dataset)
     if huggingface.is_table(dataset):
         parts.append(_selection(huggingface.chosen_rows(dataset), may_be_unsorted=True))
-        return mix(parts, huggingface.first_row_of(dataset))
+        return mix(parts, huggingface.slice_offsets_of(dataset))
     for values in (dataset, *children.attributes_of(dataset).values()):
         if type(values) in (list, tuple, range, np.ndarray, torch.Tensor) and length_of(values) == length:
             parts.append(_selection(values, may_be_unsorted=False))

@@ -314,3 +314,13 @@ def test_a_stream_of_one_shard_is_told_to_have_more(tmp_path):
     dataset = pipelines.table().to_iterable_dataset(1).map(lambda row: time.sleep(0.02) or row)
     (finding,) = history(unstall.DataLoader, pipelines.Pipeline(dataset, {}), workers=1)[1].report().findings
     assert ("only 1 shard" in finding.advice, finding.predicted_rate) == (True, None)
+
+
+def test_fixed_steps_do_not_repeat_what_is_left_after_skipped_batches(caplog):
+    from accelerate import skip_first_batches
+
+    with installed():
+        unstall.install(steps_per_epoch=6)
+        rest = skip_first_batches(data.DataLoader(range(4)), 2)
+        assert [batch.item() for batch in rest] == [2, 3]
+    assert "does not give steps_per_epoch" in caplog.text

@@ -44,6 +44,8 @@ def _why_unsuitable(loader: Any, name: str, options: dict[str, Any]) -> str | No
         return "it was built with persistent_workers=True."
     if name in _CHANGE_LENGTH and value is not None and type(loader).__len__ is not data.DataLoader.__len__:
         return "its class has a __len__ of its own."
+    if name == "steps_per_epoch" and value is not None and _skips_batches(loader):
+        return "it skips the batches before a resume, so it gives the rest of that pass once."
     if name == "uneven" and value is not None and _is_evened_by_accelerate(loader, value):
         return "Accelerate decides how many batches each rank gets."
     workers = read_workers(options.get("num_workers", loader.num_workers))
@@ -52,6 +54,11 @@ def _why_unsuitable(loader: Any, name: str, options: dict[str, Any]) -> str | No
     except ValueError as error:
         return str(error)
     return None
+
+
+def _skips_batches(loader: Any) -> bool:
+    """Whether it comes from Accelerate's ``skip_first_batches``. Each further pass would skip them too."""
+    return any(hasattr(sampler, "skip_batches") for sampler in (loader.sampler, loader.batch_sampler))
 
 
 def _is_evened_by_accelerate(loader: Any, uneven: str) -> bool:
